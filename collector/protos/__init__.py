@@ -1,0 +1,41 @@
+"""Messages that are wire-compatible with TensorFlow's.
+
+They are built from a committed descriptor set in a private pool. Generated code would tie users to
+one range of protobuf runtimes, and the default pool is shared with every other library.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collector.protos.cost_graph_pb2 import CostGraphDef
+    from collector.protos.graph_pb2 import GraphDef, NodeDef
+    from collector.protos.run_metadata_pb2 import RunMetadata
+    from collector.protos.step_stats_pb2 import DeviceStepStats, NodeExecStats, StepStats
+    from collector.protos.tensor_pb2 import TensorShapeProto
+
+__all__ = [
+    "CostGraphDef",
+    "DeviceStepStats",
+    "GraphDef",
+    "NodeDef",
+    "NodeExecStats",
+    "RunMetadata",
+    "StepStats",
+    "TensorShapeProto",
+]
+
+
+def _define_messages() -> None:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    pool = descriptor_pool.DescriptorPool()
+    descriptors = Path(__file__).with_name("descriptors.binpb").read_bytes()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
+        for name, descriptor in pool.AddSerializedFile(file.SerializeToString()).message_types_by_name.items():
+            message_class = message_factory.GetMessageClass(descriptor)
+            message_class.__module__ = __name__  # Where pickle looks for it.
+            globals()[name] = message_class
+
+
+_define_messages()
