@@ -1,0 +1,1 @@
+"""File formats: readers that produce a Trace, and writers that take one."""

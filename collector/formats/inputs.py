@@ -1,0 +1,54 @@
+"""Opens whatever a user names: run folders, single logs, and TensorFlow's files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from collector.errors import InputError
+from collector.formats.runlog.frames import MAGIC, SUFFIX
+from collector.formats.runlog.reader import read_log
+from collector.trace.model import Trace
+
+
+def load(*inputs: str | os.PathLike[str]) -> list[Trace]:
+    """One Trace for each process's log, and one for all TensorFlow files together, each of them a step.
+
+    Raises InputError, naming the file, for anything that cannot be read.
+    """
+    try:
+        files = [file for path in inputs for file in _expand(Path(path))]
+        others = [file for file in files if not _is_log(file)]
+        # A log that is named twice, alone and by its folder, still happened once.
+        logs = {file.resolve(): file for file in files if file not in others}
+        traces = [read_log(file) for file in logs.values()]
+        # A process that died as it started leaves a log with nothing in it, which spoils no other log.
+        traces = [trace for trace in traces if trace.process.pid or len(trace.steps) or len(trace.spans)]
+        if others:
+            from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
+
+            traces.append(trace_from_run_metadata(map(read_run_metadata, others)))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error
+    if files and not traces:
+        raise InputError(f"{files[0]}: the log is empty, or damaged from its start")
+    return sorted(traces, key=lambda trace: trace.process.rank)
+
+
+def _expand(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    # Hidden files are skipped because macOS leaves a "._name" beside each file that it copies.
+    logs = sorted(file for file in path.iterdir() if file.suffix == SUFFIX and not file.name.startswith("."))
+    if not logs:
+        raise InputError(f"{path}: no run log (*{SUFFIX}) in this folder")
+    yield from logs
+
+
+def _is_log(path: Path) -> bool:
+    if path.suffix == SUFFIX:
+        return True
+    if not path.is_file():  # Reading from a pipe would use it up.
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC

@@ -1,0 +1,1 @@
+"""The run log. docs/run-log.md specifies it."""

@@ -1,0 +1,100 @@
+"""The framing of a log: a header, then checksummed frames that are each written with one call."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from collector.errors import InputError
+
+SUFFIX = ".steplog"
+VERSION = 1
+MAGIC = b"STEPSTAT"
+FILE_HEADER = MAGIC + struct.pack("<I", VERSION)
+
+_MARKER = b"\xf5SF\xfa"
+_FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 of the payload.
+_SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
+_SECTION_COUNT = 16
+_MAX_SECTION_BYTES = (1 << 28) - 1
+_SEARCH_BYTES = 1 << 16
+
+
+def encode_payload(sections: Iterable[tuple[int, bytes]]) -> bytes:
+    parts: list[bytes] = []
+    for section, contents in sections:
+        # Readers join the pieces of a section, so a long one can be cut anywhere.
+        for start in range(0, len(contents), _MAX_SECTION_BYTES):
+            piece = contents[start : start + _MAX_SECTION_BYTES]
+            parts += (_SECTION_HEADER.pack(len(piece) << 4 | section), piece)
+    return b"".join(parts)
+
+
+def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
+    """The contents of each section, joined over all payloads, indexed by section."""
+    sections: list[list[bytes]] = [[] for _ in range(_SECTION_COUNT)]
+    unpack = _SECTION_HEADER.unpack_from
+    for payload in payloads:
+        position, size = 0, len(payload)
+        while position < size:
+            (header,) = unpack(payload, position)
+            start = position + 4
+            position = start + (header >> 4)
+            sections[header & 15].append(payload[start:position])
+    return [b"".join(pieces) for pieces in sections]
+
+
+def encode_frame(payload: bytes) -> bytes:
+    return _FRAME_HEADER.pack(_MARKER, len(payload), zlib.crc32(payload)) + payload
+
+
+class FrameReader:
+    """Reads a log that may be damaged, or still growing: each pass goes on where the last one stopped."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        self._position = 0
+        self.damaged_bytes = 0  # Between intact frames.
+        self.tail_bytes = 0  # After the last intact frame: torn, or being written.
+
+    def payloads(self) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if self._position or self._read_file_header(file):
+                file.seek(self._position)
+                yield from self._read_frames(file, size)
+            self.tail_bytes = max(size - self._position, 0)
+
+    def _read_file_header(self, file: BinaryIO) -> bool:
+        header = file.read(len(FILE_HEADER))
+        if header == FILE_HEADER:
+            self._position = len(header)
+            return True
+        if FILE_HEADER.startswith(header):
+            return False
+        if not header.startswith(MAGIC):
+            raise InputError(f"{self._path}: not a stepstats run log")
+        version = int.from_bytes(header[len(MAGIC) :], "little")
+        raise InputError(f"{self._path}: run log format {version} needs a newer stepstats; this reads {VERSION}")
+
+    def _read_frames(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+        start, header_size = self._position, _FRAME_HEADER.size
+        while start + header_size <= size:
+            marker, length, checksum = _FRAME_HEADER.unpack(file.read(header_size))
+            end = start + header_size + length
+            if marker == _MARKER and end <= size and zlib.crc32(payload := file.read(length)) == checksum:
+                self.damaged_bytes += start - self._position
+                self._position = start = end
+                yield payload
+            else:
+                start = file.seek(_next_marker(file, start + 1, size))
+
+
+def _next_marker(file: BinaryIO, position: int, size: int) -> int:
+    for start in range(position, size, _SEARCH_BYTES):
+        file.seek(start)
+        offset = file.read(_SEARCH_BYTES + len(_MARKER) - 1).find(_MARKER)
+        if offset >= 0:
+            return start + offset
+    return size

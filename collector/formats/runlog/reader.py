@@ -1,0 +1,130 @@
+"""From a run log to a Trace."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from collector.errors import InputError
+from collector.formats.runlog.frames import FrameReader
+from collector.formats.runlog.records import Records
+from collector.formats.runlog.rows import AWAITS_GPU, INCOMPLETE, Section
+from collector.trace.attribution import attribute
+from collector.trace.intervals import innermost
+from collector.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
+from collector.trace.model import (
+    ALLOCATION,
+    DEVICE_EVENT,
+    NO_NODE,
+    OUTPUT,
+    SPAN,
+    STEP,
+    UNKNOWN,
+    DeviceKind,
+    GpuSource,
+    Names,
+    Process,
+    Trace,
+)
+from collector.trace.table import Array, Table, lookup, position_of
+
+
+def read_log(path: Path) -> Trace:
+    """Everything that is intact in one process's log."""
+    frames = FrameReader(path)
+    try:
+        records = Records.decode(frames.payloads())
+        trace = build_trace(records, *records.read_names())
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, struct.error) as error:
+        raise InputError(f"{path}: the log passes its checksums but is malformed: {error}") from error
+    trace.damaged_bytes = frames.damaged_bytes + frames.tail_bytes
+    return trace
+
+
+def build_trace(records: Records, process: Process, names: Names) -> Trace:
+    """Link the rows of a log to the spans and steps that they belong to."""
+    tables = records.tables
+    trace = Trace(process, names, notes=records.notes)
+    trace.spans = _spans(tables[Section.SPANS], tables[Section.FLOPS])
+    if len(tables[Section.OUTPUTS]):
+        outputs = tables[Section.OUTPUTS]
+        outputs = _as(OUTPUT, outputs, span=span_rows(outputs, trace.spans))
+        trace.outputs = outputs.take(outputs["span"] >= 0)
+    if len(tables[Section.ALLOCATIONS]):
+        _add_memory(trace, tables[Section.ALLOCATIONS])
+    if len(tables[Section.DEVICE_EVENTS]):
+        trace.device_events = _device_events(records, names)
+    trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
+    trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
+    if records.saved:
+        from collector.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
+
+        add_saved(trace, records.saved)
+    return trace
+
+
+def span_rows(rows: Table, spans: Table) -> Array:
+    """The span that each row names by its `node` and `span_start`, or -1."""
+    found = innermost(spans["node"], spans["start"], spans["end"], rows["node"], rows["span_start"])
+    return np.where(lookup(spans["start"], found, 0) == rows["span_start"], found, -1)
+
+
+def _as(schema: np.dtype[np.void], source: Table, **columns: Array) -> Table:
+    """A table of this schema from the given columns, then those of `source`, then zeros."""
+    columns = source.columns | columns
+    return Table(
+        {
+            name: columns[name].astype(schema[name].base, copy=False)
+            if name in columns
+            else np.zeros(len(source), schema[name])
+            for name in schema.names or ()
+        }
+    )
+
+
+def _spans(rows: Table, flops: Table) -> Table:
+    spans = _as(SPAN, rows, self_micros=(rows["self_ns"] + 500) // 1000, flops=np.full(len(rows), UNKNOWN))
+    owners = span_rows(flops, spans)
+    spans["flops"][owners[owners >= 0]] = flops["flops"][owners >= 0]
+    return spans
+
+
+def _add_memory(trace: Trace, rows: Table) -> None:
+    spans = trace.spans
+    trace.allocations = _as(ALLOCATION, rows, span=span_rows(rows, spans))
+    trace.memory = memory_by_span(trace.allocations, spans["end"])
+    spans["temporary_bytes"] = temporary_bytes(trace.memory, len(spans))
+    spans["persistent_bytes"] = persistent_bytes(trace.allocations.take(rows["is_block"] > 0), spans["step"])
+
+
+def _device_events(records: Records, names: Names) -> Table:
+    rows, spans = records.tables[Section.DEVICE_EVENTS], records.tables[Section.SPANS]
+    owners = attribute(rows, spans, records.tables[Section.STEPS], names.threads)
+    is_timed = (rows["start"] > 0) & (rows["end"] >= rows["start"])
+    return _as(
+        DEVICE_EVENT,
+        rows,
+        start=rows["start"] * is_timed,
+        end=rows["end"] * is_timed,
+        node=lookup(spans["node"], owners.span, NO_NODE),
+        on_stream_all=(rows["kind"] == DeviceKind.KERNEL) | (rows["kind"] == DeviceKind.INTERVAL),
+        **owners._asdict(),
+    )
+
+
+def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
+    rows = rows.take(np.argsort(rows["number"], kind="stable"))
+    gpu = position_of(rows["number"], gpu_rows["step"])
+    flags = rows["flags"] | lookup(gpu_rows["flags"], gpu, 0)
+    still_in_flight = (flags & AWAITS_GPU > 0) & (gpu < 0)
+    lacks_times = np.isin(rows["number"], device_events["step"][device_events["end"] == 0])
+    return _as(
+        STEP,
+        rows,
+        gpu_ns=lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN),
+        gpu_source=lookup(gpu_rows["source"], gpu, GpuSource.NONE),
+        dropped=lookup(gpu_rows["dropped"], gpu, 0),
+        incomplete=(flags & INCOMPLETE > 0) | still_in_flight | lacks_times,
+    )

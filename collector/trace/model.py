@@ -1,0 +1,233 @@
+"""Trace, and the meaning of its columns. Times are nanoseconds since the Unix epoch; sizes are bytes."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.trace.table import Array, Table, lookup, position_of
+
+NO_STEP = -1
+NO_NODE = 0
+UNKNOWN = -1
+MAX_RANK = 8
+
+
+class Level(enum.IntEnum):
+    """How much of a step was recorded. Each level includes the ones before it."""
+
+    STEPS = 0
+    KERNELS = 1
+    OPS = 2
+
+
+class GpuSource(enum.IntEnum):
+    """Where a step's device events came from."""
+
+    NONE = 0
+    CUPTI = 1
+    CUDA_EVENTS = 2
+
+
+class DeviceKind(enum.IntEnum):
+    KERNEL = 0
+    COPY = 1
+    MEMSET = 2
+    INTERVAL = 3  # The time between two CUDA events: whatever ran on the stream, and the gaps.
+
+
+# In the order of CUPTI's CUpti_ActivityMemcpyKind.
+COPY_KINDS = ("", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
+
+
+class NodeInfo(NamedTuple):
+    name: str  # The full path.
+    op: str = ""
+    inputs: tuple[str, ...] = ()  # "node", "node:port", or "^node" for a control edge.
+    device: str = ""  # Only for another executor's records. Ours belong where their kernels ran.
+
+
+class ThreadInfo(NamedTuple):
+    name: str
+    native_id: int = 0
+    ident: int = 0  # The low 32 bits of threading.get_ident(), which is what CUPTI reports.
+
+
+class Process(NamedTuple):
+    rank: int = 0
+    pid: int = 0
+    level: str = ""
+
+
+class Note(NamedTuple):
+    """Something that the recording process had to say."""
+
+    kind: str  # "message" or "memory_report"
+    step: int
+    body: Any
+
+
+class Saved(NamedTuple):
+    """Records of another executor, kept as they came so that an export loses none of their fields."""
+
+    step: int
+    step_stats: bytes
+
+
+STEP = np.dtype(
+    [
+        ("number", "i8"),
+        ("start", "i8"),
+        ("end", "i8"),
+        ("level", "u1"),
+        ("error", "i8"),  # String: the type of the exception that left the step, or 0.
+        ("input_wait_ns", "i8"),  # UNKNOWN without iterate().
+        ("overhead_ns", "i8"),  # Our own work at the step's boundaries.
+        ("host_peak_bytes", "i8"),  # Resident memory, or UNKNOWN.
+        ("device_peak_bytes", "i8"),  # In use in CuPy's pool, or UNKNOWN.
+        ("gpu_ns", "i8"),  # Between CUDA events at the step's ends, or UNKNOWN.
+        ("gpu_source", "u1"),
+        ("dropped", "i8"),  # Device records that found no room.
+        ("incomplete", "?"),  # Some of its records are, or may be, missing.
+    ]
+)
+
+# One execution of a node.
+SPAN = np.dtype(
+    [
+        ("start", "i8"),
+        ("end", "i8"),
+        ("self_ns", "i8"),  # Without the time in which a nested node was open.
+        ("self_micros", "i8"),  # The same as TensorFlow's tools count it, which is not always a rounding.
+        ("step", "i8"),
+        ("node", "i8"),
+        ("thread", "i8"),
+        ("flops", "i8"),  # UNKNOWN unless declared.
+        ("temporary_bytes", "i8"),
+        ("persistent_bytes", "i8"),
+        ("saved", "?"),  # Derived from Trace.saved.
+    ]
+)
+
+OUTPUT = np.dtype(
+    [
+        ("span", "i8"),
+        ("slot", "i8"),
+        ("dtype", "i8"),  # TensorFlow's DataType.
+        ("rank", "i8"),  # UNKNOWN above MAX_RANK.
+        ("dims", "i8", (MAX_RANK,)),
+        ("bytes", "i8"),
+        ("allocation_id", "i8"),  # 0 or less if unknown.
+        ("allocator", "i8"),  # String.
+        ("persistent", "?"),
+    ]
+)
+
+# What one span took from one allocator.
+MEMORY = np.dtype(
+    [
+        ("span", "i8"),
+        ("allocator", "i8"),  # String.
+        ("total_bytes", "i8"),
+        ("peak_bytes", "i8"),
+        ("live_bytes", "i8"),
+        ("in_use_bytes", "i8"),
+    ]
+)
+
+ALLOCATION = np.dtype(
+    [
+        ("time", "i8"),
+        ("bytes", "i8"),  # Negative for a free.
+        ("in_use_bytes", "i8"),
+        ("allocator", "i8"),  # String.
+        ("step", "i8"),
+        ("span", "i8"),  # The span that allocated the memory, also for a free; or -1.
+    ]
+)
+
+DEVICE_EVENT = np.dtype(
+    [
+        ("start", "i8"),  # Start and end are both 0 where the hardware gave no time.
+        ("end", "i8"),
+        ("launch", "i8"),  # When the host launched it, or 0.
+        ("kind", "u1"),
+        ("copy_kind", "u1"),
+        ("name", "i8"),  # String.
+        ("host", "i8"),  # String: the task that has the GPU, if it is not the trace's own process.
+        ("device", "i8"),
+        ("stream", "i8"),
+        ("bytes", "i8"),
+        ("grid", "u4", (3,)),
+        ("block", "u2", (3,)),
+        ("correlation", "u4"),
+        ("graph_node", "u8"),
+        ("step", "i8"),
+        ("node", "i8"),
+        ("span", "i8"),
+        ("on_stream_all", "?"),  # It counts as its node's compute time. Transfers do not.
+        ("inferred", "?"),  # Launched by a helper thread or task, and given to the node that awaited it.
+        ("saved", "?"),
+    ]
+)
+
+
+@dataclass
+class Names:
+    """What the integer columns refer to. Entry 0 of each list means "none"."""
+
+    strings: list[str] = field(default_factory=lambda: [""])
+    nodes: list[NodeInfo] = field(default_factory=lambda: [NodeInfo("")])
+    threads: list[ThreadInfo] = field(default_factory=lambda: [ThreadInfo("")])
+
+
+@dataclass
+class Trace:
+    """The records of one process. `step` columns hold step numbers, and `span` columns rows of `spans`."""
+
+    process: Process = field(default_factory=Process)
+    names: Names = field(default_factory=Names, repr=False)
+    steps: Table = field(default_factory=lambda: Table.from_tuples(STEP))  # In order of number.
+    spans: Table = field(default_factory=lambda: Table.from_tuples(SPAN))
+    outputs: Table = field(default_factory=lambda: Table.from_tuples(OUTPUT))
+    memory: Table = field(default_factory=lambda: Table.from_tuples(MEMORY))
+    allocations: Table = field(default_factory=lambda: Table.from_tuples(ALLOCATION))
+    device_events: Table = field(default_factory=lambda: Table.from_tuples(DEVICE_EVENT))
+    saved: list[Saved] = field(default_factory=list, repr=False)
+    graphs: list[bytes] = field(default_factory=list, repr=False)  # Serialized GraphDefs, one a partition.
+    notes: list[Note] = field(default_factory=list)
+    dropped_records: int = 0  # Those of `steps`, and those outside any step.
+    damaged_bytes: int = 0  # Of the log, skipped because they were torn or failed their checksum.
+
+    def of_steps(self, column: str, numbers: Array, missing: int) -> Array:
+        """A column of `steps` for each of some step numbers."""
+        return lookup(self.steps[column], position_of(numbers, self.steps["number"]), missing)
+
+    def select_steps(self, numbers: Array) -> "Trace":
+        """Only the records of these steps. NO_STEP selects the ones outside any step."""
+        kept = np.isin(self.spans["step"], numbers)
+        new_row = np.where(kept, np.cumsum(kept) - 1, -1)
+
+        def select(table: Table, mask: Array) -> Table:
+            table = table.take(mask)
+            table["span"] = lookup(new_row, table["span"], -1)
+            return table
+
+        steps = self.steps.take(np.isin(self.steps["number"], numbers))
+        wanted = set(numbers.tolist())
+        return Trace(
+            self.process,
+            self.names,
+            steps,
+            self.spans.take(kept),
+            select(self.outputs, kept[self.outputs["span"]]),
+            select(self.memory, kept[self.memory["span"]]),
+            select(self.allocations, np.isin(self.allocations["step"], numbers)),
+            select(self.device_events, np.isin(self.device_events["step"], numbers)),
+            [saved for saved in self.saved if saved.step in wanted],
+            self.graphs,
+            [note for note in self.notes if note.step in wanted],
+            int(steps["dropped"].sum()),
+            self.damaged_bytes,
+        )
