@@ -1,0 +1,1 @@
+"""What a Trace means: costs, and where the time went."""
