@@ -1,0 +1,287 @@
+"""Times steps on the GPU with the best means at hand, and writes each one's results once they are all in."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from collector import clock
+from collector.cuda import cupti, native
+from collector.cuda.driver import Driver
+from collector.cuda.events import EventTimer, Mark
+from collector.cuda.output import Output
+from collector.cuda.rivals import TorchProfilerWatch
+from collector.cuda.tracer import CuptiTaken, Tracer
+from collector.formats.runlog.rows import INCOMPLETE, PACKERS, Section
+from collector.trace.model import NO_STEP, UNKNOWN, GpuSource
+from collector.trace.table import Array
+
+_CLOSE_TIMEOUT_NS = 5_000_000_000
+_MAX_HELD_EVENTS = 1 << 20
+
+
+@dataclass(eq=False, slots=True)
+class GpuStep:
+    number: int
+    start: int
+    source: GpuSource = GpuSource.NONE
+    end: int = 0
+    first: Mark | None = None
+    last: Mark | None = None
+    gpu_ns: int = UNKNOWN
+    dropped: int = 0
+    incomplete: bool = False
+
+
+class GpuMonitor:
+    """Not thread-safe: the caller holds `lock`, which we take ourselves when torch.profiler calls in."""
+
+    def __init__(
+        self, driver: Driver, output: Output, lock: threading.RLock, *, always_trace: bool, buffer_bytes: int
+    ) -> None:
+        self._driver, self._output, self._lock = driver, output, lock
+        self._always_trace, self._buffer_bytes = always_trace, buffer_bytes
+        self._torch_profiler: TorchProfilerWatch | None = None
+        self._tracer: Tracer | None = None
+        self._cupti_is_unusable = False
+        self._timer: EventTimer | None = None
+        self._timer_is_unusable = False
+        self.source = GpuSource.NONE  # What is timing the nodes now.
+
+        self._open: list[GpuStep] = []  # Only the traced ones.
+        self._awaiting_events: deque[GpuStep] = deque()
+        self._awaiting_records: deque[GpuStep] = deque()
+        self._held: list[Array] = []  # Device events of steps that are still open.
+
+    def start(self) -> None:
+        if self._always_trace:
+            with self._relaxed():
+                self._start_tracing()
+
+    @property
+    def launches_seen(self) -> int:
+        return self._tracer.launches_seen if self._tracer else 0
+
+    def begin_step(self, number: int, *, traced: bool) -> GpuStep:
+        with self._relaxed():
+            if traced:
+                self._start_tracing()
+            step = GpuStep(number, clock.now(), self.source if traced else GpuSource.NONE, first=self._mark())
+        if traced:
+            self._open.append(step)
+        return step
+
+    def end_step(self, step: GpuStep) -> None:
+        with self._relaxed():
+            step.last = self._mark() if step.first else None
+            step.end = clock.now()
+            if step in self._open:
+                self._open.remove(step)
+                if not self._open and not self._always_trace:
+                    self._stop_tracing()
+                step.dropped += self._take_dropped_count()
+            self._awaiting_events.append(step)
+            self._poll()
+
+    def node_boundary(self, at: int, *, in_node_afterwards: bool) -> None:
+        if self.source is GpuSource.CUDA_EVENTS:
+            with self._relaxed(), self._timer_failures():
+                if timer := self._usable_timer():
+                    timer.node_boundary(at, in_node_afterwards=in_node_afterwards)
+
+    def poll(self) -> None:
+        with self._relaxed():
+            self._poll()
+
+    def close(self) -> None:
+        """Wait for the GPU to finish what was recorded, but not for ever, and give CUPTI up."""
+        try:
+            with self._relaxed():
+                self._drain_tracer()
+                deadline = clock.now() + _CLOSE_TIMEOUT_NS
+                self._poll()
+                while self._timer and (self._awaiting_events or self._timer.has_work) and clock.now() < deadline:
+                    time.sleep(0.0005)
+                    self._poll()
+                for step in (*self._awaiting_records, *self._awaiting_events):
+                    step.incomplete |= step.source is GpuSource.CUDA_EVENTS or self._lacks_records(step)
+                    self._write(step)
+                if dropped := self._take_dropped_count():
+                    self._write(GpuStep(NO_STEP, 0, dropped=dropped))
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Give up CUPTI and our hooks without waiting for anything."""
+        tracer, self._tracer, self.source = self._tracer, None, GpuSource.NONE
+        self.unwatch_torch_profiler()
+        if tracer:
+            tracer.close()
+
+    def unwatch_torch_profiler(self) -> None:
+        if self._torch_profiler:
+            self._torch_profiler.remove()
+            self._torch_profiler = None
+
+    @contextlib.contextmanager
+    def _relaxed(self) -> Iterator[None]:
+        previous = self._driver.swap_capture_mode()
+        try:
+            yield
+        finally:
+            self._driver.swap_capture_mode(previous)
+
+    # Choosing the source
+
+    def _start_tracing(self) -> None:
+        if self._open and self.source is not GpuSource.NONE:
+            return  # Steps that overlap share one source.
+        if self._start_cupti():
+            self.source = GpuSource.CUPTI
+        else:
+            self.source = GpuSource.CUDA_EVENTS if self._usable_timer() else GpuSource.NONE
+
+    def _stop_tracing(self) -> None:
+        self.source = GpuSource.NONE
+        if self._tracer:
+            self._tracer.stop()
+        if self._timer:
+            self._timer.forget_open_intervals()
+
+    def _start_cupti(self) -> bool:
+        if self._cupti_is_unusable:
+            return False
+        try:
+            self._torch_profiler = watch = self._torch_profiler or TorchProfilerWatch(self._stand_aside)
+            if watch.is_active():
+                raise CuptiTaken("torch.profiler has CUPTI")
+            if self._tracer is None:
+                if (bridge := native.load()) is None:
+                    raise cupti.CuptiError("stepstats was installed without a C compiler")
+                library = cupti.load(self._driver.major_version())
+                self._tracer = Tracer(library, bridge, self._output, self._buffer_bytes)
+            if not self._tracer.is_on:
+                self._tracer.start(may_do_without_slot=watch.may_hold_slot_idly())
+        except (cupti.CuptiError, AttributeError, OSError) as error:  # AttributeError: a function is missing.
+            self._cupti_is_unusable = not isinstance(error, CuptiTaken)
+            instead = "CUDA events time the nodes instead"
+            if not self._usable_timer():
+                instead = "without CuPy for CUDA events, nodes have no GPU times"
+            self._output.report("cupti", f"{error}; {instead}")
+            return False
+        return True
+
+    def _stand_aside(self) -> None:
+        """torch.profiler is about to take CUPTI. Leave it nothing of ours, and touch nothing until it stops."""
+        with self._lock, self._relaxed():
+            if self.source is GpuSource.CUPTI:
+                self.source = GpuSource.NONE
+                for step in self._open:
+                    step.incomplete = True
+            self._drain_tracer()
+
+    # CUDA events
+
+    def _usable_timer(self) -> EventTimer | None:
+        if self._timer is None and not self._timer_is_unusable:
+            try:
+                self._timer = EventTimer(self._driver)
+            except ImportError:
+                self._timer_is_unusable = True
+        return self._timer
+
+    @contextlib.contextmanager
+    def _timer_failures(self) -> Iterator[None]:
+        """An error from CUDA ends the use of events, but CUPTI goes on."""
+        try:
+            yield
+        except RuntimeError as error:  # The base of CuPy's errors.
+            self._timer, self._timer_is_unusable = None, True
+            for step in (*self._open, *self._awaiting_events, *self._awaiting_records):
+                step.incomplete |= step.source is GpuSource.CUDA_EVENTS
+            self._output.report("events", f"CUDA events failed, and are off from here on: {error}")
+
+    def _mark(self) -> Mark | None:
+        with self._timer_failures():
+            return timer.mark() if (timer := self._usable_timer()) else None
+        return None
+
+    def _collect_events(self) -> None:
+        with self._timer_failures():
+            timer, waiting = self._timer, self._awaiting_events
+            if timer and timer.has_work:
+                self._held.append(np.frombuffer(timer.collect(), native.DEVICE_EVENT))
+            while waiting:
+                first, last = waiting[0].first, waiting[0].last
+                if timer and first and last and (first.device, first.stream) == (last.device, last.stream):
+                    if not last.event.done:
+                        break
+                    waiting[0].gpu_ns = timer.elapsed_ns(first, last)
+                step = waiting.popleft()
+                step.first = step.last = None
+                if step.source is GpuSource.NONE:
+                    self._write(step)
+                else:
+                    self._awaiting_records.append(step)
+
+    # Results
+
+    def _poll(self) -> None:
+        tracer = self._tracer
+        is_tracing = tracer is not None and tracer.has_work
+        if tracer and is_tracing:
+            self._held += tracer.collect()
+        self._collect_events()
+        if self._held:
+            self._write_device_events()
+
+        waiting = self._awaiting_records
+        while waiting and self._has_all_records(waiting[0]):
+            step = waiting.popleft()
+            step.incomplete |= self._lacks_records(step)
+            self._write(step)
+        if tracer and is_tracing:
+            unsettled = (steps[0].start for steps in (self._open, self._awaiting_events, waiting) if steps)
+            tracer.forget_launches(min(tracer.delivered_until, *unsettled, clock.now()))
+
+    def _drain_tracer(self) -> None:
+        if self._tracer and self._tracer.has_work:
+            self._held += self._tracer.drain()
+
+    def _has_all_records(self, step: GpuStep) -> bool:
+        # Some of an overlapping step's events may be its own, and are held back with them.
+        if self._held and self._open and self._open[0].start <= step.end:
+            return False
+        source = self._tracer if step.source is GpuSource.CUPTI else self._timer
+        return source is None or not source.has_work or source.delivered_until > step.end
+
+    def _lacks_records(self, step: GpuStep) -> bool:
+        tracer = self._tracer
+        return step.source is GpuSource.CUPTI and (tracer is None or tracer.lacks_records(step.start, step.end))
+
+    def _take_dropped_count(self) -> int:
+        dropped = 0
+        if self._timer:
+            dropped, self._timer.dropped = self._timer.dropped, 0
+        if self._tracer:
+            dropped += self._tracer.take_dropped_count()
+        return dropped
+
+    def _write_device_events(self) -> None:
+        """Readers rely on a step's row coming no later than its device events."""
+        batches, self._held = self._held, []
+        can_hold = self._open and sum(map(len, batches)) <= _MAX_HELD_EVENTS
+        for events in batches:
+            if can_hold and (is_in_open_step := events["launch"] >= self._open[0].start).any():
+                self._held.append(events[is_in_open_step])
+                events = events[~is_in_open_step]
+            self._output.add(Section.DEVICE_EVENTS, events.tobytes())
+
+    def _write(self, step: GpuStep) -> None:
+        flags = INCOMPLETE if step.incomplete or step.dropped else 0
+        row = step.gpu_ns, step.number, min(step.dropped, 0xFFFFFFFF), step.source, flags
+        self._output.add(Section.GPU_STEPS, PACKERS[Section.GPU_STEPS](*row))
