@@ -1,0 +1,54 @@
+"""stepstats: a GPU-aware step profiler that is cheap enough to leave on."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collector.analysis.cost_model import CostModel, CostModelManager
+    from collector.analysis.node_cost import NodeCost, TimeSource
+    from collector.analysis.summary import summarize
+    from collector.errors import InputError
+    from collector.formats.inputs import load
+    from collector.record.collector import StepStatsCollector
+    from collector.record.outputs import Output
+    from collector.trace.memory_report import MemoryReport
+    from collector.trace.model import Trace
+
+__all__ = [
+    "CostModel",
+    "CostModelManager",
+    "InputError",
+    "MemoryReport",
+    "NodeCost",
+    "Output",
+    "StepStatsCollector",
+    "TimeSource",
+    "Trace",
+    "load",
+    "summarize",
+]
+
+# Loaded on first use, so that neither a training process nor `stepstats --help` pays for the other's imports.
+_MODULES = {
+    "CostModel": "analysis.cost_model",
+    "CostModelManager": "analysis.cost_model",
+    "InputError": "errors",
+    "MemoryReport": "trace.memory_report",
+    "NodeCost": "analysis.node_cost",
+    "Output": "record.outputs",
+    "StepStatsCollector": "record.collector",
+    "TimeSource": "analysis.node_cost",
+    "Trace": "trace.model",
+    "load": "formats.inputs",
+    "summarize": "analysis.summary",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,28 @@
+"""The `stepstats` command. Each command imports what it needs when it runs, which keeps --help quick."""
+
+import sys
+
+import click
+
+from collector import text
+from collector.cli.demo import demo
+from collector.cli.export import export
+from collector.cli.summary import summary
+from collector.errors import InputError
+
+BAD_INPUT = 2
+
+
+@click.group(commands=[demo, summary, export], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stepstats")
+def stepstats() -> None:
+    """See where each training step's time and memory go."""
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        stepstats(prog_name="stepstats")
+    except InputError as error:
+        click.echo(f"stepstats: {text.printable(str(error))}", err=True)
+        sys.exit(BAD_INPUT)

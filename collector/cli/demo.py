@@ -1,0 +1,39 @@
+"""`stepstats demo`."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import click
+
+from collector import text
+from collector.cli.summary import show_summary
+from collector.errors import InputError
+
+
+@click.command()
+@click.option("-o", "--output", type=Path, help="Keep the run in this folder.")
+@click.option("--steps", type=click.IntRange(1), default=150, show_default=True)
+def demo(output: Path | None, steps: int) -> None:
+    """Train a small network under the profiler, and show the result.
+
+    It runs on a GPU if CuPy can reach one, and else on NumPy.
+    """
+    from collector import StepStatsCollector
+    from collector.cli import demo_network
+
+    with contextlib.ExitStack() as cleanup:
+        folder = output or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        arrays, hardware = demo_network.choose_array_module()
+        network = demo_network.Network(arrays)
+        click.echo(f"Training a {network.parameter_count:,}-parameter network on three spirals with {hardware}.")
+        loss_before, _ = network.evaluate()
+        with StepStatsCollector(folder, model=network) as stats:
+            if stats.log_path is None:
+                raise InputError(f"{folder}: cannot write a run there")
+            network.train(stats, steps)
+        loss, accuracy = network.evaluate()
+        click.echo(f"Loss fell from {loss_before:.3f} to {loss:.3f}; {accuracy:.0%} of unseen points are right.\n")
+        show_summary([stats.log_path])
+    if output:
+        click.echo(f"\nThe run is in {text.printable(str(output))}. Try `stepstats summary` or `export` on it.")

@@ -1,0 +1,1 @@
+"""What runs in the training process. It starts no thread, and no failure of its own reaches the caller."""

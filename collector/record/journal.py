@@ -1,0 +1,118 @@
+"""Rows that wait for the next frame, and the names that they refer to."""
+
+import logging
+import threading
+from typing import TypeVar
+
+from collector import text
+from collector.formats.runlog.records import encode_line
+from collector.formats.runlog.rows import MAX_NAMES, Section
+from collector.trace.model import NO_NODE, NO_STEP, Names, NodeInfo, ThreadInfo
+
+OVERFLOW_NAME = "(too many names)"
+
+logger = logging.getLogger("stepstats")
+
+_Entry = TypeVar("_Entry", str, NodeInfo, ThreadInfo)
+
+# How a node was asked for: its name alone, or its name, op and inputs.
+NodeKey = str | tuple[str, str, tuple[str, ...]]
+
+
+class Scope:
+    """A node's place in the tree. The tree lets the hot path find a node's id with one dictionary lookup."""
+
+    __slots__ = ("children", "id", "path")
+
+    def __init__(self, node_id: int, path: str) -> None:
+        self.id, self.path = node_id, path
+        self.children: dict[NodeKey, Scope] = {}
+
+
+class Journal:
+    """Thread-safe, and adding a row takes no lock. Only one thread at a time may call take()."""
+
+    def __init__(self) -> None:
+        self.names = Names()
+        self.root = Scope(NO_NODE, "")
+        self.pending: list[list[bytes]] = [[] for _ in Section]
+        self.messages: dict[str, str] = {}
+        self.lock = threading.RLock()  # For the names.
+        self._string_ids = {"": 0}
+        self._node_ids: dict[NodeInfo, int] = {}
+        self._thread_ids: dict[ThreadInfo, int] = {}
+        self._paths: set[str] = set()
+
+    def add(self, section: Section, rows: bytes) -> None:
+        self.pending[section].append(rows)
+
+    def take(self) -> list[tuple[int, bytes]]:
+        sections = []
+        # NAMES goes last, so that it defines whatever the rows taken before it refer to.
+        for section in range(len(self.pending) - 1, -1, -1):
+            if rows := self.pending[section]:
+                count = len(rows)  # Other threads go on appending.
+                sections.append((section, b"".join(rows[:count])))
+                del rows[:count]
+        return sections
+
+    def note(self, kind: str, step: int, body: object) -> None:
+        self.add(Section.NOTES, encode_line(kind=kind, step=step, body=body))
+
+    def report(self, topic: str, message: str) -> None:
+        """Tell the user, once for each topic. By logging: a warning can be turned into an exception."""
+        if topic not in self.messages:
+            self.messages[topic] = message
+            self.note("message", NO_STEP, message)
+            logger.warning("stepstats: %s", text.printable(message))
+
+    def string_id(self, string: str) -> int:
+        if (found := self._string_ids.get(string)) is not None:
+            return found
+        return self._intern("string", self._string_ids, self.names.strings, _valid(string), OVERFLOW_NAME)
+
+    def thread_id(self, thread: threading.Thread) -> int:
+        info = ThreadInfo(_valid(thread.name), thread.native_id or 0, (thread.ident or 0) & 0xFFFFFFFF)
+        return self._intern("thread", self._thread_ids, self.names.threads, info, ThreadInfo(OVERFLOW_NAME))
+
+    def child_scope(self, parent: Scope, key: NodeKey) -> Scope:
+        name, op, inputs = key if isinstance(key, tuple) else (key, "", ())
+        if not isinstance(name, str):
+            raise TypeError(f"a node's name must be a string, not {type(name).__name__}")
+        if not name:
+            raise ValueError("a node's name must not be empty")
+        path = _valid(f"{parent.path}/{name}" if parent.path else name)
+        info = NodeInfo(path, _valid(op), tuple(self._resolve(_valid(each), parent.path) for each in inputs))
+        node_id = self._intern("node", self._node_ids, self.names.nodes, info, NodeInfo(OVERFLOW_NAME))
+        if self.names.nodes[node_id] != info:
+            return Scope(node_id, OVERFLOW_NAME)
+        self._paths.add(path)
+        return parent.children.setdefault(key, Scope(node_id, path))
+
+    def _resolve(self, reference: str, scope: str) -> str:
+        """An input names the nearest node that has run, looking outwards from the consumer's scope."""
+        control, name = ("^", reference[1:]) if reference.startswith("^") else ("", reference)
+        while scope:
+            path = f"{scope}/{name}"
+            if path in self._paths or path.rpartition(":")[0] in self._paths:
+                return control + path
+            scope = scope.rpartition("/")[0]
+        return reference
+
+    def _intern(self, kind: str, ids: dict[_Entry, int], entries: list[_Entry], entry: _Entry, overflow: _Entry) -> int:
+        with self.lock:
+            if entry not in ids and len(entries) >= MAX_NAMES - 1:
+                self.report(f"{kind} names", f"over {MAX_NAMES - 2} {kind} names; the rest are {OVERFLOW_NAME}")
+                entry = overflow
+            if entry not in ids:
+                fields = {"text": entry} if isinstance(entry, str) else entry._asdict()
+                fields.pop("device", None)
+                self.add(Section.NAMES, encode_line(**{kind: len(entries)}, **fields))
+                entries.append(entry)
+                ids[entry] = len(entries) - 1
+            return ids[entry]
+
+
+def _valid(string: str) -> str:
+    """Protobuf refuses lone surrogates, which is how Python holds bytes that are not UTF-8."""
+    return string.encode(errors="backslashreplace").decode()

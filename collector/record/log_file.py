@@ -1,0 +1,35 @@
+"""This process's file in the run folder."""
+
+import os
+import time
+from pathlib import Path
+
+from collector.formats.runlog.frames import FILE_HEADER, SUFFIX, encode_frame
+
+
+class LogFile:
+    """Raises OSError. Unbuffered, so a frame survives the process as soon as append() returns."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Names sort by rank and start. Process ids repeat across containers, hence the random part.
+        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        self.path = folder.absolute() / f"rank{rank}-{started}-{os.urandom(4).hex()}{SUFFIX}"
+        self._file = open(self.path, "xb", buffering=0)  # noqa: SIM115
+        self.size = 0
+        try:
+            self._write(FILE_HEADER)
+        except OSError:
+            self._file.close()
+            raise
+
+    def append(self, payload: bytes) -> None:
+        self._write(encode_frame(payload))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, data: bytes) -> None:
+        self.size += len(data)
+        while data:
+            data = data[self._file.write(data) :]

@@ -1,0 +1,84 @@
+"""Totals that are cheap to read, and a guess at their owners from how they move."""
+
+import mmap
+import os
+import sys
+from collections import Counter, deque
+
+from collector.trace.model import UNKNOWN
+
+try:
+    import resource
+except ImportError:  # Windows.
+    resource = None  # type: ignore[assignment]
+
+_NOISE_BYTES = 256 << 10
+_REMEMBERED_GROWTHS = 256
+
+
+class ResidentMemory:
+    def __init__(self) -> None:
+        self._file: int | None
+        try:
+            self._file = os.open("/proc/self/statm", os.O_RDONLY)
+        except OSError:  # Not Linux.
+            self._file = None
+
+    def read(self) -> int:
+        return UNKNOWN if self._file is None else int(os.pread(self._file, 64, 0).split(None, 2)[1]) * mmap.PAGESIZE
+
+    def high_water_mark(self) -> int:
+        if resource is None:
+            return UNKNOWN
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+
+class OwnerEstimate:
+    """Growth belongs to the node that was open. A drop undoes a growth of that size, or else the latest ones."""
+
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self._accounted = level
+        self._growths: deque[tuple[int, int]] = deque()  # Node and bytes, oldest first.
+        self._older: Counter[int] = Counter()
+
+    def observe(self, level: int, node: int) -> None:
+        self.level = level
+        change = level - self._accounted
+        if -_NOISE_BYTES < change < _NOISE_BYTES:
+            return
+        self._accounted = level
+        if change < 0:
+            self._release(-change)
+            return
+        self._growths.append((node, change))
+        if len(self._growths) > _REMEMBERED_GROWTHS:
+            node, size = self._growths.popleft()
+            self._older[node] += size
+
+    def owners(self) -> Counter[int]:
+        owners = self._older.copy()
+        for node, size in self._growths:
+            owners[node] += size
+        return owners
+
+    def _release(self, size: int) -> None:
+        for growth in reversed(self._growths):
+            if abs(growth[1] - size) <= size // 8:
+                self._growths.reverse()
+                self._growths.remove(growth)
+                self._growths.reverse()
+                return
+        while size > 0 and self._growths:
+            node, held = self._growths.pop()
+            if held > size:
+                self._growths.append((node, held - size))
+            size -= held
+        if size > 0 and (total := self._older.total()):
+            kept = max(total - size, 0) / total
+            self._older = +Counter({node: int(held * kept) for node, held in self._older.items()})

@@ -1,0 +1,89 @@
+"""`stats.step()` and `stats.iterate()`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextvars import Token
+from types import TracebackType
+from typing import Generic, Self, TypeVar
+
+from collector import clock
+from collector.record.frames import OUTSIDE_STEPS, Frame, open_frame
+from collector.record.recorder import Recorder
+from collector.trace.model import Level
+
+_Batch = TypeVar("_Batch")
+
+
+class Step(Frame):
+    """A context manager around one step."""
+
+    __slots__ = ("_level", "_recorder", "_token")
+
+    _token: Token[Frame]
+
+    def __init__(self, recorder: Recorder, level: Level | None) -> None:
+        self._recorder, self._level = recorder, level
+        self._is_open, self._step = False, OUTSIDE_STEPS
+
+    @property
+    def number(self) -> int:
+        """From 0, in the order in which steps began; -1 if this one is not being recorded."""
+        return self._step.number
+
+    @property
+    def level(self) -> str:
+        return self._step.level.name.lower()
+
+    def __enter__(self) -> Self:
+        if self._is_open:
+            raise RuntimeError("this step is already open: call stats.step() for each step")
+        parent = open_frame(self._recorder.current)
+        self._parent, self._scope = parent, parent._scope
+        self._children_ns = self._children_open = 0
+        self._step = self._recorder.begin_step(parent, self._level)
+        self._is_open = True
+        self._token = self._recorder.current.set(self)
+        # To a node around it, a step is a child like any other.
+        if not parent._children_open:
+            parent._children_since = clock.now()
+        parent._children_open += 1
+        return self
+
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        end, parent = clock.now(), self._parent
+        self._is_open = False
+        with contextlib.suppress(ValueError):  # A generator that is closed from another context.
+            self._recorder.current.reset(self._token)
+        self._recorder.end_step(self, end, error)
+        parent._children_open -= 1
+        if not parent._children_open:
+            parent._children_ns += clock.now() - parent._children_since
+
+
+class TimedInput(Generic[_Batch]):
+    """Like the loader that it wraps, this has a length and can be gone through once for each epoch."""
+
+    def __init__(self, recorder: Recorder, batches: Iterable[_Batch]) -> None:
+        self._recorder, self._batches = recorder, batches
+        self._current_pass: Iterator[_Batch] | None = None
+
+    def __iter__(self) -> Iterator[_Batch]:
+        start = clock.now()  # A DataLoader starts its workers in iter(), which is part of the wait.
+        for batch in self._batches:
+            self._recorder.waited_for_input(clock.now() - start)
+            yield batch
+            del batch  # Or it would stay alive while the next one is loaded.
+            start = clock.now()
+
+    def __next__(self) -> _Batch:
+        if self._current_pass is None:
+            self._current_pass = iter(TimedInput(self._recorder, self._batches))
+        return next(self._current_pass)
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._batches)

@@ -1,0 +1,159 @@
+"""Where frames go: the log if there is one, a window of recent steps, and running totals for the rest."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from collector.analysis.cost_totals import CostTotals
+from collector.formats.runlog.batches import Batches
+from collector.formats.runlog.frames import FrameReader
+from collector.formats.runlog.reader import build_trace
+from collector.formats.runlog.records import Records
+from collector.formats.runlog.rows import Section
+from collector.record.journal import Journal
+from collector.record.log_file import LogFile
+from collector.trace.model import NO_STEP, Names, Process, Trace
+
+_WINDOW_BYTES = 48 << 20
+
+
+class _Frame(NamedTuple):
+    payload: bytes
+    ends_step: bool
+    time: int
+
+
+class _Fold:
+    """Adds a stream of frames to running totals."""
+
+    def __init__(self, process: Process, names: Names) -> None:
+        self.frames = 0
+        self._totals = CostTotals()
+        self._batches = Batches(process, names)
+
+    def add(self, payloads: Iterable[bytes]) -> None:
+        for payload in payloads:
+            self.frames += 1
+            if self._batches.add(payload):
+                self._totals.add(self._batches.take())
+
+    def copy(self) -> "_Fold":
+        duplicate = object.__new__(_Fold)
+        duplicate.frames, duplicate._totals, duplicate._batches = (self.frames, CostTotals(), self._batches.copy())
+        duplicate._totals.merge(self._totals)
+        return duplicate
+
+    def finish(self) -> CostTotals:
+        self._totals.add(self._batches.take(final=True))
+        return self._totals
+
+
+class Store:
+    """append() and close() need the caller to hold `lock`. The readers take it, but only briefly."""
+
+    def __init__(
+        self, folder: Path | None, process: Process, journal: Journal, lock: threading.RLock, window_steps: int
+    ) -> None:
+        self._process, self._journal, self._lock, self._window_steps = process, journal, lock, window_steps
+        self._window: deque[_Frame] = deque()
+        self._steps_in_window = self._bytes_in_window = 0
+        self.frames = 0
+        self.evicted_frames = 0
+        self._evicted_until = 0
+
+        # The log holds the first `_logged_frames`. Evicted frames that it lacks go to `_unlogged` at once;
+        # the others are only read back, into `_logged`, when someone asks.
+        self._logged_frames = 0
+        self._logged, self._unlogged = _Fold(process, journal.names), _Fold(process, journal.names)
+        self._reading = threading.RLock()
+        self.log: LogFile | None = None
+        self._is_logging = False
+        if folder is not None:
+            try:
+                self.log = LogFile(folder, process.rank)
+                self._reader = FrameReader(self.log.path)
+                self._is_logging = True
+            except OSError as error:
+                self._report_disk(folder, error)
+
+    @property
+    def has_everything(self) -> bool:
+        return self.evicted_frames <= self._logged_frames
+
+    def append(self, payload: bytes, *, ends_step: bool, time: int) -> None:
+        if self._is_logging and self.log:
+            try:
+                self.log.append(payload)
+                self._logged_frames += 1
+            except OSError as error:
+                self._report_disk(self.log.path, error)
+                self.close()
+
+        window = self._window
+        window.append(_Frame(payload, ends_step, time))
+        self.frames += 1
+        self._steps_in_window += ends_step
+        self._bytes_in_window += len(payload) + 200  # Python's share.
+        while self._steps_in_window > self._window_steps or (self._bytes_in_window > _WINDOW_BYTES and len(window) > 1):
+            payload, ends_step, self._evicted_until = window.popleft()
+            self._steps_in_window -= ends_step
+            self._bytes_in_window -= len(payload) + 200
+            self.evicted_frames += 1
+            if not self.has_everything:
+                self._unlogged.add((payload,))
+
+    def close(self) -> None:
+        if self._is_logging and self.log:
+            self._is_logging = False
+            try:
+                self.log.close()
+            except OSError as error:  # A network file system can report a failed write this late.
+                self._report_disk(self.log.path, error)
+
+    def recent(self) -> Trace:
+        """The window. A step that has lost its first records to eviction is marked incomplete."""
+        with self._lock:
+            payloads, evicted_until = [frame.payload for frame in self._window], self._evicted_until
+        records = Records.decode(payloads)
+        if not evicted_until:
+            return build_trace(records, self._process, self._journal.names)
+        steps, events = records.tables[Section.STEPS], records.tables[Section.DEVICE_EVENTS]
+        # Device events arrive late, so the window starts with some whose steps have left it.
+        cutoff = int(steps["start"].min(initial=evicted_until))
+        records.tables[Section.DEVICE_EVENTS] = events.take((events["launch"] >= cutoff) | (events["launch"] == 0))
+        trace = build_trace(records, self._process, self._journal.names)
+        trace.steps["incomplete"] |= trace.steps["start"] < evicted_until
+        return trace.select_steps(np.append(trace.steps["number"], NO_STEP))
+
+    def whole(self) -> Trace:
+        """Every step if the log has all that left the window, and else the window."""
+        with self._lock:
+            payloads, evicted = [frame.payload for frame in self._window], self.evicted_frames
+        if not 0 < evicted <= self._logged_frames or self.log is None:
+            return self.recent()
+        earlier = itertools.islice(FrameReader(self.log.path).payloads(), evicted)
+        return build_trace(Records.decode(itertools.chain(earlier, payloads)), self._process, self._journal.names)
+
+    def totals(self) -> CostTotals:
+        """Over the whole run so far."""
+        with self._reading:
+            with self._lock:
+                payloads, unlogged = [frame.payload for frame in self._window], self._unlogged.copy()
+                unread = min(self.evicted_frames, self._logged_frames) - self._logged.frames
+            if unread:
+                self._logged.add(itertools.islice(self._reader.payloads(), unread))
+            logged = self._logged.copy()
+        (unlogged if unlogged.frames else logged).add(payloads)
+        totals = logged.finish()
+        if unlogged.frames:
+            totals.merge(unlogged.finish())
+        return totals
+
+    def _report_disk(self, path: Path, error: OSError) -> None:
+        message = f"cannot write to {path}: {error.strerror}; from here on, records are kept in memory only"
+        self._journal.report("disk", message)
