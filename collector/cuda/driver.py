@@ -1,22 +1,39 @@
 """The few questions that we put to the CUDA driver, through the copy that the program has loaded."""
 
 import ctypes
+import functools
 import os
+import sys
+from collections.abc import Callable
 
+_LIBRARY = "libcuda.so.1"
 _CAPTURE_MODE_RELAXED = 2
 
 
-class Driver:
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
+def initialized_driver() -> "Driver | None":
+    # Not ctypes.CDLL: each attempt with it leaves garbage that only the cycle collector frees.
+    if sys.platform != "linux" or not _dlopen()(_LIBRARY.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
+        return None
+    return _driver() if _driver().is_initialized() else None
 
-    @classmethod
-    def if_initialized(cls) -> "Driver | None":
-        try:
-            library = ctypes.PyDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        except (OSError, AttributeError):  # Windows has no RTLD_NOLOAD.
-            return None
-        return cls(library) if library.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == 0 else None
+
+@functools.cache
+def _dlopen() -> Callable[[bytes, int], int | None]:
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", ctypes.pythonapi))
+
+
+@functools.cache
+def _driver() -> "Driver":
+    return Driver()
+
+
+class Driver:
+    def __init__(self) -> None:
+        self._library = ctypes.PyDLL(_LIBRARY)
+
+    def is_initialized(self) -> bool:
+        status: int = self._library.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+        return status == 0
 
     def major_version(self) -> int:
         version = ctypes.c_int()

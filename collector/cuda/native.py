@@ -18,6 +18,7 @@ DEVICE_EVENT = DTYPES[Section.DEVICE_EVENTS]
 LAUNCH = np.dtype([("time", "i8"), ("correlation", "u4"), ("thread", "u4"), ("task", "u4"), ("callback_id", "u4")])
 
 _SMALLEST_RECORD_BYTES = 40
+_Counts = c_size_t * 2
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "initialize": (None, c_int64, c_void_p, c_size_t),
@@ -77,12 +78,12 @@ class Bridge:
         self._library.stepstats_take_launches(launches.ctypes.data, len(launches))
         return launches
 
-    def walk_completed(self, next_record: Any) -> Iterator[Walked]:
-        """Decodes, and frees, each buffer that CUPTI has handed back."""
+    def completed_buffers(self) -> Iterator[tuple[int, int]]:
+        """The address and size of each buffer that CUPTI has handed back. Each is valid until the next."""
         size = c_size_t()
         while address := self._library.stepstats_take_buffer(ctypes.byref(size)):
             try:
-                yield self.walk(next_record, address, size.value)
+                yield address, size.value
             finally:
                 self._library.stepstats_release_buffer(address)
 
@@ -90,7 +91,7 @@ class Bridge:
         """`next_record` is cuptiActivityGetNextRecord, of the CUPTI that filled the buffer."""
         capacity = size // _SMALLEST_RECORD_BYTES + 1
         outputs = np.empty(capacity, DEVICE_EVENT), np.empty(capacity, np.uint64), np.empty(capacity, LAUNCH)
-        counts = (c_size_t * 2)()
+        counts = _Counts()
         addresses = (output.ctypes.data for output in outputs)
         status = self._library.stepstats_walk(next_record, address, size, *addresses, capacity, counts)
         events, name_pointers, launches = outputs

@@ -10,7 +10,7 @@ import functools
 import sys
 
 _thread_state = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThreadState_Get", ctypes.pythonapi))
-_SEARCHED_WORDS = 28  # Fewer than any version's PyThreadState has, and more than its offset of `context`.
+_SEARCHED_WORDS = 34  # Fewer than any version's PyThreadState has, and more than its offset of `context`.
 
 
 @functools.cache

@@ -117,7 +117,7 @@ class Tracer:
             _one_tracer.release()
 
     def _decode(self, until: int) -> list[Array]:
-        buffers = list(self._bridge.walk_completed(self._cupti.next_record))
+        buffers = [self._bridge.walk(self._cupti.next_record, *buffer) for buffer in self._bridge.completed_buffers()]
         # Taken after the buffers, so that every record's launch is among them.
         new = [self._bridge.take_launches(), *(buffer.launches for buffer in buffers)]
         count = sum(map(len, new))

@@ -15,8 +15,8 @@ logger = logging.getLogger("stepstats")
 
 _Entry = TypeVar("_Entry", str, NodeInfo, ThreadInfo)
 
-# How a node was asked for: its name alone, or its name, op and inputs.
-NodeKey = str | tuple[str, str, tuple[str, ...]]
+# How a node was asked for: by name alone, or with an op and inputs.
+NodeKey = str | NodeInfo
 
 
 class Scope:
@@ -76,7 +76,7 @@ class Journal:
         return self._intern("thread", self._thread_ids, self.names.threads, info, ThreadInfo(OVERFLOW_NAME))
 
     def child_scope(self, parent: Scope, key: NodeKey) -> Scope:
-        name, op, inputs = key if isinstance(key, tuple) else (key, "", ())
+        name, op, inputs, _ = key if isinstance(key, NodeInfo) else NodeInfo(key)
         if not isinstance(name, str):
             raise TypeError(f"a node's name must be a string, not {type(name).__name__}")
         if not name:

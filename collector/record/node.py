@@ -16,7 +16,7 @@ from collector.record.journal import NodeKey
 from collector.record.outputs import Output, describe
 from collector.record.recorder import Recorder
 from collector.trace.dtypes import DTYPES
-from collector.trace.model import MAX_RANK, UNKNOWN
+from collector.trace.model import MAX_RANK, UNKNOWN, NodeInfo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Value = TypeVar("_Value")
@@ -55,7 +55,7 @@ class Node(Frame):
             parent = parent._parent
         try:
             self._scope = parent._scope.children[self._key]
-        except KeyError:
+        except (KeyError, TypeError):  # New, or not a name.
             self._scope = recorder.journal.child_scope(parent._scope, self._key)
         step = parent._step
         self._step = step if step.is_open else recorder.latest_step
@@ -175,7 +175,7 @@ def describe_node(
         inputs = [inputs]
     if not isinstance(op, str):
         raise TypeError(f"a node's op must be a string, not {type(op).__name__}")
-    node._key = cast(str, node._key), op, tuple(map(_input_name, inputs))
+    node._key = NodeInfo(cast(str, node._key), op, tuple(map(_input_name, inputs)))
     if isinstance(outputs, Output) or hasattr(outputs, "dtype"):
         outputs = [outputs]
     described = tuple(map(describe, outputs))

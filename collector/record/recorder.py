@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from collector import clock
-from collector.cuda.driver import Driver
+from collector.cuda.driver import initialized_driver
 from collector.cuda.tasks import current_task
 from collector.formats.runlog.frames import encode_payload
 from collector.formats.runlog.records import encode_line
@@ -66,7 +66,7 @@ class Recorder:
 
         self._level, self._gpu_buffer_bytes = level, gpu_buffer_bytes
         self._open_steps: list[StepState] = []
-        self._committed_at = self._sample_at = clock.now()
+        self._committed_at, self._sample_at = clock.now(), 0
         self._schedule = Schedule(budget, self._committed_at) if level is None else None
         self._nodes_since_step = self._launches_at_step = self._commit_ns = 0
         self._gpu: GpuMonitor | None = None
@@ -80,6 +80,10 @@ class Recorder:
         _recorders.add(self)
         with self.lock:
             self._find_gpu(self._committed_at)
+            try:
+                self.memory.start()
+            except Exception as error:
+                self._report_failure(error)
             self._commit(self._committed_at)
 
     # Steps
@@ -244,7 +248,7 @@ class Recorder:
         self._driver_probes += 1
         self._probe_driver_at = now + _DRIVER_PROBE_PERIOD_NS
         try:
-            if driver := Driver.if_initialized():
+            if driver := initialized_driver():
                 from collector.cuda.monitor import GpuMonitor
 
                 self.memory.driver = driver

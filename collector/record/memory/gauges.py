@@ -68,12 +68,11 @@ class OwnerEstimate:
         return owners
 
     def _release(self, size: int) -> None:
-        for growth in reversed(self._growths):
+        for age, growth in enumerate(reversed(self._growths), 1):
             if abs(growth[1] - size) <= size // 8:
-                self._growths.reverse()
-                self._growths.remove(growth)
-                self._growths.reverse()
-                return
+                del self._growths[-age]
+                self._growths.append(growth)
+                break
         while size > 0 and self._growths:
             node, held = self._growths.pop()
             if held > size:

@@ -19,6 +19,7 @@ _TRACEBACK_FRAMES = 3  # Enough to get out of NumPy's Python wrappers, such as o
 _FREE_LISTING_NS = 50_000_000
 _MAX_TABLE_BYTES = 16 << 20
 _RAW_DOMAIN = 0
+_PyMemAllocatorEx = ctypes.c_void_p * 5
 
 
 class _Block(NamedTuple):
@@ -128,7 +129,7 @@ def _start_tracing() -> None:
     That hook waits for the GIL, and before Python 3.12.9 it crashes the process if tracing stops meanwhile.
     A thread that decompresses data is enough. Arrays and objects do not go through it.
     """
-    raw_allocator = (ctypes.c_void_p * 5)()  # PyMemAllocatorEx.
+    raw_allocator = _PyMemAllocatorEx()
     restore = ctypes.pythonapi.PyMem_SetAllocator
     ctypes.pythonapi.PyMem_GetAllocator(_RAW_DOMAIN, raw_allocator)
     tracemalloc.start(_TRACEBACK_FRAMES)

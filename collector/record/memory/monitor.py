@@ -51,8 +51,10 @@ class MemoryMonitor:
         self._tracked_steps = 0
         self._innermost: set[Frame] = set()  # One node for each thread or task that has any open.
         self._latest_step = OUTSIDE_STEPS
-        self.sample(current.get(), ())
-        if always_track:
+
+    def start(self) -> None:
+        self.sample(self._current.get(), ())
+        if self._always_track:
             self._start_tracking()
 
     @property
@@ -146,8 +148,13 @@ class MemoryMonitor:
             self._estimates[allocator] = OwnerEstimate(level)
 
     def _device_pool_use(self) -> tuple[str, int] | None:
-        cupy = self.driver and imported_cupy()
-        return device_pool_use(cupy) if cupy and self.driver and self.driver.has_context() else None
+        if not (self.driver and (cupy := imported_cupy()) and self.driver.has_context()):
+            return None
+        try:
+            return device_pool_use(cupy)
+        except RuntimeError:  # CuPy cannot use this GPU. The failure of its events reports that.
+            self.driver = None
+            return None
 
     def _allocator_report(self, name: str, in_use: int, owners: Counter[int], *, estimated: bool) -> AllocatorReport:
         by_name: Counter[str] = Counter()

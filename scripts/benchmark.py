@@ -1,0 +1,268 @@
+"""What stepstats costs, beside its peers and its targets. No network, no install.
+
+Each benchmark runs in a fresh process; name some to run only those. Work that a profiler puts off until
+it stops is counted. Rows that need a GPU or PyTorch say so where there is none.
+"""
+
+import ctypes
+import importlib.util
+import mmap
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from collector import StepStatsCollector
+from scripts.native_build import ROOT, ensure_built
+
+BENCHMARKS: dict[str, Callable[[], None]] = {}
+ROUNDS = 7
+LAUNCHES = 750
+
+
+def benchmark(function: Callable[[], None]) -> Callable[[], None]:
+    BENCHMARKS[function.__name__] = function
+    return function
+
+
+def row(what: str, figure: str, target: str = "", is_met: bool | None = None) -> None:
+    verdict = "" if is_met is None else "met" if is_met else "MISSED"
+    print(f"{what:<62}{figure:>14}   {target:<18}{verdict}", flush=True)
+
+
+def alternate(**contenders: Callable[[], float]) -> dict[str, float]:
+    """The median of each, taken in turns so that a change in the machine's speed falls on all alike."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
+def microseconds_each(count: int, work: Callable[[], object]) -> float:
+    start = time.perf_counter_ns()
+    work()
+    return (time.perf_counter_ns() - start) / count / 1000
+
+
+def run_steps(count: int, body: Callable[[StepStatsCollector], object], *, log: bool = True, **options: Any) -> float:
+    """Microseconds a step, closing the collector included."""
+    with tempfile.TemporaryDirectory() as folder:
+        stats = StepStatsCollector(folder if log else None, **options)
+
+        def work() -> None:
+            with stats:
+                for _ in range(count):
+                    with stats.step():
+                        body(stats)
+
+        return microseconds_each(count, work)
+
+
+def real_cupy() -> Any:
+    try:
+        import cupy
+
+        cupy.cuda.runtime.deviceSynchronize()
+    except (ImportError, RuntimeError):
+        return None
+    return cupy
+
+
+def simulated_gpu() -> Any:
+    """The tests' stand-in for the driver and CUPTI. Our own code runs unchanged on it."""
+    sys.modules["cupy"] = None  # type: ignore[assignment]
+    return importlib.import_module("tests.standins.gpu").Gpu()
+
+
+@benchmark
+def node() -> None:
+    def nodes(stats: StepStatsCollector) -> None:
+        for _ in range(500):
+            with stats.node("outer"):
+                with stats.node("inner"):
+                    pass
+
+    def record_function() -> float:
+        def work() -> None:
+            for _ in range(10_000):
+                with torch.profiler.record_function("outer"):
+                    with torch.profiler.record_function("inner"):
+                        pass
+
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+            return microseconds_each(20_000, work)  # Generously, without the time that it takes to stop.
+
+    contenders = {
+        "with a log": lambda: run_steps(200, nodes, level="steps") / 1000,
+        # Long enough that most of the nodes leave the window and are added to the totals.
+        "memory only": lambda: run_steps(200, nodes, log=False, level="steps", window=1) / 1000,
+    }
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        contenders["peer"] = record_function
+    times = alternate(**contenders)
+    peer = times.pop("peer", None)
+    row("record_function under torch.profiler", f"{peer:.2f} us" if peer else "no PyTorch")
+    for name, ours in times.items():
+        row(f"stats.node(), {name}", f"{ours:.2f} us")
+        if peer:
+            row("  times cheaper than record_function", f"{peer / ours:.1f}x", "at least 4x", peer / ours >= 4)
+
+
+@benchmark
+def step() -> None:
+    def measure(where: str, target: int) -> None:
+        times = alternate(
+            logged=lambda: run_steps(20_000, id, level="steps"),
+            auto=lambda: run_steps(20_000, id),
+            in_memory=lambda: run_steps(20_000, id, log=False, level="steps"),
+        )
+        for name, label in (
+            ("logged", "at steps, with a log"),
+            ("auto", "at auto, with a log"),
+            ("in_memory", "at steps, memory only"),
+        ):
+            row(f"stats.step() {label}, {where}", f"{times[name]:.1f} us", f"under {target} us", times[name] < target)
+
+    measure("no GPU", 20)
+    if real_cupy():
+        measure("on a GPU", 60)
+    else:
+        row("stats.step() on a GPU", "no GPU")
+
+
+@benchmark
+def kernels_step() -> None:
+    """The step's boundaries and our launch callback. The stand-in's launches, without a collector, are taken off."""
+    gpu = simulated_gpu()
+    launch, steps = gpu.burst(LAUNCHES // 10), 1000
+
+    def body(stats: StepStatsCollector) -> None:
+        for name in "abcdefghij":
+            with stats.node(name):
+                launch()
+
+    def floor() -> float:
+        with CuptiFloor(gpu.cupti) as flush:
+            return microseconds_each(steps, lambda: [([launch() for _ in range(10)], flush()) for _ in range(steps)])
+
+    times = alternate(
+        floor=floor,
+        logged=lambda: run_steps(steps, body, level="kernels"),
+        in_memory=lambda: run_steps(steps, body, log=False, level="kernels", window=1),
+    )
+    for name, label in (("logged", "with a log"), ("in_memory", "memory only")):
+        own = (times[name] - times["floor"]) / 1000
+        row(f"own work for {LAUNCHES} launches, stand-in CUPTI, {label}", f"{own:.3f} ms", "under 0.25 ms", own < 0.25)
+
+
+class CuptiFloor:
+    """CUPTI recording kernels, copies and memsets into buffers that nobody decodes. Yields the flush."""
+
+    KINDS = (10, 1, 2)
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        from collector.cuda import native
+
+        self._cupti, self._bridge = library, native.load()
+
+    def __enter__(self) -> Callable[[], None]:
+        assert self._bridge
+        self._bridge.limit_memory(256 << 20)
+        self._cupti.cuptiActivityRegisterCallbacks(self._bridge.on_buffer_requested, self._bridge.on_buffer_completed)
+        for kind in self.KINDS:
+            assert self._cupti.cuptiActivityEnable(kind) == 0
+        return self._flush
+
+    def __exit__(self, *_: object) -> None:
+        for kind in self.KINDS:
+            self._cupti.cuptiActivityDisable(kind)
+        self._flush()
+
+    def _flush(self) -> None:
+        assert self._bridge
+        self._cupti.cuptiActivityFlushAll(0)
+        for _ in self._bridge.completed_buffers():
+            pass
+
+
+@benchmark
+def cupy_jacobi() -> None:
+    """Launch-bound: 100 sweeps of a five-point stencil, 500 launches a step."""
+    if (cupy := real_cupy()) is None:
+        row("cupy_jacobi at kernels, above the CUPTI floor", "no GPU")
+        return
+    from collector.cuda import cupti
+
+    grid, steps = cupy.ones((512, 512), cupy.float32), 100
+
+    def sweep(_: object = None) -> None:
+        for _ in range(100):
+            grid[1:-1, 1:-1] = 0.25 * (grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:])
+        cupy.cuda.runtime.deviceSynchronize()
+
+    def plain(after_step: Callable[[], object] = int) -> float:
+        return microseconds_each(steps, lambda: [(sweep(), after_step()) for _ in range(steps)])  # type: ignore[func-returns-value]
+
+    def floor() -> float:
+        with CuptiFloor(cupti.load(cupy.cuda.runtime.driverGetVersion() // 1000)._library) as flush:
+            return plain(flush)
+
+    never_attached = alternate(plain=plain)["plain"]
+    times = alternate(floor=floor, ours=lambda: run_steps(steps, sweep, level="kernels"))
+    added = {name: 100 * (value / never_attached - 1) for name, value in times.items()}
+    above = added["ours"] - added["floor"]
+    row("cupy_jacobi, never attached", f"{never_attached / 1000:.2f} ms")
+    row("cupy_jacobi, CUPTI floor", f"{added['floor']:+.1f}%")
+    row("cupy_jacobi at kernels, above the CUPTI floor", f"{above:+.1f} points", "within 3 points", above <= 3)
+
+
+@benchmark
+def memory() -> None:
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    for label, log in (("memory only", False), ("with a log", True)):
+        with tempfile.TemporaryDirectory() as folder, StepStatsCollector(folder if log else None) as stats:
+            sizes = []
+            for count in (10_000, 990_000):
+                for _ in range(count):
+                    with stats.step(), stats.node("forward"), stats.node("layer"):
+                        pass
+                sizes.append(resident())
+        growth = (sizes[1] - sizes[0]) / 1e6
+        row(f"memory from step 10,000 to 1,000,000, {label}", f"{growth:+.2f} MB", "under 5 MB", growth < 5)
+
+
+@benchmark
+def import_time() -> None:
+    code = (
+        "import numpy, time; start = time.perf_counter(); from collector import StepStatsCollector; "
+        "print(time.perf_counter() - start)"
+    )
+    seconds = alternate(ours=lambda: float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)))["ours"]
+    row(
+        "from collector import StepStatsCollector, NumPy loaded",
+        f"{seconds * 1000:.0f} ms",
+        "under 100 ms",
+        seconds < 0.1,
+    )
+
+
+def main() -> None:
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"no benchmark is called {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
+    ensure_built()
+    if len(names) == 1:
+        BENCHMARKS[names[0]]()
+        return
+    runs = [subprocess.run([sys.executable, "-m", "scripts.benchmark", name], cwd=ROOT, check=False) for name in names]
+    sys.exit(max(abs(run.returncode) for run in runs))
+
+
+if __name__ == "__main__":
+    main()

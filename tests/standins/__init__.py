@@ -1,0 +1,1 @@
+"""Stand-ins for the hardware: libcuda, libcupti, and the parts of CuPy that need a device."""

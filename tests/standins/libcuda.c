@@ -1,0 +1,21 @@
+/* The three driver calls that stepstats makes. */
+static int initialized;
+static __thread int has_no_context, capture_mode;
+
+void standin_set_initialized(int value) { initialized = value; }
+void standin_drop_context(int value) { has_no_context = value; }
+int standin_capture_mode(void) { return capture_mode; }
+
+int cuCtxGetCurrent(void **context) {
+    if (!initialized) return 3; /* CUDA_ERROR_NOT_INITIALIZED */
+    *context = has_no_context ? 0 : &initialized;
+    return 0;
+}
+
+int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = capture_mode;
+    capture_mode = *mode, *mode = previous;
+    return 0;
+}

@@ -1,0 +1,130 @@
+"""Real buffers from an H100, through the real C library."""
+
+import struct
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from collector import StepStatsCollector, load
+from collector.trace.attribution import attribute
+from collector.trace.model import ThreadInfo
+from collector.trace.table import Table, lookup, position_of
+from tests.helpers import node_names
+from tests.recordings import NAMES, Recording
+from tests.standins.gpu import LAUNCH_COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, LAUNCH_MEMSET, OtherProfiler, name_pointer
+
+
+@pytest.fixture(params=NAMES)
+def recording(request, gpu):
+    recording = Recording(request.param)
+    gpu.reset(recording.version)
+    return recording
+
+
+def test_every_record_decodes(recording, gpu):
+    recording.check_decoding(gpu.cupti.cuptiActivityGetNextRecord)
+
+
+def test_every_launched_record_lands_on_its_span_at_the_recorded_times(recording, gpu):
+    walked = list(recording.walk(gpu.cupti.cuptiActivityGetNextRecord))
+    events = Table.from_structured(np.concatenate([each.events for each in walked]))
+    launches = Table.from_structured(np.concatenate([each.launches for each in walked]))
+    rows = position_of(events["correlation"], launches["correlation"])
+    events["launch"], events["thread"] = lookup(launches["time"], rows, 0), lookup(launches["thread"], rows, 0)
+
+    spans, steps = recording.host["spans"], recording.host["steps"]
+    idents = [0, *{span["thread"] for span in spans} | set(launches["thread"].tolist())]
+    layout = np.dtype([(name, "i8") for name in ("start", "end", "thread", "task", "step", "number")])
+    owners = attribute(
+        events,
+        Table.from_tuples(layout, [(s["start"], s["end"], idents.index(s["thread"]), 0, -1, 0) for s in spans]),
+        Table.from_tuples(layout, [(s["start"], s["synced"], 0, 0, 0, i) for i, s in enumerate(steps)]),
+        [ThreadInfo("", ident=ident) for ident in idents],
+    )
+
+    assert owners.span.tolist() == [recording.span_of(record) for record in recording.device_records]
+    assert owners.step.tolist() == [
+        next(i for i, step in enumerate(steps) if step["start"] <= record["start"] <= step["synced"])
+        for record in recording.device_records
+    ]
+
+
+def replay(recording, gpu, stats):
+    """Opens each recorded span as a node, on a thread of its own, and makes each launch at its place among them."""
+    groups = defaultdict(list)
+    for record in recording.device_records:
+        if record["correlation"] in recording.launches:
+            groups[record["correlation"]].append(record)
+
+    def launch(records):
+        shift = time.monotonic_ns() - recording.launches[records[0]["correlation"]]["start"]
+        raw = []
+        for record in records:
+            data = bytearray(recording.buffers[record["buffer"]][record["offset"] :][: gpu.sizes[record["kind"]]])
+            struct.pack_into("<qq", data, 16, record["start"] + shift, record["end"] + shift)
+            if record["kind"] == 10:
+                struct.pack_into("<Q", data, 104, name_pointer(recording.kernel_name(record)).value)
+            raw.append(data)
+        ids = {10: LAUNCH_KERNEL, 1: LAUNCH_COPY, 2: LAUNCH_MEMSET}
+        gpu.launch(LAUNCH_GRAPH if len(raw) > 1 else ids[records[0]["kind"]], *raw)
+
+    actions = []
+    for index, span in enumerate(recording.host["spans"]):
+        node = stats.node(str(index))
+        actions.append((span["start"], span["thread"], node.__enter__, ()))
+        actions.append((span["end"], span["thread"], node.__exit__, (None, None, None)))
+    for correlation, records in groups.items():
+        call = recording.launches[correlation]
+        actions.append((call["start"], call["thread"], launch, (records,)))
+    for step in recording.host["steps"]:
+        context = stats.step()
+        actions += [(step["start"], 0, context.__enter__, ()), (step["host_end"], 0, context.__exit__, (None,) * 3)]
+
+    threads = {action[1]: ThreadPoolExecutor(1) for action in actions}
+    for thread in threads.values():
+        thread.submit(int).result()
+    for _, thread, function, arguments in sorted(actions, key=lambda action: action[0]):
+        threads[thread].submit(function, *arguments).result()
+    for thread in threads.values():
+        thread.shutdown()
+    return [record for records in groups.values() for record in records]
+
+
+@pytest.mark.parametrize("launches_come_from", ["callbacks", "api_records"])
+def test_a_live_replay_puts_every_record_on_its_node(recording, gpu, tmp_path, monkeypatch, launches_come_from):
+    if launches_come_from == "api_records":
+        monkeypatch.setattr("collector.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+        earlier = OtherProfiler(gpu)
+        earlier.start()
+        earlier.stop()
+    with StepStatsCollector(tmp_path, level="kernels") as stats:
+        replayed = replay(recording, gpu, stats)
+
+    [trace] = load(tmp_path)
+    events = trace.device_events
+    spans = [int(name.rpartition("/")[2] or -1) for name in node_names(trace, events)]
+    kernels = [trace.names.strings[name] for name in events["name"]]
+    assert sorted(zip(spans, kernels, events["stream"], events["end"] - events["start"], strict=True)) == sorted(
+        (recording.span_of(record), recording.kernel_name(record), record["stream"], record["end"] - record["start"])
+        for record in replayed
+    )
+    assert len(replayed) > 30
+    assert not trace.steps["incomplete"].any()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("cupy_streams")])
+def test_recorded_spin_kernels_cost_their_known_length(name, gpu):
+    recording = Recording(name)
+    gpu.reset(recording.version)
+    with StepStatsCollector(level="kernels") as stats:
+        replay(recording, gpu, stats)
+
+    model = stats.build_cost_model()
+    known = {str(i): span["true_ns"] for i, span in enumerate(recording.host["spans"]) if "true_ns" in span}
+    assert len(known) == 15
+    for node, true_ns in known.items():
+        assert model[node].source == "stream:all"
+        assert model[node].time.max_ns == pytest.approx(true_ns, abs=2000, rel=0.01)

@@ -1,0 +1,124 @@
+"""The log's format, and what survives damage to it."""
+
+import re
+import struct
+
+import numpy as np
+import pytest
+
+from collector import InputError, StepStatsCollector, load
+from collector.formats.runlog import frames
+from collector.formats.runlog.rows import DTYPES, PACKERS, Section
+from tests.helpers import ROOT, span_counts
+
+
+@pytest.fixture
+def log(tmp_path):
+    """A log of five steps, and the file's size after its preamble and after each step."""
+    with StepStatsCollector(tmp_path / "run", level="steps") as stats:
+        ends = [stats.log_path.stat().st_size]
+        for _ in range(5):
+            with stats.step(), stats.node("n"):
+                pass
+            ends.append(stats.log_path.stat().st_size)
+    return stats.log_path, ends
+
+
+def test_the_log_reads_back_as_the_live_trace(tmp_path, gpu):
+    with StepStatsCollector(tmp_path, rank=3) as stats:
+        for _ in range(6):
+            with stats.step(), stats.node('a\n"é\udcff', "Op", inputs=["x"], flops=3) as node:
+                node.output(np.ones((100, 100)))
+                gpu.kernel()
+
+    live, [saved] = stats.trace(), load(tmp_path)
+    assert (saved.process, saved.names) == (live.process, live.names)
+    assert saved.process.rank == 3
+    for table in ("steps", "spans", "outputs", "memory", "allocations", "device_events"):
+        assert len(getattr(saved, table))
+        np.testing.assert_equal(getattr(saved, table).columns, getattr(live, table).columns)
+
+
+def test_a_log_cut_anywhere_keeps_every_whole_step(log):
+    path, ends = log
+    contents = path.read_bytes()
+    for length in range(ends[0], len(contents)):
+        path.write_bytes(contents[:length])
+        [trace] = load(path)
+        whole = [end for end in ends if end <= length]
+        assert (len(trace.steps), trace.damaged_bytes) == (len(whole) - 1, length - whole[-1])
+
+
+def test_a_flipped_byte_costs_only_its_frame(log):
+    path, ends = log
+    contents = path.read_bytes()
+    for position in range(ends[2], ends[3]):
+        path.write_bytes(contents[:position] + bytes([contents[position] ^ 0x41]) + contents[position + 1 :])
+        [trace] = load(path)
+        assert (trace.steps["number"].tolist(), trace.damaged_bytes) == ([0, 1, 3, 4], ends[3] - ends[2])
+
+
+def test_records_survive_the_loss_of_their_names(log):
+    path, ends = log
+    contents = path.read_bytes()
+    path.write_bytes(contents[: ends[0]] + bytes(ends[1] - ends[0]) + contents[ends[1] :])
+    assert span_counts(load(path)[0]) == {"(lost name 1)": 4}
+
+
+def test_a_reader_follows_a_log_as_it_grows(log):
+    path, _ = log
+    contents = path.read_bytes()
+    whole, reader, followed = list(frames.FrameReader(path).payloads()), frames.FrameReader(path), []
+    for length in [*range(0, len(contents), 7), len(contents)]:
+        path.write_bytes(contents[:length])
+        followed += reader.payloads()
+    assert (followed, reader.damaged_bytes, reader.tail_bytes) == (whole, 0, 0)
+
+
+def test_unknown_sections_are_skipped(log):
+    path, _ = log
+    with path.open("ab") as file:
+        file.write(frames.encode_frame(frames.encode_payload([(15, b"later")])))
+    assert len(load(path)[0].steps) == 5
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (frames.MAGIC + struct.pack("<I", 2), "format 2 needs a newer stepstats"),
+        (b"something else entirely", "not a stepstats run log"),
+        (b"", "empty"),
+        (frames.FILE_HEADER + frames.encode_frame(frames.encode_payload([(Section.SPANS, b"odd")])), "malformed"),
+        (
+            frames.FILE_HEADER
+            + frames.encode_frame(frames.encode_payload([(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0))])),
+            "more than 1048576 nodes",
+        ),
+    ],
+)
+def test_a_log_that_cannot_be_read_is_refused_by_name(tmp_path, contents, cause):
+    (tmp_path / "a.steplog").write_bytes(contents)
+    with pytest.raises(InputError, match=rf"a\.steplog: .*{cause}"):
+        load(tmp_path)
+
+
+def test_a_rank_that_died_at_birth_does_not_spoil_the_run(log):
+    path, _ = log
+    path.with_name("rank1.steplog").touch()
+    path.with_name("._" + path.name).write_bytes(b"\0\5\26\7 resource fork")
+    assert [len(trace.steps) for trace in load(path.parent, path)] == [5]
+
+
+def test_the_specification_lists_each_row_as_it_is_written():
+    specification = (ROOT / "docs/run-log.md").read_text()
+    for section, dtype in DTYPES.items():
+        heading = f"### {section.value}: {section.name} ({dtype.itemsize} bytes)"
+        table = specification.split(heading)[1].split("\n#")[0]
+        assert re.findall(r"^\| `(\w+)` \| (\S+) \|", table, re.MULTILINE) == [
+            (
+                name,
+                f"{dtype[name].base.kind}{dtype[name].base.itemsize * 8}"
+                + "".join(f"[{n}]" for n in dtype[name].shape),
+            )
+            for name in dtype.names
+        ]
