@@ -4,6 +4,7 @@ Each benchmark runs in a fresh process; name some to run only those. Work that a
 it stops is counted. Rows that need a GPU or PyTorch say so where there is none.
 """
 
+import contextlib
 import ctypes
 import importlib.util
 import mmap
@@ -14,7 +15,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from collector import StepStatsCollector
 from scripts.native_build import ROOT, ensure_built
@@ -95,9 +98,9 @@ def node() -> None:
             return microseconds_each(20_000, work)  # Generously, without the time that it takes to stop.
 
     contenders = {
-        "with a log": lambda: run_steps(200, nodes, level="steps") / 1000,
+        "with a log": lambda: run_steps(500, nodes, level="steps") / 1000,
         # Long enough that most of the nodes leave the window and are added to the totals.
-        "memory only": lambda: run_steps(200, nodes, log=False, level="steps", window=1) / 1000,
+        "memory only": lambda: run_steps(500, nodes, log=False, level="steps", window=1) / 1000,
     }
     if importlib.util.find_spec("torch"):
         import torch
@@ -135,10 +138,41 @@ def step() -> None:
 
 
 @benchmark
+def training_loop() -> None:
+    """The demo's network. Between real steps our code runs on cold caches, which the loops above hide."""
+    from collector.cli.demo_network import Network
+
+    class Unprofiled(contextlib.nullcontext[Any]):
+        def __init__(self) -> None:
+            super().__init__(self)
+
+        def node(self, *_: object, **__: object) -> Any:
+            return self
+
+        step = node
+
+        def output(self, value: Any) -> Any:
+            return value
+
+        iterate = output
+
+    network, steps = Network(np), 20
+    with tempfile.TemporaryDirectory() as folder, StepStatsCollector(folder) as stats:
+        network.train(stats, 300)
+        ratios = [
+            microseconds_each(steps, lambda: network.train(stats, steps))
+            / (plain := microseconds_each(steps, lambda: network.train(cast(Any, Unprofiled()), steps)))
+            for _ in range(60)
+        ]
+    added = statistics.median(ratios) - 1
+    row(f"demo network on NumPy at auto: {plain / 1000:.1f} ms steps, 13 nodes", f"{added:+.1%}")
+
+
+@benchmark
 def kernels_step() -> None:
     """The step's boundaries and our launch callback. The stand-in's launches, without a collector, are taken off."""
     gpu = simulated_gpu()
-    launch, steps = gpu.burst(LAUNCHES // 10), 1000
+    launch, steps = gpu.burst(LAUNCHES // 10), 3000
 
     def body(stats: StepStatsCollector) -> None:
         for name in "abcdefghij":

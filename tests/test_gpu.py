@@ -350,7 +350,8 @@ def test_scenario_5_stop_with_work_in_flight_and_train_on():
             replay()
         for _ in range(3):
             replay()
-        print(stats.build_cost_model()["graph"].time.max_ns, gpu.cupti.standin_is_recording(), gpu.cupti.standin_buffers_held())
+        print(stats.build_cost_model()["graph"].time.max_ns)
+        print(gpu.cupti.standin_is_recording(), gpu.cupti.standin_buffers_held())
         unfinished = StepStatsCollector(level="kernels")
         replay()
     """)

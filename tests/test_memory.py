@@ -1,5 +1,6 @@
 """Memory by node and allocator, and the report of its owners."""
 
+import itertools
 import threading
 import tracemalloc
 from types import SimpleNamespace
@@ -8,9 +9,14 @@ import numpy as np
 import pytest
 
 from collector import StepStatsCollector, load, summarize
-from collector.record.memory import host
+from collector.record.memory import host, tracing
 from collector.record.memory.gauges import OwnerEstimate
 from tests.helpers import MIB, in_threads, records_by_name, run_code, stepstats
+
+
+@pytest.fixture(autouse=True)
+def a_fresh_process_would_trace_objects(monkeypatch):
+    monkeypatch.setattr(tracing, "_starts", itertools.count())
 
 
 def mebibytes(*sizes):
@@ -101,6 +107,13 @@ def test_sizes_are_still_recorded_when_blocks_are_too_costly_to_list(monkeypatch
 
     records = records_by_name(stats.finalize())
     assert (figures(records["unlisted"])[:3], figures(records["next"])[:3]) == ((4, 4, 4), (1, 1, 1))
+
+
+def test_arrays_are_still_traced_once_objects_no_longer_are(monkeypatch):
+    monkeypatch.setattr(tracing, "_STARTS_WITH_OBJECTS", 0)
+    with StepStatsCollector(level="ops") as stats, stats.step(), stats.node("n"):
+        kept = np.ones(MIB, np.uint8), bytes(MIB)
+    assert stats.build_cost_model()["n"].memory["cpu"].live_bytes == kept[0].nbytes
 
 
 def test_the_users_own_tracemalloc_is_left_as_it_was():

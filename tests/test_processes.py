@@ -34,7 +34,7 @@ def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collect
             return resident, len(gc.get_objects()), counts
 
         gc.disable()
-        for number in range(200):
+        for number in range(400):
             cycle(number)
         before = state()
         for number in range(10_000):
@@ -45,7 +45,8 @@ def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collect
         print(after[0] - before[0], after[1] - before[1])
     """
     resident, objects = map(int, run_code(code, tmp_path).stdout.split())
-    assert resident < 2 * MIB
+    # Older tracemallocs keep about 1.5 kB at each stop, and a quarter of the cycles are at `ops`.
+    assert resident < 2 * MIB + (2500 * 2000 if sys.version_info < (3, 13) else 0)
     assert objects < 100
 
 
@@ -128,7 +129,8 @@ def test_scenario_15_workers_record_nothing(tmp_path, method):
             thread.start()
             for epoch in range(10 if sys.argv[2] == "fork" else 1):
                 with stats.step(), stats.node("epoch"):
-                    process = multiprocessing.get_context(sys.argv[2]).Process(target=worker, args=(stats,), daemon=True)
+                    context = multiprocessing.get_context(sys.argv[2])
+                    process = context.Process(target=worker, args=(stats,), daemon=True)
                     process.start()
                     process.join(60)
                     print(process.exitcode)

@@ -12,6 +12,11 @@ from collector.formats.runlog.rows import DTYPES, PACKERS, Section
 from tests.helpers import ROOT, span_counts
 
 
+def frame(section, contents):
+    payload = b"".join(frames.section_parts(section, contents))
+    return frames.frame_header(payload) + payload
+
+
 @pytest.fixture
 def log(tmp_path):
     """A log of five steps, and the file's size after its preamble and after each step."""
@@ -78,7 +83,7 @@ def test_a_reader_follows_a_log_as_it_grows(log):
 def test_unknown_sections_are_skipped(log):
     path, _ = log
     with path.open("ab") as file:
-        file.write(frames.encode_frame(frames.encode_payload([(15, b"later")])))
+        file.write(frame(15, b"later"))
     assert len(load(path)[0].steps) == 5
 
 
@@ -88,12 +93,8 @@ def test_unknown_sections_are_skipped(log):
         (frames.MAGIC + struct.pack("<I", 2), "format 2 needs a newer stepstats"),
         (b"something else entirely", "not a stepstats run log"),
         (b"", "empty"),
-        (frames.FILE_HEADER + frames.encode_frame(frames.encode_payload([(Section.SPANS, b"odd")])), "malformed"),
-        (
-            frames.FILE_HEADER
-            + frames.encode_frame(frames.encode_payload([(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0))])),
-            "more than 1048576 nodes",
-        ),
+        (frames.FILE_HEADER + frame(Section.SPANS, b"odd"), "malformed"),
+        (frames.FILE_HEADER + frame(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0)), "more than 1048576 nodes"),
     ],
 )
 def test_a_log_that_cannot_be_read_is_refused_by_name(tmp_path, contents, cause):

@@ -11,19 +11,20 @@ from tests.helpers import MS
 DAY = 86_400_000 * MS
 
 
-def simulate(steps, step_ns, *, budget=0.01, has_gpu=True, launches=750, ops_slowdown=1.0, plain_bytes=150):
+def simulate(steps, step_ns, *, budget=0.01, has_gpu=True, launches=750, ops_slowdown=1.0, tracing_slowdown=0):
     """Returns the levels, the share of the time that was added, and the log bytes a day."""
-    schedule, now, logged, levels = Schedule(budget, 0), 0, 0, []
+    schedule, now, launched, levels = Schedule(budget, 0), 0, 0, []
     for number in range(steps):
         level = schedule.level_of(number, has_gpu=has_gpu)
         traced = launches if level and has_gpu else 0
         duration = step_ns + traced * 1900 + (int(step_ns * ops_slowdown) if level is Level.OPS else 0)
+        duration += int(step_ns * tracing_slowdown) if traced else 0
         now += duration + 20_000
-        logged += plain_bytes + 80 * traced
-        schedule.logged(elapsed=duration + 20_000, plain_bytes=plain_bytes, raised_bytes=80 * traced)
-        schedule.step_ended(level, duration=duration, overhead=20_000, nodes=0, launches=traced, now=now)
+        launched += traced
+        usage = 0, launched, 150 * (number + 1), 80 * launched
+        schedule.step_ended(level, duration, 20_000, usage, now)
         levels.append(level)
-    return levels, now / (steps * step_ns) - 1, logged * DAY / now
+    return levels, now / (steps * step_ns) - 1, sum(usage[2:]) * DAY / now
 
 
 def test_a_short_run_gets_a_full_profile_whatever_the_budget():
@@ -32,11 +33,18 @@ def test_a_short_run_gets_a_full_profile_whatever_the_budget():
     assert set(levels[5:]) == {Level.STEPS}
 
 
-@pytest.mark.parametrize("budget", [0.002, 0.01, 0.05])
-@pytest.mark.parametrize("has_gpu", [False, True])
-def test_the_budget_is_used_and_not_exceeded(budget, has_gpu):
-    _, added, _ = simulate(30_000, 100 * MS, budget=budget, has_gpu=has_gpu, launches=10, ops_slowdown=2)
-    assert budget / 2 < added < budget * 1.06
+@pytest.mark.parametrize("budget", [0.002, 0.005, 0.01])
+def test_the_budget_is_used_and_not_exceeded(budget):
+    _, added, _ = simulate(30_000, 100 * MS, budget=budget, launches=10, tracing_slowdown=0.05)
+    assert budget * 0.9 < added < budget * 1.03
+
+
+def test_ops_steps_wait_for_the_budget_and_thin_out():
+    levels, added, _ = simulate(30_000, 100 * MS, has_gpu=False, ops_slowdown=4)
+    ops_steps = [number for number, level in enumerate(levels) if level]
+    assert ops_steps[1] > 800
+    assert 5 < len(ops_steps) < 15
+    assert added < 0.01
 
 
 @pytest.mark.parametrize(("step_ms", "launches"), [(26, 750), (55, 1000), (1000, 50_000)])

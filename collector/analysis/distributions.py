@@ -7,7 +7,7 @@ import numpy as np
 
 from collector.trace.table import Array
 
-_BUCKET_RATIO = 1.02  # The middle of a bucket is within 1% of everything in it.
+_BUCKET_RATIO = 1.015  # The middle of a bucket is within 1% of everything in it.
 _BUCKETS = 1 << 12  # For each series: enough for any 64-bit value.
 _LARGEST = np.iinfo(np.int64).max
 

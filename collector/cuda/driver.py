@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 
 _LIBRARY = "libcuda.so.1"
@@ -30,6 +31,7 @@ def _driver() -> "Driver":
 class Driver:
     def __init__(self) -> None:
         self._library = ctypes.PyDLL(_LIBRARY)
+        self.relaxed_capture = _RelaxedCapture(self._library)
 
     def is_initialized(self) -> bool:
         status: int = self._library.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
@@ -46,11 +48,20 @@ class Driver:
         self._library.cuCtxGetCurrent(ctypes.byref(context))
         return bool(context.value)
 
-    def swap_capture_mode(self, mode: int = _CAPTURE_MODE_RELAXED) -> int:
-        """Returns this thread's previous mode.
 
-        In the default mode, merely querying an event ruins a graph capture that is under way in any thread.
-        """
-        value = ctypes.c_int(mode)
-        self._library.cuThreadExchangeStreamCaptureMode(ctypes.byref(value))
-        return value.value
+class _RelaxedCapture(threading.local):
+    """In the default capture mode, merely querying an event ruins a graph capture under way in any thread."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._exchange = library.cuThreadExchangeStreamCaptureMode
+        self._mode = ctypes.c_int()
+        self._previous: list[int] = []
+
+    def __enter__(self) -> None:
+        self._mode.value = _CAPTURE_MODE_RELAXED
+        self._exchange(ctypes.byref(self._mode))
+        self._previous.append(self._mode.value)
+
+    def __exit__(self, *_: object) -> None:
+        self._mode.value = self._previous.pop()
+        self._exchange(ctypes.byref(self._mode))

@@ -59,7 +59,7 @@ class GpuMonitor:
 
     def start(self) -> None:
         if self._always_trace:
-            with self._relaxed():
+            with self._driver.relaxed_capture:
                 self._start_tracing()
 
     @property
@@ -67,7 +67,7 @@ class GpuMonitor:
         return self._tracer.launches_seen if self._tracer else 0
 
     def begin_step(self, number: int, *, traced: bool) -> GpuStep:
-        with self._relaxed():
+        with self._driver.relaxed_capture:
             if traced:
                 self._start_tracing()
             step = GpuStep(number, clock.now(), self.source if traced else GpuSource.NONE, first=self._mark())
@@ -76,7 +76,7 @@ class GpuMonitor:
         return step
 
     def end_step(self, step: GpuStep) -> None:
-        with self._relaxed():
+        with self._driver.relaxed_capture:
             step.last = self._mark() if step.first else None
             step.end = clock.now()
             if step in self._open:
@@ -89,18 +89,18 @@ class GpuMonitor:
 
     def node_boundary(self, at: int, *, in_node_afterwards: bool) -> None:
         if self.source is GpuSource.CUDA_EVENTS:
-            with self._relaxed(), self._timer_failures():
+            with self._driver.relaxed_capture, self._timer_failures():
                 if timer := self._usable_timer():
                     timer.node_boundary(at, in_node_afterwards=in_node_afterwards)
 
     def poll(self) -> None:
-        with self._relaxed():
+        with self._driver.relaxed_capture:
             self._poll()
 
     def close(self) -> None:
         """Wait for the GPU to finish what was recorded, but not for ever, and give CUPTI up."""
         try:
-            with self._relaxed():
+            with self._driver.relaxed_capture:
                 self._drain_tracer()
                 deadline = clock.now() + _CLOSE_TIMEOUT_NS
                 self._poll()
@@ -126,14 +126,6 @@ class GpuMonitor:
         if self._torch_profiler:
             self._torch_profiler.remove()
             self._torch_profiler = None
-
-    @contextlib.contextmanager
-    def _relaxed(self) -> Iterator[None]:
-        previous = self._driver.swap_capture_mode()
-        try:
-            yield
-        finally:
-            self._driver.swap_capture_mode(previous)
 
     # Choosing the source
 
@@ -177,7 +169,7 @@ class GpuMonitor:
 
     def _stand_aside(self) -> None:
         """torch.profiler is about to take CUPTI. Leave it nothing of ours, and touch nothing until it stops."""
-        with self._lock, self._relaxed():
+        with self._lock, self._driver.relaxed_capture:
             if self.source is GpuSource.CUPTI:
                 self.source = GpuSource.NONE
                 for step in self._open:
@@ -279,7 +271,7 @@ class GpuMonitor:
             if can_hold and (is_in_open_step := events["launch"] >= self._open[0].start).any():
                 self._held.append(events[is_in_open_step])
                 events = events[~is_in_open_step]
-            self._output.add(Section.DEVICE_EVENTS, events.tobytes())
+            self._output.add(Section.DEVICE_EVENTS, events.view(np.uint8).data)
 
     def _write(self, step: GpuStep) -> None:
         flags = INCOMPLETE if step.incomplete or step.dropped else 0

@@ -18,6 +18,7 @@ DEVICE_EVENT = DTYPES[Section.DEVICE_EVENTS]
 LAUNCH = np.dtype([("time", "i8"), ("correlation", "u4"), ("thread", "u4"), ("task", "u4"), ("callback_id", "u4")])
 
 _SMALLEST_RECORD_BYTES = 40
+_WALKED_DTYPES = DEVICE_EVENT, np.dtype(np.uint64), LAUNCH
 _Counts = c_size_t * 2
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -58,6 +59,10 @@ class Bridge:
         thread_state = None if offset is None else ctypes.pythonapi.PyGILState_GetThisThreadState
         library.stepstats_initialize(EPOCH_OFFSET_NS, thread_state, offset or 0)
 
+        # Sized for the worst case, and so kept: a fresh one would cost more in page faults than the walk.
+        self._scratch: list[Array] = [np.empty(0)]
+        self._scratch_addresses: list[int] = []
+
         self.clock = library.stepstats_clock
         self.on_launch = library.stepstats_on_launch
         self.on_buffer_requested = library.stepstats_on_buffer_requested
@@ -89,10 +94,12 @@ class Bridge:
 
     def walk(self, next_record: Any, address: int, size: int) -> Walked:
         """`next_record` is cuptiActivityGetNextRecord, of the CUPTI that filled the buffer."""
-        capacity = size // _SMALLEST_RECORD_BYTES + 1
-        outputs = np.empty(capacity, DEVICE_EVENT), np.empty(capacity, np.uint64), np.empty(capacity, LAUNCH)
+        if (capacity := size // _SMALLEST_RECORD_BYTES + 1) > len(self._scratch[0]):
+            self._scratch = [np.empty(capacity, dtype) for dtype in _WALKED_DTYPES]
+            self._scratch_addresses = [array.ctypes.data for array in self._scratch]
         counts = _Counts()
-        addresses = (output.ctypes.data for output in outputs)
-        status = self._library.stepstats_walk(next_record, address, size, *addresses, capacity, counts)
-        events, name_pointers, launches = outputs
-        return Walked(events[: counts[0]], name_pointers[: counts[0]], launches[: counts[1]], status)
+        status = self._library.stepstats_walk(next_record, address, size, *self._scratch_addresses, capacity, counts)
+        events, name_pointers, launches = self._scratch
+        # take() copies whole rows at once, whereas copy() goes field by field.
+        rows = np.arange(counts[0])
+        return Walked(events.take(rows), name_pointers[: counts[0]].copy(), launches[: counts[1]].copy(), status)

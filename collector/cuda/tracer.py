@@ -8,16 +8,15 @@ import numpy as np
 
 from collector import clock
 from collector.cuda.cupti import Cupti, CuptiError
-from collector.cuda.native import LAUNCH, Bridge
+from collector.cuda.launches import PendingLaunches, joined
+from collector.cuda.native import Bridge
 from collector.cuda.output import Output
-from collector.trace.table import Array, position_of
+from collector.trace.table import Array
 
 # A hung kernel must not hang us too.
 _DRAIN_TIMEOUT_NS = 5_000_000_000
 # A buffer that is out for this long has gone to another profiler.
 _BUFFER_TIMEOUT_NS = 300_000_000_000
-# Another thread can be between its launch callback and its record while we look.
-_LAUNCH_GRACE_NS = 100_000_000
 
 _one_tracer = threading.Lock()
 
@@ -37,10 +36,10 @@ class Tracer:
         self.launches_seen = 0
         self._stopped_at = 0
         self._dropped = 0
-        self._launches: Array = np.empty(0, LAUNCH)
-        self._is_matched: Array = np.empty(0, bool)
+        self._launches = PendingLaunches()
         self._name_pointers: Array = np.zeros(1, np.uint64)  # Sorted.
         self._name_ids: Array = np.zeros(1, np.uint32)
+        self._last_names = b"", self._name_ids
         self._unreadable_until = 0
 
     @property
@@ -94,20 +93,11 @@ class Tracer:
 
     def lacks_records(self, start: int, end: int) -> bool:
         """Whether a kernel launched in this time has no record. Ask as soon as `delivered_until` passes `end`."""
-        if self._unreadable_until >= start:
-            return True
-        if self._is_matched.all():
-            return False
-        unmatched = self._launches[~self._is_matched]
-        ids = unmatched["callback_id"][(unmatched["time"] >= start) & (unmatched["time"] <= end)]
-        return bool(np.isin(ids, self._cupti.kernel_launch_ids).any())
+        ids = self._cupti.kernel_launch_ids
+        return self._unreadable_until >= start or self._launches.any_unmatched(start, end, ids)
 
     def forget_launches(self, before: int) -> None:
-        times = self._launches["time"]
-        kept = np.flatnonzero(
-            np.where(self._is_matched, times >= self.delivered_until, times >= before - _LAUNCH_GRACE_NS)
-        )
-        self._launches, self._is_matched = self._launches.take(kept), self._is_matched[kept]
+        self._launches.forget(matched_before=self.delivered_until, unmatched_before=before)
 
     def close(self) -> None:
         try:
@@ -119,41 +109,27 @@ class Tracer:
     def _decode(self, until: int) -> list[Array]:
         buffers = [self._bridge.walk(self._cupti.next_record, *buffer) for buffer in self._bridge.completed_buffers()]
         # Taken after the buffers, so that every record's launch is among them.
-        new = [self._bridge.take_launches(), *(buffer.launches for buffer in buffers)]
-        count = sum(map(len, new))
-        if count:
-            self.launches_seen += count
-            # Through bytes, which is several times faster than concatenating structured arrays.
-            self._launches = np.frombuffer(b"".join(part.tobytes() for part in (self._launches, *new)), LAUNCH)
-            self._is_matched = np.concatenate((self._is_matched, np.zeros(count, bool)))
+        launches = [self._bridge.take_launches(), *(buffer.launches for buffer in buffers)]
+        if launches := [each for each in launches if len(each)]:
+            self.launches_seen += sum(map(len, launches))
+            self._launches.add(joined(launches))
         if any(buffer.status for buffer in buffers):
             self._unreadable_until = clock.now()
         self.delivered_until = until
 
-        buffers = [buffer for buffer in buffers if len(buffer.events)]
-        if buffers:
-            correlations = np.concatenate([buffer.events["correlation"] for buffer in buffers])
-            rows = position_of(correlations, self._launches["correlation"])
-            for buffer in buffers:
-                count = len(buffer.events)
-                self._link(buffer.events, rows[:count])
-                buffer.events["name"] = self._resolve(buffer.name_pointers)
-                rows = rows[count:]
-        return [buffer.events for buffer in buffers]
-
-    def _link(self, events: Array, launch_rows: Array) -> None:
-        found: slice | Array = slice(None)
-        if launch_rows.min() < 0:
-            found = np.flatnonzero(launch_rows >= 0)
-            launch_rows = launch_rows[found]
-        self._is_matched[launch_rows] = True
-        launches = self._launches.take(launch_rows)
-        for event_field, launch_field in (("launch", "time"), ("thread", "thread"), ("task", "task")):
-            events[event_field][found] = launches[launch_field]
+        if not any(len(buffer.events) for buffer in buffers):
+            return []
+        events = joined([buffer.events for buffer in buffers])
+        self._launches.link(events)
+        pointers = joined([buffer.name_pointers for buffer in buffers])
+        if (key := pointers.tobytes()) != self._last_names[0]:  # Steps repeat.
+            self._last_names = key, self._resolve(pointers)
+        events["name"] = self._last_names[1]
+        return [events]
 
     def _resolve(self, pointers: Array) -> Array:
         """String ids. The names live in CUPTI's memory, and each is read once."""
-        rows = np.searchsorted(self._name_pointers, pointers, "right") - 1
+        rows = self._name_pointers.searchsorted(pointers, "right") - 1
         is_new = self._name_pointers[rows] != pointers
         if not is_new.any():
             return self._name_ids[rows]

@@ -95,8 +95,7 @@ class StepStatsCollector:
     def node(
         self,
         name: str,
-        op: str = "",
-        *,
+        op: str = "",  # None of these is keyword-only, because that makes every call slower.
         inputs: Iterable[str | Node] = _NOTHING,
         outputs: Iterable[object] = _NOTHING,
         flops: int | None = None,
@@ -109,7 +108,7 @@ class StepStatsCollector:
         node = Node()
         node._recorder = self._recorder
         node._key = name
-        node._is_open = False
+        node._start = 0
         node._details = None
         if op or inputs is not _NOTHING or outputs is not _NOTHING or flops is not None:
             describe_node(node, op, inputs, outputs, flops)

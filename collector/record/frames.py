@@ -1,5 +1,6 @@
 """What is open in a thread or task: a chain of nodes and steps, each pointing to the one around it."""
 
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -23,7 +24,6 @@ class StepState:
     overhead_ns: int = 0
     host_peak_bytes: int = UNKNOWN
     device_peak_bytes: int = UNKNOWN
-    high_water_mark: int = UNKNOWN  # Of the process's resident memory, when the step began.
     gpu: "GpuStep | None" = None
     # The innermost node that an exception left, and the id of that exception.
     failed_node: str | None = None
@@ -69,8 +69,15 @@ def root_frame(scope: Scope) -> Frame:
 
 
 def open_frame(current: ContextVar[Frame]) -> Frame:
-    """The innermost open frame. A task can outlive the frame in which it was created."""
+    """The innermost open frame. The context points to the one that was opened last."""
     frame = current.get()
     while not frame._is_open:
         frame = frame._parent
     return frame
+
+
+def lineage(frame: Frame) -> Iterator[Frame]:
+    """The frame and those around it, without the root."""
+    while hasattr(frame, "_parent"):
+        yield frame
+        frame = frame._parent

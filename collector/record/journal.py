@@ -5,6 +5,7 @@ import threading
 from typing import TypeVar
 
 from collector import text
+from collector.formats.runlog.frames import section_parts
 from collector.formats.runlog.records import encode_line
 from collector.formats.runlog.rows import MAX_NAMES, Section
 from collector.trace.model import NO_NODE, NO_STEP, Names, NodeInfo, ThreadInfo
@@ -35,26 +36,32 @@ class Journal:
     def __init__(self) -> None:
         self.names = Names()
         self.root = Scope(NO_NODE, "")
-        self.pending: list[list[bytes]] = [[] for _ in Section]
+        self.pending: list[list[bytes | memoryview]] = [[] for _ in Section]
+        # So that NAMES defines whatever the rows taken before it refer to.
+        self._names_last = list(enumerate(self.pending))[::-1]
+        self.taken_bytes = [0] * len(Section)
         self.messages: dict[str, str] = {}
         self.lock = threading.RLock()  # For the names.
         self._string_ids = {"": 0}
         self._node_ids: dict[NodeInfo, int] = {}
         self._thread_ids: dict[ThreadInfo, int] = {}
+        self._threads_added: list[threading.Thread] = []
         self._paths: set[str] = set()
 
-    def add(self, section: Section, rows: bytes) -> None:
+    def add(self, section: Section, rows: bytes | memoryview) -> None:
         self.pending[section].append(rows)
 
-    def take(self) -> list[tuple[int, bytes]]:
-        sections = []
-        # NAMES goes last, so that it defines whatever the rows taken before it refer to.
-        for section in range(len(self.pending) - 1, -1, -1):
-            if rows := self.pending[section]:
-                count = len(rows)  # Other threads go on appending.
-                sections.append((section, b"".join(rows[:count])))
-                del rows[:count]
-        return sections
+    def take(self) -> bytes:
+        """The payload of a frame with all that is pending. `taken_bytes` counts it by section."""
+        parts: list[bytes | memoryview] = []
+        for section, rows in self._names_last:
+            if rows:
+                taken = rows[:]  # Other threads go on appending.
+                del rows[: len(taken)]
+                contents = taken[0] if len(taken) == 1 else b"".join(taken)
+                self.taken_bytes[section] += len(contents)
+                parts += section_parts(section, contents)
+        return b"".join(parts)
 
     def note(self, kind: str, step: int, body: object) -> None:
         self.add(Section.NOTES, encode_line(kind=kind, step=step, body=body))
@@ -74,6 +81,13 @@ class Journal:
     def thread_id(self, thread: threading.Thread) -> int:
         info = ThreadInfo(_valid(thread.name), thread.native_id or 0, (thread.ident or 0) & 0xFFFFFFFF)
         return self._intern("thread", self._thread_ids, self.names.threads, info, ThreadInfo(OVERFLOW_NAME))
+
+    def add_threads(self, threads: list[threading.Thread]) -> None:
+        if threads != self._threads_added:
+            self._threads_added = threads
+            for thread in threads:
+                if type(thread).__name__ != "_DummyThread":  # What Python makes up for a thread it did not start.
+                    self.thread_id(thread)
 
     def child_scope(self, parent: Scope, key: NodeKey) -> Scope:
         name, op, inputs, _ = key if isinstance(key, NodeInfo) else NodeInfo(key)

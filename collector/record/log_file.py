@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from collector.formats.runlog.frames import FILE_HEADER, SUFFIX, encode_frame
+from collector.formats.runlog.frames import FILE_HEADER, SUFFIX, frame_header
 
 
 class LogFile:
@@ -24,12 +24,14 @@ class LogFile:
             raise
 
     def append(self, payload: bytes) -> None:
-        self._write(encode_frame(payload))
+        self._write(frame_header(payload), payload)
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, data: bytes) -> None:
-        self.size += len(data)
-        while data:
-            data = data[self._file.write(data) :]
+    def _write(self, header: bytes, payload: bytes = b"") -> None:
+        size = len(header) + len(payload)
+        written = os.writev(self._file.fileno(), (header, payload))
+        while written < size:
+            written += self._file.write((header + payload)[written:])
+        self.size += size

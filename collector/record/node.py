@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from collector.clock import EPOCH_OFFSET_NS
 from collector.formats.runlog.rows import PACKERS, Section
-from collector.record.frames import Frame
+from collector.record.frames import Frame, lineage
 from collector.record.journal import NodeKey
 from collector.record.outputs import Output, describe
 from collector.record.recorder import Recorder
@@ -29,9 +29,9 @@ class _Details:
 
     def __init__(self, flops: int | None = None, outputs: tuple[Output, ...] = ()) -> None:
         self.declared = flops, outputs
-        self.flops, self.outputs = flops, list(outputs)  # Of the execution that is open.
-        self.original: Node | None = None  # If this node stands in for one that was entered while open.
-        self.has_stand_ins = False
+        self.flops, self.outputs = flops, list(outputs)
+        self.original: Node | None = None  # If this node stands in for one that was entered again.
+        self.is_reused = False
 
 
 class Node(Frame):
@@ -47,8 +47,9 @@ class Node(Frame):
     is_node = True
 
     def __enter__(self) -> Self:
-        if self._is_open:
+        if self._start:
             return self._enter_stand_in()
+        self._start = 1
         recorder = self._recorder
         parent = recorder.current.get()
         while not parent._is_open:  # This is open_frame().
@@ -62,7 +63,10 @@ class Node(Frame):
         self._parent = parent
         self._children_ns = self._children_open = self._task = 0
         self._is_open = True
-        self._token = recorder.current.set(self)
+        if parent is recorder.root:
+            self._token = recorder.current.set(self)
+        else:
+            recorder.current.set(self)
 
         start = monotonic_ns() + EPOCH_OFFSET_NS
         if start > recorder.attention_at:
@@ -77,25 +81,28 @@ class Node(Frame):
         self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         end = monotonic_ns() + EPOCH_OFFSET_NS
-        if self._details is not None and (stand_in := self._end_details()):
-            return stand_in.__exit__(error_type, error, traceback)
-        recorder, parent, start, step = self._recorder, self._parent, self._start, self._step
+        if self._details is not None:
+            if (execution := self._execution()) is not self:
+                return execution.__exit__(error_type, error, traceback)
+            if not self._is_open:
+                return None
+            self._write_details()
+        recorder = self._recorder
+        parent = self._parent
         self._is_open = False
-        try:  # noqa: SIM105
-            recorder.current.reset(self._token)
-        except ValueError:  # A generator that is closed from another context. Ours skips closed frames.
-            pass
-
+        # A closed frame is skipped, so the context is only reset to let go of the collector.
+        if parent is recorder.root:
+            recorder.leave_context(self._token)
         parent._children_open -= 1
         if not parent._children_open:
             parent._children_ns += end - parent._children_since
-        self_ns = (self._children_since if self._children_open else end) - start - self._children_ns
-        recorder.add_span(
-            _pack_span(start, end, self_ns, step.number, self._scope.id, recorder.local.thread, self._task)
-        )
 
-        if error is not None and step.is_open and step.failure != id(error):
-            step.failed_node, step.failure = self._scope.path, id(error)
+        start = self._start
+        self_ns = (self._children_since if self._children_open else end) - start - self._children_ns
+        thread = recorder.local.thread
+        recorder.spans.append(_pack_span(start, end, self_ns, self._step.number, self._scope.id, thread, self._task))
+        if error is not None and self._step.is_open and self._step.failure != id(error):
+            self._step.failed_node, self._step.failure = self._scope.path, id(error)
         # After the row is added: if the collector was finalized meanwhile, this is what reports it.
         if end > recorder.attention_at:
             recorder.attend(self, parent, end)
@@ -118,11 +125,11 @@ class Node(Frame):
 
     def output(self, value: _Value) -> _Value:
         """Record an array, or a `collector.Output`, as this node's next output. Returns it."""
-        self._ensure_details().outputs.append(describe(value))
+        self._execution()._ensure_details().outputs.append(describe(value))
         return value
 
     def add_flops(self, count: int) -> None:
-        details = self._ensure_details()
+        details = self._execution()._ensure_details()
         details.flops = _checked_flops(_checked_flops(count) + (details.flops or 0))
 
     def _ensure_details(self) -> _Details:
@@ -132,26 +139,27 @@ class Node(Frame):
 
     def _copy(self) -> Self:
         node = type(self)()
-        node._recorder, node._key, node._is_open = self._recorder, self._key, False
+        node._recorder, node._key, node._start = self._recorder, self._key, 0
         node._details = self._details and _Details(*self._details.declared)
         return node
 
     def _enter_stand_in(self) -> Self:
-        """One object is being entered recursively, or by several threads, and each needs its own state."""
-        self._ensure_details().has_stand_ins = True
+        """Contexts go on pointing to a frame after it closes, so each use of one object gets its own."""
+        self._ensure_details().is_reused = True
         stand_in = self._copy()
         stand_in._ensure_details().original = self
         return stand_in.__enter__()
 
-    def _end_details(self) -> "Node | None":
-        """Writes the details of this execution, unless it is a stand-in's that ends: then returns that."""
-        details = self._ensure_details()
-        frame = self._recorder.current.get()
-        while details.has_stand_ins and frame is not self and hasattr(frame, "_parent"):
-            if isinstance(frame, Node) and frame._is_open and frame._details and frame._details.original is self:
-                return frame
-            frame = frame._parent
+    def _execution(self) -> "Node":
+        """This node, or the stand-in for it that is open in this thread or task."""
+        if self._details is not None and self._details.is_reused:
+            for frame in lineage(self._recorder.current.get()):
+                if isinstance(frame, Node) and frame._is_open and frame._details and frame._details.original is self:
+                    return frame
+        return self
 
+    def _write_details(self) -> None:
+        details = self._ensure_details()
         journal, span = self._recorder.journal, (self._step.number, self._scope.id, self._start)
         if details.flops is not None:
             journal.add(Section.FLOPS, PACKERS[Section.FLOPS](*span, details.flops))
@@ -163,8 +171,6 @@ class Node(Frame):
                 *(DTYPES.get(output.dtype, (0,))[0], rank, *(*(shape or ()), *[0] * MAX_RANK)[:MAX_RANK]),
             )
             journal.add(Section.OUTPUTS, row)
-        details.flops, details.outputs = details.declared[0], list(details.declared[1])
-        return None
 
 
 def describe_node(

@@ -1,6 +1,5 @@
 """`stats.step()` and `stats.iterate()`."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from contextvars import Token
 from types import TracebackType
@@ -35,8 +34,8 @@ class Step(Frame):
         return self._step.level.name.lower()
 
     def __enter__(self) -> Self:
-        if self._is_open:
-            raise RuntimeError("this step is already open: call stats.step() for each step")
+        if hasattr(self, "_parent"):
+            raise RuntimeError("this step was already entered: call stats.step() for each step")
         parent = open_frame(self._recorder.current)
         self._parent, self._scope = parent, parent._scope
         self._children_ns = self._children_open = 0
@@ -54,8 +53,7 @@ class Step(Frame):
     ) -> None:
         end, parent = clock.now(), self._parent
         self._is_open = False
-        with contextlib.suppress(ValueError):  # A generator that is closed from another context.
-            self._recorder.current.reset(self._token)
+        self._recorder.leave_context(self._token)
         self._recorder.end_step(self, end, error)
         parent._children_open -= 1
         if not parent._children_open:

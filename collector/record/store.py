@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +19,8 @@ from collector.record.log_file import LogFile
 from collector.trace.model import NO_STEP, Names, Process, Trace
 
 _WINDOW_BYTES = 48 << 20
-
-
-class _Frame(NamedTuple):
-    payload: bytes
-    ends_step: bool
-    time: int
+_WINDOW_BYTES_BESIDE_LOG = 4 << 20  # There it only spares recent steps a read of the whole log.
+_FRAME_OVERHEAD_BYTES = 150
 
 
 class _Fold:
@@ -60,7 +55,7 @@ class Store:
         self, folder: Path | None, process: Process, journal: Journal, lock: threading.RLock, window_steps: int
     ) -> None:
         self._process, self._journal, self._lock, self._window_steps = process, journal, lock, window_steps
-        self._window: deque[_Frame] = deque()
+        self._window: deque[tuple[bytes, bool, int]] = deque()  # Payload, whether it ends a step, time.
         self._steps_in_window = self._bytes_in_window = 0
         self.frames = 0
         self.evicted_frames = 0
@@ -85,7 +80,7 @@ class Store:
     def has_everything(self) -> bool:
         return self.evicted_frames <= self._logged_frames
 
-    def append(self, payload: bytes, *, ends_step: bool, time: int) -> None:
+    def append(self, payload: bytes, ends_step: bool, time: int) -> None:
         if self._is_logging and self.log:
             try:
                 self.log.append(payload)
@@ -95,16 +90,17 @@ class Store:
                 self.close()
 
         window = self._window
-        window.append(_Frame(payload, ends_step, time))
+        window.append((payload, ends_step, time))
         self.frames += 1
         self._steps_in_window += ends_step
-        self._bytes_in_window += len(payload) + 200  # Python's share.
-        while self._steps_in_window > self._window_steps or (self._bytes_in_window > _WINDOW_BYTES and len(window) > 1):
+        self._bytes_in_window += len(payload) + _FRAME_OVERHEAD_BYTES
+        limit = _WINDOW_BYTES_BESIDE_LOG if self._is_logging else _WINDOW_BYTES
+        while self._steps_in_window > self._window_steps or (self._bytes_in_window > limit and len(window) > 1):
             payload, ends_step, self._evicted_until = window.popleft()
             self._steps_in_window -= ends_step
-            self._bytes_in_window -= len(payload) + 200
+            self._bytes_in_window -= len(payload) + _FRAME_OVERHEAD_BYTES
             self.evicted_frames += 1
-            if not self.has_everything:
+            if self.evicted_frames > self._logged_frames:
                 self._unlogged.add((payload,))
 
     def close(self) -> None:
@@ -118,14 +114,14 @@ class Store:
     def recent(self) -> Trace:
         """The window. A step that has lost its first records to eviction is marked incomplete."""
         with self._lock:
-            payloads, evicted_until = [frame.payload for frame in self._window], self._evicted_until
+            payloads, evicted_until = [frame[0] for frame in self._window], self._evicted_until
         records = Records.decode(payloads)
         if not evicted_until:
             return build_trace(records, self._process, self._journal.names)
-        steps, events = records.tables[Section.STEPS], records.tables[Section.DEVICE_EVENTS]
+        steps, events = records.rows[Section.STEPS], records.rows[Section.DEVICE_EVENTS]
         # Device events arrive late, so the window starts with some whose steps have left it.
         cutoff = int(steps["start"].min(initial=evicted_until))
-        records.tables[Section.DEVICE_EVENTS] = events.take((events["launch"] >= cutoff) | (events["launch"] == 0))
+        records.remove(Section.DEVICE_EVENTS, (events["launch"] < cutoff) & (events["launch"] > 0))
         trace = build_trace(records, self._process, self._journal.names)
         trace.steps["incomplete"] |= trace.steps["start"] < evicted_until
         return trace.select_steps(np.append(trace.steps["number"], NO_STEP))
@@ -133,7 +129,7 @@ class Store:
     def whole(self) -> Trace:
         """Every step if the log has all that left the window, and else the window."""
         with self._lock:
-            payloads, evicted = [frame.payload for frame in self._window], self.evicted_frames
+            payloads, evicted = [frame[0] for frame in self._window], self.evicted_frames
         if not 0 < evicted <= self._logged_frames or self.log is None:
             return self.recent()
         earlier = itertools.islice(FrameReader(self.log.path).payloads(), evicted)
@@ -143,7 +139,7 @@ class Store:
         """Over the whole run so far."""
         with self._reading:
             with self._lock:
-                payloads, unlogged = [frame.payload for frame in self._window], self._unlogged.copy()
+                payloads, unlogged = [frame[0] for frame in self._window], self._unlogged.copy()
                 unread = min(self.evicted_frames, self._logged_frames) - self._logged.frames
             if unread:
                 self._logged.add(itertools.islice(self._reader.payloads(), unread))

@@ -22,6 +22,11 @@ class Table:
         return cls({name: np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()})
 
     @classmethod
+    def view_of(cls, rows: Array) -> Self:
+        """Without copying, for rows of which few columns will be used."""
+        return cls({name: rows[name] for name in rows.dtype.names or ()})
+
+    @classmethod
     def from_tuples(cls, dtype: np.dtype[Any], rows: Iterable[tuple[Any, ...]] = ()) -> Self:
         return cls.from_structured(np.array(list(rows), dtype))
 

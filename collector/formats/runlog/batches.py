@@ -1,24 +1,28 @@
 """Cuts a stream of frames into Traces of whole steps, so that a run of any length fits in memory."""
 
 import copy
+from itertools import compress
 
 import numpy as np
 
+from collector.formats.runlog.frames import section_parts
 from collector.formats.runlog.reader import build_trace
-from collector.formats.runlog.records import Records
+from collector.formats.runlog.records import Records, encode_saved
 from collector.formats.runlog.rows import AWAITS_GPU, Section
 from collector.trace.attribution import attribute
+from collector.trace.intervals import innermost
 from collector.trace.model import NO_STEP, Names, Process, Trace
-from collector.trace.table import Array
+from collector.trace.table import Array, Table
 
 # Large enough to amortise NumPy's overhead, and small enough to take a few milliseconds.
 _BATCH_BYTES = 1 << 20
 _BATCH_FRAMES = 1024
 # A step that never ends must not hold its records for ever.
-_MAX_HELD_ROWS = 1 << 20
+_MAX_HELD_BYTES = 64 << 20
 # Nothing says when the kernels of a node outside any step have all arrived, so such nodes wait this long.
 _STEPLESS_WAIT_NS = 10_000_000_000
 
+_RELEASED = -2
 _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch"}
 
 
@@ -29,20 +33,17 @@ class Batches:
         self._process = process
         self._names = names
         self._payloads: list[bytes] = []
-        self._payload_bytes = 0
-        self._held: Records | None = None
-        self._held_rows = 0
+        self._new_bytes = self._held_bytes = 0
         self._highest_released = NO_STEP
         self._unreleased: Array = np.empty(0, np.int64)  # Step numbers below the highest released.
 
     def add(self, payload: bytes) -> bool:
         """Returns whether it is time to call take()."""
         self._payloads.append(payload)
-        self._payload_bytes += len(payload)
+        self._new_bytes += len(payload)
+        is_large = self._new_bytes >= _BATCH_BYTES or len(self._payloads) >= _BATCH_FRAMES
         # Held rows are gone through again with each batch, so batches grow with them.
-        if self._payload_bytes < 16 * self._held_rows:
-            return False
-        return self._payload_bytes >= _BATCH_BYTES or len(self._payloads) >= _BATCH_FRAMES
+        return is_large and self._new_bytes >= self._held_bytes // 2
 
     def copy(self) -> "Batches":
         """One that can be finished while this one goes on."""
@@ -52,56 +53,66 @@ class Batches:
 
     def take(self, *, final: bool = False) -> Trace:
         """The steps whose records are all in. If `final`, everything."""
-        records = Records.decode(self._payloads)
-        self._payloads, self._payload_bytes = [], 0
-        if self._held is not None:
-            for section, table in self._held.tables.items():
-                if len(table):
-                    records.tables[section] = table.followed_by(records.tables[section])
-            records.saved = self._held.saved + records.saved
-
+        payloads, self._payloads, self._new_bytes = self._payloads, [], 0
+        records = Records.decode(payloads)
         self._release_finished_steps(records)
-        self._held = None if final or self._held_rows > _MAX_HELD_ROWS else self._hold_back(records)
-        self._held_rows = sum(map(len, self._held.tables.values())) + len(self._held.saved) if self._held else 0
+        held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
+        self._payloads, self._held_bytes = [held], len(held)
         return build_trace(records, self._process, self._names)
 
     def _release_finished_steps(self, records: Records) -> None:
-        steps, settled = records.tables[Section.STEPS], records.tables[Section.GPU_STEPS]["step"]
+        steps, settled = records.rows[Section.STEPS], records.rows[Section.GPU_STEPS]["step"]
         finished = steps["number"][(steps["flags"] & AWAITS_GPU == 0) | np.isin(steps["number"], settled)]
         highest = int(finished.max(initial=self._highest_released))
         passed = np.concatenate((self._unreleased, np.arange(self._highest_released + 1, highest + 1)))
         self._highest_released, self._unreleased = highest, passed[~np.isin(passed, finished)]
 
     def _is_waiting(self, steps: Array) -> Array:
-        return (steps > self._highest_released) | np.isin(steps, self._unreleased)
+        is_later: Array = steps > self._highest_released
+        return is_later | np.isin(steps, self._unreleased) if len(self._unreleased) else is_later
 
-    def _hold_back(self, records: Records) -> Records:
-        """Removes from `records`, and returns, what belongs to steps that are still waiting."""
-        tables = records.tables
-        newest = max(int(tables[section]["end"].max(initial=0)) for section in (Section.SPANS, Section.STEPS))
-        traces_between_steps = self._process.level in ("kernels", "ops")
-        held = Records({}, [], [])
-        masks = {}
-        for section, table in tables.items():
-            if not len(table):
-                continue
-            if section == Section.DEVICE_EVENTS:
-                # The writer keeps device events back until their step's row is written.
-                steps = attribute(table, tables[Section.SPANS], tables[Section.STEPS], self._names.threads).step
-            else:
-                steps = table["number" if section == Section.STEPS else "step"]
-            masks[section] = self._is_waiting(steps)
-            if traces_between_steps and section not in (Section.STEPS, Section.GPU_STEPS):
-                is_recent = table[_TIME_COLUMNS.get(section, "span_start")] > newest - _STEPLESS_WAIT_NS
-                masks[section] |= (steps == NO_STEP) & is_recent
+    def _hold_back(self, records: Records) -> bytes:
+        """Removes from `records` what belongs to steps that are still waiting, and returns it as a payload."""
+        masks = {section: self._held_rows(records, section) for section, rows in records.rows.items() if len(rows)}
+        parts: list[bytes | memoryview] = []
         for section, mask in masks.items():
-            held.tables[section] = tables[section].take(mask)
             if mask.any():
-                tables[section] = tables[section].take(~mask)
+                parts += section_parts(section, records.remove(section, mask).tobytes())
 
         # Records saved outside any step form one step of their own, which ends with the run.
         steps = np.array([saved.step for saved in records.saved], np.int64)
-        is_waiting = (self._is_waiting(steps) | (steps == NO_STEP)).tolist()
-        held.saved = [saved for saved, waits in zip(records.saved, is_waiting, strict=True) if waits]
-        records.saved = [saved for saved, waits in zip(records.saved, is_waiting, strict=True) if not waits]
+        is_waiting = self._is_waiting(steps) | (steps == NO_STEP)
+        parts += section_parts(Section.SAVED, b"".join(map(encode_saved, compress(records.saved, is_waiting))))
+        records.saved = list(compress(records.saved, ~is_waiting))
+        return b"".join(parts)
+
+    def _held_rows(self, records: Records, section: Section) -> Array:
+        rows, steps = records.rows[section], records.rows[Section.STEPS]
+        if section == Section.DEVICE_EVENTS:
+            numbers = self._device_event_steps(records)
+        else:
+            numbers = rows["number" if section == Section.STEPS else "step"]
+        held = self._is_waiting(numbers)
+        if self._process.level in ("kernels", "ops") and section not in (Section.STEPS, Section.GPU_STEPS):
+            newest = max(records.rows[Section.SPANS]["end"].max(initial=0), steps["end"].max(initial=0))
+            is_recent = rows[_TIME_COLUMNS.get(section, "span_start")] > newest - _STEPLESS_WAIT_NS
+            held |= (numbers == NO_STEP) & is_recent
         return held
+
+    def _device_event_steps(self, records: Records) -> Array:
+        """Exact for the events of waiting steps, and for those of no step. The rest get some released step.
+
+        The writer keeps device events back until their step's row is written, so that row is here.
+        """
+        events, steps = records.rows[Section.DEVICE_EVENTS], records.rows[Section.STEPS]
+        times = np.where(events["launch"] > 0, events["launch"], events["start"])
+        is_waiting = self._is_waiting(steps["number"])
+
+        def is_during(rows: Array) -> Array:
+            return innermost(np.zeros(len(rows)), rows["start"], rows["end"], np.zeros(len(times)), times) >= 0
+
+        numbers = np.full(len(events), _RELEASED)
+        unsure = np.flatnonzero(is_during(steps[is_waiting]) | ~is_during(steps))
+        tables = records.table(Section.SPANS), records.table(Section.STEPS)
+        numbers[unsure] = attribute(Table.view_of(events.take(unsure)), *tables, self._names.threads).step
+        return numbers

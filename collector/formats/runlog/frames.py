@@ -21,32 +21,31 @@ _MAX_SECTION_BYTES = (1 << 28) - 1
 _SEARCH_BYTES = 1 << 16
 
 
-def encode_payload(sections: Iterable[tuple[int, bytes]]) -> bytes:
-    parts: list[bytes] = []
-    for section, contents in sections:
-        # Readers join the pieces of a section, so a long one can be cut anywhere.
-        for start in range(0, len(contents), _MAX_SECTION_BYTES):
-            piece = contents[start : start + _MAX_SECTION_BYTES]
-            parts += (_SECTION_HEADER.pack(len(piece) << 4 | section), piece)
-    return b"".join(parts)
+def section_parts(section: int, contents: bytes | memoryview) -> tuple[bytes | memoryview, ...]:
+    """A payload is these parts, for any number of sections, joined."""
+    if len(contents) <= _MAX_SECTION_BYTES:
+        return _SECTION_HEADER.pack(len(contents) << 4 | section), contents
+    # Readers join the pieces of a section, so a long one can be cut anywhere.
+    return section_parts(section, contents[:_MAX_SECTION_BYTES]) + section_parts(section, contents[_MAX_SECTION_BYTES:])
 
 
 def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
     """The contents of each section, joined over all payloads, indexed by section."""
-    sections: list[list[bytes]] = [[] for _ in range(_SECTION_COUNT)]
+    sections: list[list[bytes | memoryview]] = [[] for _ in range(_SECTION_COUNT)]
     unpack = _SECTION_HEADER.unpack_from
     for payload in payloads:
         position, size = 0, len(payload)
+        source = memoryview(payload) if size > 4096 else payload  # A view is slower to make, but saves a copy.
         while position < size:
             (header,) = unpack(payload, position)
             start = position + 4
             position = start + (header >> 4)
-            sections[header & 15].append(payload[start:position])
+            sections[header & 15].append(source[start:position])
     return [b"".join(pieces) for pieces in sections]
 
 
-def encode_frame(payload: bytes) -> bytes:
-    return _FRAME_HEADER.pack(_MARKER, len(payload), zlib.crc32(payload)) + payload
+def frame_header(payload: bytes) -> bytes:
+    return _FRAME_HEADER.pack(_MARKER, len(payload), zlib.crc32(payload))
 
 
 class FrameReader:

@@ -45,7 +45,7 @@ def read_log(path: Path) -> Trace:
 
 def build_trace(records: Records, process: Process, names: Names) -> Trace:
     """Link the rows of a log to the spans and steps that they belong to."""
-    tables = records.tables
+    tables = {section: records.table(section) for section in records.rows}
     trace = Trace(process, names, notes=records.notes)
     trace.spans = _spans(tables[Section.SPANS], tables[Section.FLOPS])
     if len(tables[Section.OUTPUTS]):
@@ -55,7 +55,7 @@ def build_trace(records: Records, process: Process, names: Names) -> Trace:
     if len(tables[Section.ALLOCATIONS]):
         _add_memory(trace, tables[Section.ALLOCATIONS])
     if len(tables[Section.DEVICE_EVENTS]):
-        trace.device_events = _device_events(records, names)
+        trace.device_events = _device_events(tables, names)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
     if records.saved:
@@ -76,7 +76,7 @@ def _as(schema: np.dtype[np.void], source: Table, **columns: Array) -> Table:
     columns = source.columns | columns
     return Table(
         {
-            name: columns[name].astype(schema[name].base, copy=False)
+            name: np.ascontiguousarray(columns[name], schema[name].base)
             if name in columns
             else np.zeros(len(source), schema[name])
             for name in schema.names or ()
@@ -99,9 +99,9 @@ def _add_memory(trace: Trace, rows: Table) -> None:
     spans["persistent_bytes"] = persistent_bytes(trace.allocations.take(rows["is_block"] > 0), spans["step"])
 
 
-def _device_events(records: Records, names: Names) -> Table:
-    rows, spans = records.tables[Section.DEVICE_EVENTS], records.tables[Section.SPANS]
-    owners = attribute(rows, spans, records.tables[Section.STEPS], names.threads)
+def _device_events(tables: dict[Section, Table], names: Names) -> Table:
+    rows, spans = tables[Section.DEVICE_EVENTS], tables[Section.SPANS]
+    owners = attribute(rows, spans, tables[Section.STEPS], names.threads)
     is_timed = (rows["start"] > 0) & (rows["end"] >= rows["start"])
     return _as(
         DEVICE_EVENT,

@@ -10,7 +10,7 @@ import numpy as np
 from collector.formats.runlog.frames import decode_payloads
 from collector.formats.runlog.rows import DTYPES, MAX_NAMES, SAVED_HEADER, Section
 from collector.trace.model import Names, NodeInfo, Note, Process, Saved, ThreadInfo
-from collector.trace.table import Table
+from collector.trace.table import Array, Table
 
 _Entry = TypeVar("_Entry")
 
@@ -28,7 +28,7 @@ _NAME_COLUMNS = {
 
 @dataclass
 class Records:
-    tables: dict[Section, Table]
+    rows: dict[Section, Array]  # Structured, as in the file.
     saved: list[Saved]
     notes: list[Note]
     name_lines: bytes = b""
@@ -36,11 +36,22 @@ class Records:
     @classmethod
     def decode(cls, payloads: Iterable[bytes]) -> "Records":
         contents = decode_payloads(payloads)
-        tables = {
-            section: Table.from_structured(np.frombuffer(contents[section], dtype)) for section, dtype in DTYPES.items()
-        }
+        rows = {section: np.frombuffer(contents[section], dtype) for section, dtype in DTYPES.items()}
         notes = [Note(line["kind"], line["step"], line["body"]) for line in _lines(contents[Section.NOTES])]
-        return cls(tables, list(_saved(contents[Section.SAVED])), notes, contents[Section.NAMES])
+        return cls(rows, list(_saved(contents[Section.SAVED])), notes, contents[Section.NAMES])
+
+    def table(self, section: Section) -> Table:
+        return Table.view_of(self.rows[section])
+
+    def remove(self, section: Section, mask: Array) -> Array:
+        """Returns the removed rows."""
+        rows = self.rows[section]
+        count = len(rows) - int(np.count_nonzero(mask))
+        if not mask[:count].any():  # They are the last ones, as they usually are, so nothing need be copied.
+            self.rows[section] = rows[:count]
+            return rows[count:]
+        self.rows[section] = rows.compress(~mask)
+        return rows.compress(mask)
 
     def read_names(self) -> tuple[Process, Names]:
         """What a whole log defines. Names whose frames were damaged get a placeholder."""
@@ -62,7 +73,7 @@ class Records:
         )
 
     def _filled(self, kind: str, defined: dict[int, _Entry], lost: Callable[[str], _Entry]) -> list[_Entry]:
-        used = (int(self.tables[section][column].max(initial=0)) for section, column in _NAME_COLUMNS[kind])
+        used = (int(self.rows[section][column].max(initial=0)) for section, column in _NAME_COLUMNS[kind])
         highest = max(max(defined), *used)
         if highest >= MAX_NAMES:
             raise ValueError(f"it refers to more than {MAX_NAMES} {kind}")
@@ -71,6 +82,10 @@ class Records:
 
 def encode_line(**fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+
+
+def encode_saved(saved: Saved) -> bytes:
+    return SAVED_HEADER.pack(saved.step, len(saved.step_stats)) + saved.step_stats
 
 
 def _lines(contents: bytes) -> list[Any]:

@@ -14,6 +14,27 @@ except ImportError:  # Windows.
 
 _NOISE_BYTES = 256 << 10
 _REMEMBERED_GROWTHS = 256
+_SAMPLING_SHARE = 0.002  # Of wall time.
+_SAVED_UP_NS = 2_500_000_000
+_OVERDRAFT_NS = 1_000_000_000
+
+
+class SamplingAllowance:
+    """Reading the gauges at every node boundary is too dear for short steps, so it is done in bursts.
+
+    A burst starts with a step, because a reading only has an owner if the one before it was taken too.
+    """
+
+    def __init__(self) -> None:
+        self._paid_at = 0  # When the time spent so far will have been earned.
+
+    def can_start(self, now: int) -> bool:
+        return now >= self._paid_at
+
+    def spend(self, start: int, end: int) -> bool:
+        """Returns whether the burst may go on."""
+        self._paid_at = max(self._paid_at, start - _SAVED_UP_NS) + int((end - start) / _SAMPLING_SHARE)
+        return self._paid_at < end + _OVERDRAFT_NS
 
 
 class ResidentMemory:

@@ -1,8 +1,6 @@
 """Host memory by node, from tracemalloc, which sees NumPy's arrays as well as Python's objects."""
 
 import _tracemalloc
-import ctypes
-import threading
 import time
 import tracemalloc
 from collections import Counter
@@ -10,16 +8,14 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from collector.record.memory.ledger import Ledger, Moment, Owner
+from collector.record.memory.tracing import start_tracing
 from collector.record.outputs import HOST_ALLOCATOR
 
 _NOISE_BYTES = 4 << 10  # Our own rows are traced too.
 _BLOCK_BYTES = 16 << 10  # Blocks from this size on are followed one by one.
-_TRACEBACK_FRAMES = 3  # Enough to get out of NumPy's Python wrappers, such as ones().
 # Listing walks every traced object. It may take this long, plus half of the time since, on a table this large.
 _FREE_LISTING_NS = 50_000_000
 _MAX_TABLE_BYTES = 16 << 20
-_RAW_DOMAIN = 0
-_PyMemAllocatorEx = ctypes.c_void_p * 5
 
 
 class _Block(NamedTuple):
@@ -37,7 +33,7 @@ class HostTracker:
         self._ledger = ledger
         self._owns_tracing = not tracemalloc.is_tracing()
         if self._owns_tracing:
-            _start_tracing()
+            start_tracing()
         self._serials: dict[tuple[int, Hashable], range] = {}  # Of the live blocks.
         self._list_after = time.monotonic_ns() - 2 * _FREE_LISTING_NS
         self._list_is_current = self._owns_tracing
@@ -121,18 +117,3 @@ class HostTracker:
         earliest = started - 2 * _FREE_LISTING_NS
         self._list_after = max(self._list_after, earliest) + 2 * (time.monotonic_ns() - started)
         return born, died
-
-
-def _start_tracing() -> None:
-    """Start tracemalloc, but take its hook off the allocator that threads use without the GIL.
-
-    That hook waits for the GIL, and before Python 3.12.9 it crashes the process if tracing stops meanwhile.
-    A thread that decompresses data is enough. Arrays and objects do not go through it.
-    """
-    raw_allocator = _PyMemAllocatorEx()
-    restore = ctypes.pythonapi.PyMem_SetAllocator
-    ctypes.pythonapi.PyMem_GetAllocator(_RAW_DOMAIN, raw_allocator)
-    tracemalloc.start(_TRACEBACK_FRAMES)
-    restore(_RAW_DOMAIN, raw_allocator)
-    if threading.active_count() > 1:
-        time.sleep(0.0002)  # Let a thread that got into the hook just now get out of it.

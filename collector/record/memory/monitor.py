@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from collector import clock
-from collector.cuda.driver import Driver
 from collector.cuda.pools import PoolWatch, device_pool_use, imported_cupy
-from collector.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
+from collector.record.frames import OUTSIDE_STEPS, Frame, StepState, lineage, open_frame
+from collector.record.gpu import GpuConnection
 from collector.record.journal import Journal
-from collector.record.memory.gauges import OwnerEstimate, ResidentMemory
+from collector.record.memory.gauges import OwnerEstimate, ResidentMemory, SamplingAllowance
 from collector.record.memory.ledger import Ledger, Moment, Owner
 from collector.trace.memory_report import AllocatorReport, MemoryReport
 from collector.trace.model import NO_NODE, NO_STEP, UNKNOWN, Level
@@ -26,10 +25,10 @@ _OUT_OF_MEMORY_TYPE = re.compile(r"OutOfMemory|ResourceExhausted")
 _OUT_OF_MEMORY_TEXT = re.compile(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED", re.IGNORECASE)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     """Frameworks raise their own types for it, some of them a plain RuntimeError."""
     if isinstance(error, BaseExceptionGroup):
-        return any(map(is_out_of_memory, error.exceptions))
+        return any(map(_is_out_of_memory, error.exceptions))
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY_TYPE.search(type(error).__name__):
         return True
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY_TEXT.search(str(error)))
@@ -38,10 +37,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 class MemoryMonitor:
     """Not thread-safe: the recorder's lock guards it."""
 
-    def __init__(self, journal: Journal, current: ContextVar[Frame], *, always_track: bool) -> None:
-        self.driver: Driver | None = None
+    def __init__(self, journal: Journal, current: ContextVar[Frame], gpu: GpuConnection, *, always_track: bool) -> None:
+        self.is_sampling = self.is_tracking = False  # If either is true, call boundary() at every boundary.
+        self._gpu = gpu
+        self._can_read_pool = True
         self._journal, self._current, self._always_track = journal, current, always_track
         self._resident = ResidentMemory()
+        self._high_water_mark = UNKNOWN
+        self._allowance = SamplingAllowance()
         self._estimates: dict[str, OwnerEstimate] = {}
         self._final_report: MemoryReport | None = None
 
@@ -53,40 +56,45 @@ class MemoryMonitor:
         self._latest_step = OUTSIDE_STEPS
 
     def start(self) -> None:
-        self.sample(self._current.get(), ())
+        self.consider_sampling(clock.now())
         if self._always_track:
             self._start_tracking()
 
-    @property
-    def is_tracking(self) -> bool:
-        return self._host is not None
+    def consider_sampling(self, now: int) -> None:
+        was_sampling, self.is_sampling = self.is_sampling, self._allowance.can_start(now)
+        if self.is_sampling and not was_sampling:
+            self._sample(NO_NODE)
 
     def begin_step(self, step: StepState, parent: Frame, now: int) -> None:
-        self._end_stretch(parent, now)
-        self._innermost.discard(parent)
+        if self.is_tracking:
+            self._end_stretch(parent, now)
+            self._innermost.discard(parent)
         self._latest_step = step
-        self.sample(parent, (step,))
-        step.high_water_mark = self._resident.high_water_mark()
+        if self._high_water_mark == UNKNOWN:
+            self._high_water_mark = self._resident.high_water_mark()
+        self.consider_sampling(now)
         if step.level is Level.OPS:
             self._tracked_steps += 1
             if not self.is_tracking:
                 self._start_tracking()
             self._pools.watch_this_thread(True)
 
-    def end_step(self, step: StepState, frame: Frame, end: int, *, is_out_of_memory: bool) -> None:
+    def end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
         try:
-            self._end_stretch(frame, end)
-            self.sample(frame, (step,))
+            if self.is_tracking:
+                self._end_stretch(frame, end)
+            self._sample(NO_NODE, step)
             # Samples can miss a peak, but not one that is the highest of the process so far.
-            if (mark := self._resident.high_water_mark()) > step.high_water_mark:
-                step.host_peak_bytes = max(step.host_peak_bytes, mark)
-            if is_out_of_memory:
+            if (mark := self._resident.high_water_mark()) > self._high_water_mark:
+                self._high_water_mark, step.host_peak_bytes = mark, max(step.host_peak_bytes, mark)
+            if error is not None and _is_out_of_memory(error):
                 report = MemoryReport(self.report(frame).allocators, step.failed_node)
                 self._journal.note("memory_report", step.number, report.to_json())
         finally:
-            self._tracked_steps -= step.level is Level.OPS
-            if self.is_tracking and not self._tracked_steps and not self._always_track:
-                self._stop_tracking()
+            if step.level is Level.OPS:
+                self._tracked_steps -= 1
+                if not self._tracked_steps and not self._always_track:
+                    self._stop_tracking()
 
     def boundary(self, left: Frame, entered: Frame, now: int) -> None:
         """`entered` takes over from `left`: as its child if `left` is still open, and else as its parent."""
@@ -98,24 +106,27 @@ class MemoryMonitor:
         # A thread that is not in a step may never come by again to take its hook off.
         is_back_at_root = not hasattr(entered, "_parent")
         self._pools.watch_this_thread(not is_back_at_root or self._always_track)
+        if self.is_sampling:
+            sampled_at = clock.now() if self.is_tracking else now
+            self._sample(Owner.of(left).node, left._step)
+            self.is_sampling = self._allowance.spend(sampled_at, clock.now())
 
-    def sample(self, frame: Frame, steps: Iterable[StepState]) -> None:
-        """Read the gauges. What they moved by since the last reading is put down to `frame`."""
-        node = frame._scope.id if frame.is_node else NO_NODE
-        resident, pool = self._resident.read(), UNKNOWN
+    def _sample(self, node: int, step: StepState = OUTSIDE_STEPS) -> None:
+        """Read the gauges. What they have moved by since the last reading is put down to `node`."""
+        resident = self._resident.read()
         self._observe(RESIDENT, resident, node)
-        if use := self._device_pool_use():
+        if step.is_open and resident > step.host_peak_bytes:
+            step.host_peak_bytes = resident
+        if self._gpu.driver and (use := self._device_pool_use()):
             self._observe(*use, node)
-            pool = use[1] or UNKNOWN  # An empty pool means that the program's memory is elsewhere.
-        for step in steps:
-            step.host_peak_bytes = max(step.host_peak_bytes, resident)
-            step.device_peak_bytes = max(step.device_peak_bytes, pool)
+            if step.is_open and use[1]:  # An empty pool means that the program's memory is elsewhere.
+                step.device_peak_bytes = max(step.device_peak_bytes, use[1])
 
     def report(self, frame: Frame) -> MemoryReport:
         if self._final_report is not None:
             return self._final_report
         self._end_stretch(frame, clock.now())
-        self.sample(frame, ())
+        self._sample(Owner.of(frame).node if self.is_sampling else NO_NODE)
         allocators = {
             name: self._allocator_report(name, estimate.level, estimate.owners(), estimated=True)
             for name, estimate in self._estimates.items()
@@ -148,12 +159,13 @@ class MemoryMonitor:
             self._estimates[allocator] = OwnerEstimate(level)
 
     def _device_pool_use(self) -> tuple[str, int] | None:
-        if not (self.driver and (cupy := imported_cupy()) and self.driver.has_context()):
+        driver = self._gpu.driver
+        if not (driver and self._can_read_pool and (cupy := imported_cupy()) and driver.has_context()):
             return None
         try:
             return device_pool_use(cupy)
         except RuntimeError:  # CuPy cannot use this GPU. The failure of its events reports that.
-            self.driver = None
+            self._can_read_pool = False
             return None
 
     def _allocator_report(self, name: str, in_use: int, owners: Counter[int], *, estimated: bool) -> AllocatorReport:
@@ -173,9 +185,10 @@ class MemoryMonitor:
         self._pools.start(self._on_pool_event)
         self._pools.watch_this_thread(True)
         self._host = HostTracker(self._ledger)
+        self.is_tracking = True
 
     def _stop_tracking(self) -> None:
-        host, self._host = self._host, None
+        host, self._host, self.is_tracking = self._host, None, False
         if host:
             host.stop()
         self._pools.stop()
@@ -207,11 +220,5 @@ class MemoryMonitor:
 def _common_ancestor(nodes: set[Frame]) -> Frame | None:
     if len(nodes) <= 1:
         return next(iter(nodes), None)
-    first, *others = (list(_lineage(node)) for node in nodes)
-    return next((frame for frame in first if all(frame in lineage for lineage in others)), None)
-
-
-def _lineage(frame: Frame) -> Iterator[Frame]:
-    while frame.is_node:
-        yield frame
-        frame = frame._parent
+    first, *others = (list(lineage(node)) for node in nodes)
+    return next((frame for frame in first if all(frame in other for other in others)), None)

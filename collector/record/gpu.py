@@ -1,0 +1,65 @@
+"""Finds the GPU once the program has initialised CUDA, and keeps its failures away from the program."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from collector.cuda.driver import Driver, initialized_driver
+from collector.record.journal import Journal, logger
+
+if TYPE_CHECKING:
+    from collector.cuda.monitor import GpuMonitor
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_EAGER_PROBES = 16
+_PROBE_PERIOD_NS = 1_000_000_000  # A failed probe searches the library path.
+
+
+class GpuConnection:
+    """`monitor` is None until CUDA is up, and again after a failure. The caller holds `lock`."""
+
+    def __init__(self, journal: Journal, lock: threading.RLock, *, always_trace: bool, buffer_bytes: int) -> None:
+        self.driver: Driver | None = None
+        self.monitor: GpuMonitor | None = None
+        self.probe_at: float = 0  # When to call find() next.
+        self._journal, self._lock = journal, lock
+        self._always_trace, self._buffer_bytes = always_trace, buffer_bytes
+        self._probes = 0
+
+    def find(self, now: int) -> None:
+        self._probes += 1
+        if self._probes > _EAGER_PROBES:
+            self.probe_at = now + _PROBE_PERIOD_NS
+        self.guarded(self._connect)
+
+    def guarded(
+        self, function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            monitor, self.monitor, self.probe_at = self.monitor, None, float("inf")
+            self._journal.report("gpu", f"GPU timing failed, and is off from here on: {type(error).__name__}: {error}")
+            try:
+                if monitor:
+                    monitor.release()
+            except Exception:
+                logger.debug("could not release the GPU", exc_info=True)
+            return None
+
+    def close(self) -> None:
+        if self.monitor:
+            self.guarded(self.monitor.close)
+        self.monitor = None
+
+    def _connect(self) -> None:
+        if driver := initialized_driver():
+            from collector.cuda.monitor import GpuMonitor
+
+            self.driver, self.probe_at = driver, float("inf")
+            self.monitor = GpuMonitor(
+                driver, self._journal, self._lock, always_trace=self._always_trace, buffer_bytes=self._buffer_bytes
+            )
+            self.monitor.start()
