@@ -19,7 +19,8 @@ def spin(nanoseconds):
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT), "COLUMNS": "100"} | extra
+    paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "100"} | extra
 
 
 def run_python(*arguments, check=True, **variables):

@@ -12,6 +12,7 @@ import trio
 from collector import StepStatsCollector, load, summarize
 from collector.cuda import cupti, monitor, tracer
 from collector.trace.model import GpuSource, Level
+from scripts import gpu_check
 from tests.helpers import MS, in_threads, kernel_owners, records_by_device, run_code
 from tests.standins.gpu import COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, MEMSET, PEER_COPY, OtherProfiler, libraries
 
@@ -431,3 +432,11 @@ def test_libcupti_is_found_in_its_wheel_if_no_copy_is_loaded(tmp_path):
     """
     found = run_code(code, tmp_path, f"{built}/libcupti.so.13").stdout.split()
     assert found == [f"{wheel}/libcupti.so.13", f"{built}/libcupti.so.13"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["spin_kernels_on_two_threads_and_streams", "events_take_over_without_cupti", "full_buffers_lose_a_known_count"],
+)
+def test_the_gpu_checks_that_need_only_spin_kernels_pass_on_the_stand_in(cupy, name):
+    gpu_check.CHECKS[name]()

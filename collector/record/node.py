@@ -13,21 +13,22 @@ from collector.clock import EPOCH_OFFSET_NS
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.record.frames import Frame, lineage
 from collector.record.journal import NodeKey
-from collector.record.outputs import Output, describe
+from collector.record.outputs import Description, Output, describe
 from collector.record.recorder import Recorder
-from collector.trace.dtypes import DTYPES
-from collector.trace.model import MAX_RANK, UNKNOWN, NodeInfo
+from collector.trace.model import NodeInfo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Value = TypeVar("_Value")
 
-_pack_span = PACKERS[Section.SPANS]
+_pack_span, _pack_flops, _pack_output = PACKERS[Section.SPANS], PACKERS[Section.FLOPS], PACKERS[Section.OUTPUTS]
 
 
 class _Details:
     """What most nodes do without."""
 
-    def __init__(self, flops: int | None = None, outputs: tuple[Output, ...] = ()) -> None:
+    __slots__ = ("declared", "flops", "is_reused", "original", "outputs")
+
+    def __init__(self, flops: int | None = None, outputs: tuple[Description, ...] = ()) -> None:
         self.declared = flops, outputs
         self.flops, self.outputs = flops, list(outputs)
         self.original: Node | None = None  # If this node stands in for one that was entered again.
@@ -86,7 +87,7 @@ class Node(Frame):
                 return execution.__exit__(error_type, error, traceback)
             if not self._is_open:
                 return None
-            self._write_details()
+            self._write_details(self._details)
         recorder = self._recorder
         parent = self._parent
         self._is_open = False
@@ -158,17 +159,13 @@ class Node(Frame):
                     return frame
         return self
 
-    def _write_details(self) -> None:
-        details = self._ensure_details()
-        journal, span = self._recorder.journal, (self._step.number, self._scope.id, self._start)
+    def _write_details(self, details: _Details) -> None:
+        journal, step, node = self._recorder.journal, self._step.number, self._scope.id
         if details.flops is not None:
-            journal.add(Section.FLOPS, PACKERS[Section.FLOPS](*span, details.flops))
-        for slot, output in enumerate(details.outputs):
-            shape = output.shape
-            rank = UNKNOWN if shape is None or len(shape) > MAX_RANK else len(shape)
-            row = PACKERS[Section.OUTPUTS](
-                *(*span, output.bytes, output.allocation_id, journal.string_id(output.allocator), slot),
-                *(DTYPES.get(output.dtype, (0,))[0], rank, *(*(shape or ()), *[0] * MAX_RANK)[:MAX_RANK]),
+            journal.add(Section.FLOPS, _pack_flops(step, node, self._start, details.flops))
+        for slot, (size, allocation_id, allocator, layout) in enumerate(details.outputs):
+            row = _pack_output(
+                step, node, self._start, size, allocation_id, journal.string_id(allocator), slot, *layout
             )
             journal.add(Section.OUTPUTS, row)
 
@@ -177,7 +174,7 @@ def describe_node(
     node: Node, op: str, inputs: "Iterable[str | Node]", outputs: Iterable[object], flops: int | None
 ) -> None:
     """Apply the optional arguments of `stats.node()`."""
-    if isinstance(inputs, str | Node):
+    if isinstance(inputs, (str, Node)):
         inputs = [inputs]
     if not isinstance(op, str):
         raise TypeError(f"a node's op must be a string, not {type(op).__name__}")

@@ -1,5 +1,6 @@
 """Descriptions of a node's outputs."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ import numpy as np
 
 from collector.cuda.pools import device_allocator
 from collector.trace.dtypes import DTYPES
+from collector.trace.model import MAX_RANK, UNKNOWN
 
 HOST_ALLOCATOR = "cpu"
+
+# Bytes, allocation id, allocator, and the end of an OUTPUTS row: dtype, rank and dims.
+Description = tuple[int, int, str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -24,47 +29,52 @@ class Output:
     allocation_id: int = 0
     allocator: str = ""
 
-    def __post_init__(self) -> None:
-        dtype = np.dtype(self.dtype) if isinstance(self.dtype, type) else self.dtype
-        name = str(dtype).removeprefix("torch.")
-        shape = None if self.shape is None else tuple(map(operator.index, self.shape))
-        size = self.bytes
-        if size is None:
-            is_known = shape is not None and name in DTYPES and min(shape, default=0) >= 0
-            size = prod(shape or ()) * DTYPES[name][1] if is_known else -1
-        if not all(-1 <= operator.index(number) < 1 << 63 for number in (size, self.allocation_id, *(shape or ()))):
-            raise ValueError("an output's size, allocation id and dimensions must be from -1 to 2**63 - 1")
-        for field, value in (("dtype", name), ("shape", shape), ("bytes", size), ("allocator", str(self.allocator))):
-            object.__setattr__(self, field, value)
 
-
-def describe(value: object) -> Output:
+def describe(value: Any) -> Description:
     """Reads only what an array knows on the host, and keeps no reference to it."""
+    if isinstance(value, np.ndarray):
+        size, layout = _layout(value.dtype, value.shape)
+        while isinstance(value.base, np.ndarray):
+            value = value.base
+        return size, id(value), HOST_ALLOCATOR, layout
     if isinstance(value, Output):
-        return value
-    array: Any = value
-    if not (hasattr(array, "dtype") and hasattr(array, "shape")):
+        size, layout = _layout(value.dtype, None if value.shape is None else tuple(map(_checked, value.shape)))
+        size = size if value.bytes is None else _checked(value.bytes)
+        return size, _checked(value.allocation_id), str(value.allocator), layout
+    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
         raise TypeError(f"an output must be an array or a collector.Output, not {type(value).__name__}")
-    # A symbolic size would be fixed by asking for its value.
-    shape = [size if type(size) is int else -1 for size in array.shape]
+
+    # Asking a symbolic size for its value would fix it.
+    size, layout = _layout(value.dtype, tuple([each if type(each) is int else UNKNOWN for each in value.shape]))
     try:
-        return Output(array.dtype, shape, None, *_allocation(array))
+        return size, *_allocation(value), layout
     except (RuntimeError, TypeError):  # Sparse and traced tensors have no storage to point to.
-        return Output(array.dtype, shape)
+        return size, 0, "", layout
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: Any, shape: tuple[int, ...] | None) -> tuple[int, tuple[int, ...]]:
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+    number, item_bytes = DTYPES.get(name, (0, getattr(dtype, "itemsize", UNKNOWN)))
+    is_sized = shape is not None and min(item_bytes, *shape, 0) >= 0
+    size = _checked(prod(shape or ()) * item_bytes) if is_sized else UNKNOWN
+    if shape is None or len(shape) > MAX_RANK:
+        return size, (number, UNKNOWN, *[0] * MAX_RANK)
+    return size, (number, len(shape), *shape, *[0] * (MAX_RANK - len(shape)))
+
+
+def _checked(number: int) -> int:
+    if not UNKNOWN <= operator.index(number) < 1 << 63:
+        raise ValueError(f"an output's size, dimensions and allocation id must be from -1 to 2**63 - 1, not {number}")
+    return int(number)
 
 
 def _allocation(array: Any) -> tuple[int, str]:
     """The address of the whole block, which views share, and its allocator."""
-    if isinstance(array, np.ndarray):
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        return array.__array_interface__["data"][0], HOST_ALLOCATOR
     if hasattr(array, "untyped_storage"):  # PyTorch.
         device = array.device
-        return (
-            array.untyped_storage().data_ptr(),
-            f"GPU_{device.index}_torch" if device.type == "cuda" else device.type,
-        )
+        allocator = f"GPU_{device.index}_torch" if device.type == "cuda" else device.type
+        return array.untyped_storage().data_ptr(), allocator
     if hasattr(getattr(array, "data", None), "mem"):  # CuPy.
         return array.data.mem.ptr, device_allocator(array.data.device_id)
     return 0, ""
