@@ -7,7 +7,7 @@ import pytest
 
 from collector import StepStatsCollector
 from collector.protos import CostGraphDef, RunMetadata
-from tests.helpers import DATA, records_by_device, stepstats
+from tests.helpers import DATA, MS, records_by_device, spin, stepstats
 from tests.standins.gpu import COPY
 from tests.test_cost_model import corrected_answer, inputs
 
@@ -72,6 +72,42 @@ def test_export_picks_a_detailed_step_of_every_rank_and_reads_back(two_ranks, tm
     assert len(exported(RunMetadata, tmp_path, two_ranks, "--step", -1).step_stats.dev_stats) == 2
 
 
+def test_the_summary_accounts_for_the_whole_step_and_keeps_the_rest_apart(tmp_path):
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        with stats.node("load_dataset"):
+            spin(30 * MS)
+        for _ in range(3):
+            with stats.step():
+                with stats.node("forward"):
+                    pass
+                spin(10 * MS)
+
+    summary = summary_of(tmp_path)
+    [forward], [loading] = summary["nodes"], summary["nodes_outside_steps"]
+    assert forward["host_ns"] + summary["time_in_no_node"]["host_ns"] == pytest.approx(
+        summary["step_time"]["mean_ns"], abs=2
+    )
+    assert loading["host_ns"] >= 30 * MS
+    assert re.search(r"^\(in no node\) .* (100|9\d)%", stepstats("summary", tmp_path).stdout, re.MULTILINE)
+
+
+def test_export_chooses_a_plain_step_that_every_rank_has_after_a_restart(tmp_path):
+    for name, rank, steps in (("old", 0, 9), ("new", 0, 4), ("new", 1, 3)):
+        with StepStatsCollector(tmp_path / "run", rank=rank) as stats:
+            for number in range(steps):
+                with stats.step(), stats.node(f"{name}{number}"):
+                    pass
+
+    def nodes(*arguments):
+        rows = records_by_device(exported(RunMetadata, tmp_path, tmp_path / "run", *arguments).step_stats)
+        return [record.node_name for records in rows.values() for record in records]
+
+    assert nodes() == ["new1", "new1"]  # Step 2 was at `ops`.
+    assert nodes("--step", -1) == ["new2", "new2"]
+    assert nodes("--step", -1, "--rank", 0) == ["new3"]
+    assert nodes("--step", 8) == ["old8"]
+
+
 def test_export_of_tensorflows_files(tmp_path):
     assert exported(CostGraphDef, tmp_path, *inputs("multi_device")) == corrected_answer("multi_device")
 
@@ -131,7 +167,11 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, contents, cause):
 def test_export_refuses_a_missing_step_and_spares_its_input(tmp_path):
     source = tmp_path / "step.pb"
     source.write_bytes(contents := inputs("convnet")[0].read_bytes())
-    for arguments, cause in ((["-o", source], "refusing"), (["-o", tmp_path / "x", "--step", 4], "no step 4")):
+    for arguments, cause in (
+        (["-o", source], "refusing"),
+        (["-o", tmp_path / "x", "--step", 4], "no step 4"),
+        (["-o", tmp_path / "x", "--graph", GPU_NAMES / "graph.pb"], "none of its nodes"),
+    ):
         result = stepstats("export", source, "--format", "run-metadata", *arguments, check=False)
         assert result.returncode == 2
         assert cause in result.stderr

@@ -1,9 +1,16 @@
 """Steps and nodes on the host."""
 
+import _thread
 import asyncio
+import contextlib
 import copy
+import functools
+import pickle
+import shutil
+import signal
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,6 +231,7 @@ def test_an_output_is_not_kept_alive():
         (lambda stats: stats.node("n", flops=-1), ValueError, "FLOPs"),
         (lambda stats: stats.node("n", inputs=[1]), TypeError, "inputs"),
         (lambda stats: stats.node("n").output(None), TypeError, "an output must be"),
+        (lambda stats: stats.node("n")(lambda: (yield)), TypeError, "generator"),
         (lambda stats: stats.step("all"), ValueError, "steps, kernels, ops"),
         (lambda stats: stats.save("/cpu:0", {}), TypeError, "NodeExecStats"),
         (lambda stats: stats.save("/cpu:0", NodeExecStats(all_start_micros=time.time_ns())), ValueError, "nanoseconds"),
@@ -400,6 +408,102 @@ def test_ops_steps_stay_out_of_host_times():
     assert np.flatnonzero(trace.steps["level"] == Level.OPS).tolist() == [2]
     assert (cost.count, cost.time.samples, cost.times["host, inflated"].samples) == (10, 9, 1)
     assert max(cost.compute_cost_micros * 1000, summarize(trace).step_time.max_ns) < 200 * MS
+
+
+def interrupted_in_c():
+    """Ctrl-C that comes during an operator. Python raises it on entry to the next function, which is __exit__."""
+
+    class Operand:
+        __neg__ = functools.partial(_thread.interrupt_main)
+
+    return Operand()
+
+
+def test_ctrl_c_at_the_end_of_a_block_closes_its_frames():
+    operand = interrupted_in_c()
+    with StepStatsCollector() as stats:
+        with pytest.raises(KeyboardInterrupt), stats.step("ops"):
+            _ = -operand
+        assert not tracemalloc.is_tracing()
+        with pytest.raises(KeyboardInterrupt), stats.step(), stats.node("outer"), stats.node("inner"):
+            _ = -operand
+        with pytest.raises(KeyboardInterrupt), stats.node("top"):
+            _ = -operand
+        with stats.node("after"):
+            pass
+
+    trace = stats.trace()
+    assert span_counts(trace) == {"outer": 1, "outer/inner": 1, "top": 1, "after": 1}
+    assert summarize(trace).steps_by_error == {"Interrupted": 1, "KeyboardInterrupt": 1}
+
+
+def test_an_interrupted_write_costs_later_steps_no_names(tmp_path, monkeypatch):
+    with StepStatsCollector(tmp_path) as stats:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), stats.step(), stats.node("n"):
+            patch.setattr("os.writev", lambda *_: signal.default_int_handler(2, None))
+        with stats.step(), stats.node("n"):
+            pass
+    assert set(span_counts(load(tmp_path)[0])) == {"n"}
+
+
+def test_exit_stack_works_with_steps_and_nodes():
+    with StepStatsCollector() as stats, contextlib.ExitStack() as stack:
+        for context in (stats.node("epoch"), stats.step(), stats.node("n")):
+            stack.enter_context(context)
+    assert set(span_counts(stats.trace())) == {"epoch", "epoch/n"}
+    assert stats.trace().steps["error"].tolist() == [0]
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_results_survive_the_removal_of_the_folder(tmp_path, caplog, is_closed):
+    with StepStatsCollector(tmp_path / "run", window=4) as stats:
+        for _ in range(20):
+            with stats.step(), stats.node("n"):
+                pass
+        if not is_closed:
+            shutil.rmtree(tmp_path / "run")
+            assert len(stats.trace().steps) == 20
+    shutil.rmtree(tmp_path / "run", ignore_errors=True)
+
+    assert stats.build_cost_model()["n"].count == (4 if is_closed else 20)
+    assert len(stats.trace().steps) == 4
+    assert ["moved or removed" in message for message in caplog.messages] == [True]
+
+
+def test_what_holds_a_node_or_a_loader_can_be_copied_and_pickled():
+    with StepStatsCollector() as stats:
+        held = stats.node("n"), stats.iterate([1, 2])
+        for node, batches in (copy.deepcopy(held), pickle.loads(pickle.dumps(held))):
+            with node:
+                assert list(batches) == [1, 2]
+    assert span_counts(stats.trace()) == {"n": 1}
+
+
+def test_a_new_array_at_a_freed_ones_address_is_no_alias():
+    with StepStatsCollector() as stats:
+        with stats.node("a") as node:
+            node.output(np.ones(10))
+        with stats.node("b", inputs=[node]) as node:
+            node.output(np.ones(10))
+    assert stats.build_cost_model()["b"].outputs[0].alias_of_input is None
+
+
+def test_the_wait_of_a_pass_without_steps_goes_to_no_step():
+    with StepStatsCollector() as stats:
+        list(stats.iterate(map(spin, [MS])))
+        with stats.step():
+            pass
+    assert stats.trace().steps["input_wait_ns"].tolist() == [-1]
+
+
+def test_a_thread_for_each_step_does_not_grow_the_names(monkeypatch):
+    monkeypatch.setattr(journal, "_DISTINCT_THREADS", 5)
+    with StepStatsCollector() as stats:
+        for _ in range(200):
+            thread = threading.Thread(target=stats.node("n")(int))
+            thread.start()
+            thread.join()
+    assert len(stats.trace().names.threads) < 50
 
 
 def test_scenario_2_an_exception_passes_unchanged_and_marks_its_step(tmp_path):

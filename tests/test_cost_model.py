@@ -73,6 +73,21 @@ def test_a_manager_accumulates_one_collector_for_each_step(case):
     ]
 
 
+def test_steps_of_different_graphs_stay_apart(tmp_path):
+    def write(name, nodes, micros, has_graph):
+        message = RunMetadata(partition_graphs=[{"node": [{"name": n, "op": "Op"} for n in nodes]}] * has_graph)
+        records = [{"node_name": n, "all_start_micros": 1, "op_end_rel_micros": micros} for n in nodes]
+        message.step_stats.dev_stats.add(device="/cpu:0", node_stats=records)
+        (tmp_path / name).write_bytes(message.SerializeToString())
+
+    train, evaluate = ["mm", "grad", "_retval_loss_0_0"], ["mm", "_retval_accuracy_0_0"]
+    write("0", train, 900, True), write("1", evaluate, 5, True)
+    write("2", evaluate, 7, False), write("3", train, 800, False), write("4", ["mm", "other"], 30, False)
+    manager = CostModelManager()
+    manager.add(*load(*sorted(tmp_path.iterdir())))
+    assert [(model["mm"].count, model["mm"].compute_cost_micros) for model in manager] == [(2, 900), (2, 7), (1, 30)]
+
+
 def test_statistics_and_sources():
     model = CostModel()
     model.add(*load(*inputs("gpu_names")[:3]))

@@ -37,19 +37,20 @@ def test_every_launched_record_lands_on_its_span_at_the_recorded_times(recording
 
     spans, steps = recording.host["spans"], recording.host["steps"]
     idents = [0, *{span["thread"] for span in spans} | set(launches["thread"].tolist())]
+
+    def step_of(record):
+        return next(i for i, step in enumerate(steps) if step["start"] <= record["start"] <= step["synced"])
+
     layout = np.dtype([(name, "i8") for name in ("start", "end", "thread", "task", "step", "number")])
     owners = attribute(
         events,
-        Table.from_tuples(layout, [(s["start"], s["end"], idents.index(s["thread"]), 0, -1, 0) for s in spans]),
+        Table.from_tuples(layout, [(s["start"], s["end"], idents.index(s["thread"]), 0, step_of(s), 0) for s in spans]),
         Table.from_tuples(layout, [(s["start"], s["synced"], 0, 0, 0, i) for i, s in enumerate(steps)]),
         [ThreadInfo("", ident=ident) for ident in idents],
     )
 
     assert owners.span.tolist() == [recording.span_of(record) for record in recording.device_records]
-    assert owners.step.tolist() == [
-        next(i for i, step in enumerate(steps) if step["start"] <= record["start"] <= step["synced"])
-        for record in recording.device_records
-    ]
+    assert owners.step.tolist() == [step_of(record) for record in recording.device_records]
 
 
 def replay(recording, gpu, stats):

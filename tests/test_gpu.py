@@ -5,6 +5,7 @@ import asyncio
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
@@ -163,6 +164,62 @@ def test_a_framework_thread_works_for_the_waiting_node_but_a_python_thread_does_
 
     assert kernel_owners(stats.trace()) == [("gradient", "backward", 0), ("prefetch", "", 0)]
     assert summarize(stats.trace()).inferred_ns == 9000
+
+
+def test_a_framework_thread_stays_a_helper_when_it_opens_a_node(gpu):
+    def autograd():
+        with stats.node("recompute"):
+            gpu.kernel("again")
+        gpu.kernel("gradient")
+        done.set()
+
+    done = threading.Event()
+    with StepStatsCollector(level="kernels") as stats, stats.step(), stats.node("backward"):
+        _thread.start_new_thread(autograd, ())
+        done.wait()
+    assert kernel_owners(stats.trace()) == [("again", "recompute", 0), ("gradient", "backward", 0)]
+
+
+def test_a_node_around_steps_owns_only_what_it_launches_between_them(gpu):
+    with StepStatsCollector(level="kernels", window=5) as stats:
+        with stats.node("epoch"):
+            for _ in range(1500):
+                with stats.step():
+                    gpu.kernel("in_step")
+        with stats.node("evaluate"):
+            for _ in range(30):
+                gpu.burst(1000)()
+                stats.trace()
+
+    model = stats.build_cost_model()
+    assert model["epoch"].source == "host"
+    assert (model["evaluate"].time.samples, model["evaluate"].time.total_ns) == (1, 30 * MS)
+
+
+def test_a_plain_step_beside_a_traced_one_gives_no_full_gpu_time(gpu):
+    def traced():
+        with stats.step("kernels"), stats.node("work"):
+            gpu.kernel("k", 9000)
+            elsewhere.submit(gpu.kernel, "k", 1000).result()
+
+    with StepStatsCollector(level="steps") as stats, ThreadPoolExecutor(1) as elsewhere:
+        step, node = stats.step(), stats.node("work")
+        for context in (step, node):
+            elsewhere.submit(context.__enter__).result()
+        traced()
+        for context in (node, step):
+            elsewhere.submit(context.__exit__, None, None, None).result()
+    assert stats.build_cost_model()["work"].time[:2] == (1, 9000)
+
+
+def test_a_node_that_was_never_traced_is_not_said_to_have_no_gpu_time(gpu):
+    with StepStatsCollector(level="steps") as stats:
+        for level, name in (("kernels", "train"), ("steps", "evaluate")):
+            with stats.step(level), stats.node(name):
+                gpu.kernel("k", 5000)
+
+    assert {node.name: node.gpu_ns for node in summarize(stats.trace()).nodes} == {"train": 5000, "evaluate": None}
+    assert [node.inaccurate for node in stats.build_cost_model().cost_graph().node] == [False, True]
 
 
 def test_nodes_outside_any_step_get_their_kernels(gpu):

@@ -63,6 +63,21 @@ def test_host_memory_by_node():
     assert len(rows) == 1024
 
 
+def test_a_peak_belongs_to_the_step_in_which_it_happened():
+    code = """
+        import numpy as np
+        from collector import StepStatsCollector
+        with StepStatsCollector(level="steps") as stats:
+            for inside, between in ((0, 400), (0, 0), (800, 0)):
+                with stats.step():
+                    np.ones(inside << 20, np.uint8)
+                np.ones(between << 20, np.uint8)
+        print(*stats.trace().steps["host_peak_bytes"] >> 20)
+    """
+    first, second, third = map(int, run_code(code).stdout.split())
+    assert (second, third) == pytest.approx((first, first + 800), abs=10)
+
+
 def test_equal_arrays_from_different_lines_keep_their_owners():
     with StepStatsCollector(level="ops") as stats:
         with stats.step(), stats.node("a"):

@@ -33,8 +33,8 @@ def test_the_real_libcupti_walks_the_recordings_and_names_the_launch_calls(distr
         assert recordings
         for recording in recordings:
             recording.check_decoding(cupti.next_record)
-        assert {307, 442, 477, 652} <= set(cupti.kernel_launch_ids)
-        assert {216, 277, 306, 514} <= set(cupti._launch_ids) - set(cupti.kernel_launch_ids)
+        assert {307, 442, 477, 514, 652} <= set(cupti.kernel_launch_ids)
+        assert {216, 277, 306} <= set(cupti._launch_ids) - set(cupti.kernel_launch_ids)
         assert not {495, 504, 527} & set(cupti._launch_ids)  # Capture, adding a graph node, a host function.
     """
     run_code(code, path, version)

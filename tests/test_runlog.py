@@ -110,6 +110,18 @@ def test_a_rank_that_died_at_birth_does_not_spoil_the_run(log):
     assert [len(trace.steps) for trace in load(path.parent, path)] == [5]
 
 
+@pytest.mark.parametrize(("start", "end", "steps"), [(0, 5, 5), (30, 31, 5), (0, None, 0)])
+def test_a_log_that_is_damaged_at_its_start_keeps_its_rank(log, start, end, steps):
+    path, _ = log
+    contents = bytearray(path.read_bytes().replace(b'"rank":0', b'"rank":1'))
+    contents[start:end] = bytes(len(contents[start:end]))
+    path.with_name("rank1-x.steplog").write_bytes(contents)
+
+    traces = load(path.parent)
+    assert [(trace.process.rank, len(trace.steps)) for trace in traces] == [(0, 5), (1, steps)]
+    assert "rank1-x.steplog: skipped" in traces[1].notes[-1].body
+
+
 def test_the_specification_lists_each_row_as_it_is_written():
     specification = (ROOT / "docs/run-log.md").read_text()
     for section, dtype in DTYPES.items():

@@ -39,6 +39,17 @@ def test_the_budget_is_used_and_not_exceeded(budget):
     assert budget * 0.9 < added < budget * 1.03
 
 
+def test_a_checkpoint_in_a_raised_step_is_not_taken_for_our_cost():
+    schedule, now, raised = Schedule(0.01, 0), 0, 0
+    for number in range(1000):
+        level = schedule.level_of(number, has_gpu=True)
+        duration = 100_000 * MS if number == 4 else 100 * MS
+        now += duration
+        schedule.step_ended(level, duration, 0, (0, 0, 0, 0), now)
+        raised += bool(level)
+    assert raised > 100
+
+
 def test_ops_steps_wait_for_the_budget_and_thin_out():
     levels, added, _ = simulate(30_000, 100 * MS, has_gpu=False, ops_slowdown=4)
     ops_steps = [number for number, level in enumerate(levels) if level]

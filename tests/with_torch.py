@@ -71,3 +71,11 @@ with torch.profiler.profile(schedule=schedule) as profile, StepStatsCollector(le
         step(stats)
         profile.step()
 check(stats, [EVENTS, EVENTS, CUPTI], [False] * 3, 4)
+
+# With no steps, nothing but its stopping tells us to resume.
+with StepStatsCollector(level="kernels") as stats:
+    with torch.profiler.profile():
+        pass
+    with stats.node("work"):
+        gpu.kernel("k", 5000)
+assert stats.build_cost_model()["work"].times["stream:all"].max_ns == 5000

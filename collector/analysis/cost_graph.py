@@ -82,7 +82,7 @@ def _add_node(message: CostGraphDef, name: str, device: str, cost: NodeCost | No
     if cost is None:
         return node
     node.compute_cost = cost.compute_cost_micros
-    node.inaccurate = cost.source not in _EXACT_SOURCES
+    node.inaccurate = cost.source not in _EXACT_SOURCES or cost.may_lack_gpu_time
     node.temporary_memory_size = cost.temporary_bytes
     node.persistent_memory_size = cost.persistent_bytes
     for slot, output in cost.outputs.items():

@@ -4,6 +4,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
+
 from collector.analysis import cost_graph
 from collector.analysis.cost_totals import CostTotals
 from collector.analysis.node_cost import NodeCost, parse_input
@@ -122,14 +124,16 @@ class CostModelManager:
         return self._models[key]
 
     def add(self, trace: Trace, graph: GraphDef | None = None) -> None:
-        """Accumulate the trace in the models of the partitions that it carries, or else in that of `graph`."""
-        totals = CostTotals()
-        totals.add(trace)
-        for each in map(GraphDef.FromString, trace.graphs) if trace.graphs else [graph]:
-            self.model(each).merge(totals)
-
-    def gpus(self, rank: int = 0) -> dict[str, int]:
-        return {name: gpu for model in self for name, gpu in model.gpus(rank).items()}
+        """Accumulate each step in the models of the partitions that it ran, if known, and else in that of `graph`."""
+        for ran in trace.graphs:
+            totals = CostTotals()
+            totals.add(trace.select_steps(np.array(ran.steps, np.int64)))
+            for partition in ran.partitions:
+                self.model(GraphDef.FromString(partition)).merge(totals)
+        if not trace.graphs:
+            self.model(graph).add(trace)
+        elif len(rest := np.setdiff1d(trace.steps["number"], [step for ran in trace.graphs for step in ran.steps])):
+            self.model(graph).add(trace.select_steps(rest))
 
     def cost_graph(self) -> CostGraphDef:
         """All the models in one message, with ids that do not collide."""

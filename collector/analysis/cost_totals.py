@@ -8,14 +8,14 @@ import numpy as np
 from collector.analysis.distributions import Distributions, Timing, grown
 from collector.analysis.node_cost import AllocatorUse, NodeCost, OutputCost, TimeSource
 from collector.trace.devices import device_name, task_name
-from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, Level, NodeInfo, Trace
+from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, GpuSource, Level, NodeInfo, Trace
 from collector.trace.table import Array, Groups, Table
 
 _SOURCES = list(TimeSource)
 _HARDWARE, _CUDA_EVENTS, _PARTIAL_HARDWARE, _HOST, _INFLATED_HOST = range(len(_SOURCES))
 
 # Columns of CostTotals._sums and CostTotals._maxima.
-_COUNT, _TRANSFER_NS = range(2)
+_COUNT, _TRACED_COUNT, _TRANSFER_NS = range(3)
 _MICROS, _INFLATED_MICROS, _FLOPS, _TEMPORARY, _PERSISTENT = range(5)
 
 
@@ -30,8 +30,9 @@ class CostTotals:
         self.rows: dict[NodeKey, int] = {}
         self._infos: list[NodeInfo] = []
         self._times = Distributions()  # The series is row * len(_SOURCES) + source.
-        self._sums: Array = np.empty((0, 2), np.int64)
+        self._sums: Array = np.empty((0, 3), np.int64)
         self._maxima: Array = np.empty((0, 5), np.int64)
+        self._saw_gpu = False
         self._gpu_events: defaultdict[int, Counter[int]] = defaultdict(Counter)
         self._memory: defaultdict[int, dict[str, AllocatorUse]] = defaultdict(dict)
         self._outputs: defaultdict[int, dict[int, OutputCost]] = defaultdict(dict)
@@ -60,6 +61,7 @@ class CostTotals:
         keys = list(other.rows) if keys is None else keys
         theirs = np.array([other.rows[key] for key in keys], np.int64)
         ours = np.array([self._row(key, other._infos[other.rows[key]]) for key in keys], np.int64)
+        self._saw_gpu |= other._saw_gpu
         self._sums[ours] += other._sums[theirs]
         self._maxima[ours] = np.maximum(self._maxima[ours], other._maxima[theirs])
 
@@ -101,6 +103,7 @@ class CostTotals:
                 count=sums[row][_COUNT],
                 times=times[row],
                 compute_cost_micros=slowest.get(source, (timing.max_ns + 500) // 1000),
+                may_lack_gpu_time=self._saw_gpu and not sums[row][_TRACED_COUNT],
                 transfer_ns=sums[row][_TRANSFER_NS],
                 flops=None if maxima[row][_FLOPS] == UNKNOWN else maxima[row][_FLOPS],
                 temporary_bytes=max(maxima[row][_TEMPORARY], 0),
@@ -128,6 +131,10 @@ class CostTotals:
         sources = np.where(is_inflated, _INFLATED_HOST, _HOST)
         self._add_times(rows, sources, spans["step"], np.arange(len(spans)), spans["self_ns"])
         np.add.at(self._sums[:, _COUNT], rows, 1)
+        self._saw_gpu |= bool(trace.steps["gpu_source"].any() or (trace.steps["gpu_ns"] != UNKNOWN).any())
+        traces_between_steps = trace.process.level in ("kernels", "ops")
+        is_traced = spans["saved"] | (trace.of_steps("gpu_source", spans["step"], traces_between_steps) > 0)
+        np.add.at(self._sums[:, _TRACED_COUNT], rows[is_traced], 1)
         for column, values in (
             (_MICROS, np.where(is_inflated, UNKNOWN, spans["self_micros"])),
             (_INFLATED_MICROS, spans["self_micros"]),
@@ -150,7 +157,9 @@ class CostTotals:
         compute = np.flatnonzero(is_owned & events["on_stream_all"] & ((events["end"] > 0) | events["saved"]))
         steps = events["step"][compute]
         sources = np.where(events["kind"][compute] == DeviceKind.INTERVAL, _CUDA_EVENTS, _HARDWARE)
-        sources[trace.of_steps("incomplete", steps, False) > 0] = _PARTIAL_HARDWARE
+        # A step that was not traced has records only for as long as another, which was, overlapped it.
+        is_untraced = trace.of_steps("gpu_source", steps, GpuSource.CUPTI) == GpuSource.NONE
+        sources[is_untraced | (trace.of_steps("incomplete", steps, False) > 0)] = _PARTIAL_HARDWARE
         self._add_times(rows[compute], sources, steps, events["span"][compute], durations[compute])
 
     def _add_times(self, rows: Array, sources: Array, steps: Array, spans: Array, durations: Array) -> None:

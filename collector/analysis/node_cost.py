@@ -51,6 +51,7 @@ class NodeCost:
     times: Mapping[TimeSource, Timing]
     # As TensorFlow defines it: the slowest step on a GPU, but the slowest single execution on the host.
     compute_cost_micros: int
+    may_lack_gpu_time: bool  # The job used a GPU, but this node never ran while kernels were being traced.
     transfer_ns: int  # All its copies and memsets, which `times` leaves out.
     flops: int | None  # The most in one execution, if declared.
     temporary_bytes: int

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from collector.analysis.node_summary import NodeSummary, summarize_nodes
+from collector.analysis.node_summary import NodeSummary, TimeInNoNode, nodes_in_steps, nodes_outside_steps
 from collector.trace.devices import device_name, task_name
 from collector.trace.intervals import union_length
 from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, GpuSource, Level, Trace
 from collector.trace.table import Array, Groups, Table
 
-_COMMUNICATION_KERNEL = re.compile(r"[nr]ccl", re.IGNORECASE)
+_COMMUNICATION_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
 _TOP_KERNELS = 20
 
 
@@ -87,6 +87,8 @@ class Summary:
     processes: list[ProcessSummary]
     devices: list[DeviceSummary]
     nodes: list[NodeSummary]
+    time_in_no_node: TimeInNoNode | None
+    nodes_outside_steps: list[NodeSummary]
     kernels: list[KernelSummary]
     messages: list[str]
     memory_reports: list[dict[str, Any]]
@@ -106,6 +108,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     is_plain = is_whole & (steps["level"] != Level.OPS)
     timed = steps.take(is_plain if is_plain.any() else is_whole)
 
+    nodes, time_in_no_node = nodes_in_steps(traces)
     return Summary(
         steps=max(steps_of_rank.values(), default=0),
         **{name: sum(getattr(device, name) for device in devices) for name in device_totals},
@@ -113,7 +116,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         damaged_bytes=sum(trace.damaged_bytes for trace in traces),
         incomplete_steps=int(steps["incomplete"].sum()),
         steps_by_level=_count_by(steps["level"][steps["overhead_ns"] != UNKNOWN], Level),
-        steps_by_gpu_source=_count_by(steps["gpu_source"], [GpuSource.CUPTI, GpuSource.CUDA_EVENTS]),
+        steps_by_gpu_source=_count_by(steps["gpu_source"], list(GpuSource)[1:]),
         steps_by_error=dict(
             Counter(trace.names.strings[error] for trace in traces for error in trace.steps["error"].tolist() if error)
         ),
@@ -131,7 +134,9 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
             for trace in traces
         ],
         devices=devices,
-        nodes=summarize_nodes(traces),
+        nodes=nodes,
+        time_in_no_node=time_in_no_node,
+        nodes_outside_steps=nodes_outside_steps(traces),
         kernels=_kernels(traces),
         messages=list(dict.fromkeys(message for trace in traces for message in _notes(trace, "message"))),
         memory_reports=[

@@ -20,8 +20,8 @@ _DRIVER_DOMAIN, _RUNTIME_DOMAIN = 1, 2
 _COPY, _MEMSET, _DRIVER_CALL, _RUNTIME_CALL, _KERNEL, _PEER_COPY = 1, 2, 4, 5, 10, 22
 _MAX_CALLBACK_ID = 1536
 
-_LAUNCHES_KERNEL = re.compile(rb"_*cu(da)?Launch(Cooperative)?Kernel")
-_LAUNCHES_OTHER_WORK = re.compile(rb"cu(da)?(GraphLaunch|Memcpy|Memset)")
+_LAUNCHES_KERNEL = re.compile(rb"_*cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch)")
+_LAUNCHES_OTHER_WORK = re.compile(rb"cu(da)?(Memcpy|Memset)")  # An empty one leaves no record.
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
 
 

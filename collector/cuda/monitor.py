@@ -58,8 +58,9 @@ class GpuMonitor:
         self._held: list[Array] = []  # Device events of steps that are still open.
 
     def start(self) -> None:
-        if self._always_trace:
-            with self._driver.relaxed_capture:
+        """At a fixed level, what runs between steps is traced too."""
+        if self._always_trace and not self._open:
+            with self._lock, self._driver.relaxed_capture:
                 self._start_tracing()
 
     @property
@@ -83,6 +84,8 @@ class GpuMonitor:
                 self._open.remove(step)
                 if not self._open and not self._always_trace:
                     self._stop_tracing()
+                elif self.source is GpuSource.NONE:
+                    self.start()
                 step.dropped += self._take_dropped_count()
             self._awaiting_events.append(step)
             self._poll()
@@ -133,6 +136,8 @@ class GpuMonitor:
         if self._open and self.source is not GpuSource.NONE:
             return  # Steps that overlap share one source.
         if self._start_cupti():
+            if self._timer and self.source is GpuSource.CUDA_EVENTS:
+                self._timer.forget_open_intervals()
             self.source = GpuSource.CUPTI
         else:
             self.source = GpuSource.CUDA_EVENTS if self._usable_timer() else GpuSource.NONE
@@ -148,7 +153,7 @@ class GpuMonitor:
         if self._cupti_is_unusable:
             return False
         try:
-            self._torch_profiler = watch = self._torch_profiler or TorchProfilerWatch(self._stand_aside)
+            self._torch_profiler = watch = self._torch_profiler or TorchProfilerWatch(self._stand_aside, self.start)
             if watch.is_active():
                 raise CuptiTaken("torch.profiler has CUPTI")
             if self._tracer is None:
@@ -175,6 +180,7 @@ class GpuMonitor:
                 for step in self._open:
                     step.incomplete = True
             self._drain_tracer()
+            self.start()
 
     # CUDA events
 

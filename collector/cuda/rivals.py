@@ -19,8 +19,8 @@ class TorchProfilerWatch:
     It does so when it prepares, whole steps before it says that it is enabled, so we watch that call.
     """
 
-    def __init__(self, before_start: Callable[[], None]) -> None:
-        self._before_start = before_start
+    def __init__(self, before_start: Callable[[], None], after_stop: Callable[[], None]) -> None:
+        self._before_start, self._after_stop = before_start, after_stop
         self._observers: list[CallObserver] = []
         self._is_active = False
         self._has_run = False
@@ -56,3 +56,4 @@ class TorchProfilerWatch:
 
     def _on_disable(self, *_: object) -> None:
         self._is_active, self._has_run = False, True
+        self._after_stop()

@@ -17,21 +17,23 @@ def load(*inputs: str | os.PathLike[str]) -> list[Trace]:
     """
     try:
         files = [file for path in inputs for file in _expand(Path(path))]
-        others = [file for file in files if not _is_log(file)]
+        is_log = {file: _is_log(file) for file in files}
         # A log that is named twice, alone and by its folder, still happened once.
-        logs = {file.resolve(): file for file in files if file not in others}
+        logs = {file.resolve(): file for file in files if is_log[file]}
         traces = [read_log(file) for file in logs.values()]
-        # A process that died as it started leaves a log with nothing in it, which spoils no other log.
-        traces = [trace for trace in traces if trace.process.pid or len(trace.steps) or len(trace.spans)]
-        if others:
+        if others := [file for file in files if not is_log[file]]:
             from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
 
             traces.append(trace_from_run_metadata(map(read_run_metadata, others)))
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from error
-    if files and not traces:
-        raise InputError(f"{files[0]}: the log is empty, or damaged from its start")
-    return sorted(traces, key=lambda trace: trace.process.rank)
+
+    # One log with nothing readable in it spoils no other.
+    is_readable = [bool(trace.process.level or len(trace.steps) or len(trace.spans)) for trace in traces]
+    if files and not any(is_readable):
+        raise InputError(f"{files[0]}: empty, damaged throughout, or not a stepstats run log")
+    traces = [trace for trace, readable in zip(traces, is_readable, strict=True) if readable or trace.damaged_bytes]
+    return sorted(traces, key=lambda trace: (trace.process.rank, int(trace.steps["start"][:1].sum())))
 
 
 def _expand(path: Path) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Files of RunMetadata, StepStats and GraphDef, binary or text."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -8,9 +9,9 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from collector.errors import InputError
-from collector.formats.step_stats_reader import add_saved
+from collector.formats.step_stats_reader import add_saved, check_times
 from collector.protos import GraphDef, RunMetadata, StepStats
-from collector.trace.model import STEP, UNKNOWN, DeviceKind, GpuSource, Saved, Trace
+from collector.trace.model import IMPORTED, STEP, UNKNOWN, DeviceKind, GpuSource, Graph, Process, Saved, Trace
 from collector.trace.table import Table
 
 _TEXT_SUFFIXES = (".pbtxt", ".textproto", ".txtpb", ".txt")
@@ -23,20 +24,29 @@ def read_run_metadata(path: Path) -> RunMetadata:
     """A file of bare StepStats is accepted too. Neither says which it is, so its contents decide."""
     contents = _read(path)
     metadata = _parse(RunMetadata, contents, path)
-    if metadata is not None and (_has_records(metadata.step_stats) or _has_graphs(metadata)):
-        return metadata
-    step_stats = _parse(StepStats, contents, path)
-    if step_stats is not None and _has_records(step_stats):
-        return RunMetadata(step_stats=step_stats)
-    if metadata is None and step_stats is None:
-        raise InputError(f"{path}: not a run log, RunMetadata or StepStats, or else cut short or damaged")
-    raise InputError(f"{path}: holds no step statistics")
+    if isinstance(metadata, str) or not (_has_records(metadata.step_stats) or _has_graphs(metadata)):
+        step_stats = _parse(StepStats, contents, path)
+        if isinstance(metadata, str) and isinstance(step_stats, str):
+            detail = step_stats if contents.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"dev_stats") else metadata
+            raise InputError(f"{path}: not a run log, RunMetadata or StepStats, or else cut short or damaged{detail}")
+        if isinstance(step_stats, str) or not _has_records(step_stats):
+            raise InputError(f"{path}: holds no step statistics")
+        metadata = RunMetadata(step_stats=step_stats)
+    try:
+        for entry in metadata.step_stats.dev_stats:
+            for record in entry.node_stats:
+                check_times(record)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    return metadata
 
 
 def read_graph(path: Path) -> GraphDef:
     graph = _parse(GraphDef, _read(path), path)
-    if graph is None or not graph.node or not all(node.name and node.op for node in graph.node):
-        raise InputError(f"{path}: not a GraphDef, or else cut short or damaged")
+    if isinstance(graph, str):
+        raise InputError(f"{path}: not a GraphDef, or else cut short or damaged{graph}")
+    if not graph.node or not all(node.name and node.op for node in graph.node):
+        raise InputError(f"{path}: not a GraphDef")
     return graph
 
 
@@ -54,20 +64,42 @@ def write_message(message: Message, path: Path) -> None:
 
 def trace_from_run_metadata(messages: Iterable[RunMetadata]) -> Trace:
     """One step for each message that has step statistics, numbered from 0."""
-    trace = Trace()
+    trace = Trace(Process(level=IMPORTED))
     steps: list[Saved] = []
-    graphs: dict[bytes, None] = {}
+    graphs: dict[tuple[bytes, ...], Graph] = {}
+    graph_nodes: dict[tuple[bytes, ...], frozenset[str]] = {}
+    without_graph: defaultdict[frozenset[str], list[int]] = defaultdict(list)
     for message in messages:
+        key = tuple(partition.SerializeToString(deterministic=True) for partition in message.partition_graphs)
+        if key and key not in graphs:
+            graphs[key] = Graph(key, [])
+            nodes = (node for partition in message.partition_graphs for node in partition.node)
+            graph_nodes[key] = frozenset(node.name for node in nodes if not node.op.endswith(("Send", "Recv")))
         if _has_records(message.step_stats):
+            entries = message.step_stats.dev_stats
+            if key:
+                graphs[key].steps.append(len(steps))
+            else:
+                without_graph[frozenset(each.node_name for entry in entries for each in entry.node_stats)].append(
+                    len(steps)
+                )
             steps.append(Saved(len(steps), message.step_stats.SerializeToString()))
-        graphs |= dict.fromkeys(graph.SerializeToString(deterministic=True) for graph in message.partition_graphs)
-    trace.graphs = list(graphs)
-    try:
-        add_saved(trace, steps)
-    except OverflowError as error:
-        raise InputError("a record's time is out of range: do its *_micros fields hold nanoseconds?") from error
+
+    # TensorFlow writes the graphs only when asked to, which is often in the first step alone.
+    for recorded, numbers in without_graph.items():
+        candidates = [key for key, nodes in graph_nodes.items() if _is_run_of(recorded, nodes)]
+        if candidates:
+            graphs[min(candidates, key=lambda key: len(recorded ^ graph_nodes[key]))].steps.extend(numbers)
+    trace.graphs = list(graphs.values())
+    add_saved(trace, steps)
     trace.steps = _steps(trace, len(steps))
     return trace
+
+
+def _is_run_of(recorded: frozenset[str], graph_nodes: frozenset[str]) -> bool:
+    """It fetched the same results, or ran most of the graph. Untaken branches leave no records."""
+    fetched, results = ({name for name in names if name.startswith("_retval_")} for names in (recorded, graph_nodes))
+    return fetched == results and (bool(results) or len(recorded & graph_nodes) >= 0.75 * len(graph_nodes))
 
 
 def _steps(trace: Trace, count: int) -> Table:
@@ -84,7 +116,7 @@ def _steps(trace: Trace, count: int) -> Table:
     steps["start"] = np.minimum(steps["start"], steps["end"])
     events = trace.device_events
     is_interval = events["kind"] == DeviceKind.INTERVAL
-    steps["gpu_source"][events["step"]] = np.where(is_interval, GpuSource.CUDA_EVENTS, GpuSource.CUPTI)
+    steps["gpu_source"][events["step"]] = np.where(is_interval, GpuSource.CUDA_EVENTS, GpuSource.SAVED)
     return steps
 
 
@@ -108,7 +140,8 @@ def _read(path: Path) -> bytes:
     return contents
 
 
-def _parse(message_class: type[_Message], contents: bytes, path: Path) -> _Message | None:
+def _parse(message_class: type[_Message], contents: bytes, path: Path) -> _Message | str:
+    """The message, or else what can be added to an error to say where it went wrong."""
     from google.protobuf import text_format
 
     try:
@@ -117,5 +150,7 @@ def _parse(message_class: type[_Message], contents: bytes, path: Path) -> _Messa
         return message_class.FromString(contents)
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: its name says text, but it is not UTF-8") from error
-    except (DecodeError, text_format.ParseError, RecursionError):
-        return None
+    except text_format.ParseError as error:
+        return f": {str(error)[:200]}"
+    except (DecodeError, RecursionError):
+        return ""

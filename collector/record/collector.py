@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from collector.record.frames import open_frame
-from collector.record.node import Node, describe_node
+from collector.record.node import GuardedNode, Node, describe_node
 from collector.record.recorder import Recorder
 from collector.record.step import Step, TimedInput
 from collector.trace.memory_report import MemoryReport
@@ -105,8 +105,9 @@ class StepStatsCollector:
         `inputs` are earlier nodes or their names: "name", "name:port", or "^name" for a control edge.
         `outputs` are arrays or `Output`s; `Node.output()` adds one from inside the block.
         """
-        node = Node()
-        node._recorder = self._recorder
+        recorder = self._recorder
+        node = GuardedNode() if recorder.guards and recorder.take_guard() else Node()
+        node._recorder = recorder
         node._key = name
         node._start = 0
         node._details = None

@@ -24,6 +24,7 @@ class StepState:
     overhead_ns: int = 0
     host_peak_bytes: int = UNKNOWN
     device_peak_bytes: int = UNKNOWN
+    high_water_mark: int = UNKNOWN  # Of the process's resident memory, when the step began.
     gpu: "GpuStep | None" = None
     # The innermost node that an exception left, and the id of that exception.
     failed_node: str | None = None
@@ -59,6 +60,15 @@ class Frame:
     _task: int
 
     is_node = False
+
+    def _close_children(self, innermost: "Frame", error: BaseException) -> None:
+        """An exception is leaving this frame, so any that it left open in this context are over too."""
+        if isinstance(error, GeneratorExit):  # It comes from outside, and leaves only the generator's frames.
+            return
+        chain = list(lineage(innermost))
+        for frame in chain[: chain.index(self)] if self in chain else ():
+            if frame._is_open:
+                frame.__exit__(type(error), error, None)  # type: ignore[attr-defined]
 
 
 def root_frame(scope: Scope) -> Frame:

@@ -31,7 +31,7 @@ class GpuConnection:
     def find(self, now: int) -> None:
         self._probes += 1
         if self._probes > _EAGER_PROBES:
-            self.probe_at = now + _PROBE_PERIOD_NS
+            self.probe_at = now + (_PROBE_PERIOD_NS // 50 if self._always_trace else _PROBE_PERIOD_NS)
         self.guarded(self._connect)
 
     def guarded(

@@ -1,6 +1,7 @@
 """Rows that wait for the next frame, and the names that they refer to."""
 
 import logging
+import re
 import threading
 from typing import TypeVar
 
@@ -11,6 +12,9 @@ from collector.formats.runlog.rows import MAX_NAMES, Section
 from collector.trace.model import NO_NODE, NO_STEP, Names, NodeInfo, ThreadInfo
 
 OVERFLOW_NAME = "(too many names)"
+
+_DISTINCT_THREADS = 1024
+_MAX_PATH_LENGTH = 4096
 
 logger = logging.getLogger("stepstats")
 
@@ -79,15 +83,19 @@ class Journal:
         return self._intern("string", self._string_ids, self.names.strings, _valid(string), OVERFLOW_NAME)
 
     def thread_id(self, thread: threading.Thread) -> int:
-        info = ThreadInfo(_valid(thread.name), thread.native_id or 0, (thread.ident or 0) & 0xFFFFFFFF)
+        ident = (thread.ident or 0) & 0xFFFFFFFF
+        is_helper = type(thread).__name__ == "_DummyThread"  # What Python makes up for a thread it did not start.
+        info = ThreadInfo(_valid(thread.name), thread.native_id or 0, ident, is_helper)
+        if len(self.names.threads) > _DISTINCT_THREADS and info not in self._thread_ids:
+            # A program that starts threads in every step would grow the table for ever. Idents are reused.
+            info = ThreadInfo(re.sub(r"\d+", "N", info.name), ident, ident, is_helper)
         return self._intern("thread", self._thread_ids, self.names.threads, info, ThreadInfo(OVERFLOW_NAME))
 
     def add_threads(self, threads: list[threading.Thread]) -> None:
         if threads != self._threads_added:
             self._threads_added = threads
             for thread in threads:
-                if type(thread).__name__ != "_DummyThread":  # What Python makes up for a thread it did not start.
-                    self.thread_id(thread)
+                self.thread_id(thread)
 
     def child_scope(self, parent: Scope, key: NodeKey) -> Scope:
         name, op, inputs, _ = key if isinstance(key, NodeInfo) else NodeInfo(key)
@@ -97,11 +105,25 @@ class Journal:
             raise ValueError("a node's name must not be empty")
         path = _valid(f"{parent.path}/{name}" if parent.path else name)
         info = NodeInfo(path, _valid(op), tuple(self._resolve(_valid(each), parent.path) for each in inputs))
+        if len(path) > _MAX_PATH_LENGTH or parent.path == OVERFLOW_NAME:
+            self.report("node names", f"a node's path is too long, as when a generator yields inside it: {path[:80]}")
+            info = NodeInfo(OVERFLOW_NAME)
         node_id = self._intern("node", self._node_ids, self.names.nodes, info, NodeInfo(OVERFLOW_NAME))
-        if self.names.nodes[node_id] != info:
+        if self.names.nodes[node_id].name == OVERFLOW_NAME:
             return Scope(node_id, OVERFLOW_NAME)
         self._paths.add(path)
         return parent.children.setdefault(key, Scope(node_id, path))
+
+    def repeat_names(self) -> None:
+        names = self.names
+        for kind, entries in (("string", names.strings), ("node", names.nodes), ("thread", names.threads)):
+            for number in range(1, len(entries)):
+                self._define(kind, number, entries[number])
+
+    def _define(self, kind: str, number: int, entry: str | NodeInfo | ThreadInfo) -> None:
+        fields = {"text": entry} if isinstance(entry, str) else entry._asdict()
+        fields.pop("device", None)
+        self.add(Section.NAMES, encode_line(**{kind: number}, **fields))
 
     def _resolve(self, reference: str, scope: str) -> str:
         """An input names the nearest node that has run, looking outwards from the consumer's scope."""
@@ -119,9 +141,7 @@ class Journal:
                 self.report(f"{kind} names", f"over {MAX_NAMES - 2} {kind} names; the rest are {OVERFLOW_NAME}")
                 entry = overflow
             if entry not in ids:
-                fields = {"text": entry} if isinstance(entry, str) else entry._asdict()
-                fields.pop("device", None)
-                self.add(Section.NAMES, encode_line(**{kind: len(entries)}, **fields))
+                self._define(kind, len(entries), entry)
                 entries.append(entry)
                 ids[entry] = len(entries) - 1
             return ids[entry]

@@ -23,6 +23,11 @@ class LogFile:
             self._file.close()
             raise
 
+    @property
+    def readable_path(self) -> Path:
+        """While the file is open, this reaches it even if its folder has been moved or removed."""
+        return self.path if self._file.closed or self.path.exists() else Path(f"/proc/self/fd/{self._file.fileno()}")
+
     def append(self, payload: bytes) -> None:
         self._write(frame_header(payload), payload)
 

@@ -12,9 +12,10 @@ from typing import Any, Self, TypeVar, cast
 from collector.clock import EPOCH_OFFSET_NS
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.record.frames import Frame, lineage
+from collector.record.interrupts import GuardedExit
 from collector.record.journal import NodeKey
 from collector.record.outputs import Description, Output, describe
-from collector.record.recorder import Recorder
+from collector.record.recorder import Recorder, silent_recorder
 from collector.trace.model import NodeInfo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,7 +48,7 @@ class Node(Frame):
 
     is_node = True
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Node":
         if self._start:
             return self._enter_stand_in()
         self._start = 1
@@ -63,7 +64,7 @@ class Node(Frame):
         self._step = step if step.is_open else recorder.latest_step
         self._parent = parent
         self._children_ns = self._children_open = self._task = 0
-        self._is_open = True
+        self._is_open = False
         if parent is recorder.root:
             self._token = recorder.current.set(self)
         else:
@@ -76,6 +77,7 @@ class Node(Frame):
         if not parent._children_open:
             parent._children_since = start
         parent._children_open += 1
+        self._is_open = True  # Last, so that an interrupt cannot leave it half open.
         return self
 
     def __exit__(
@@ -85,9 +87,12 @@ class Node(Frame):
         if self._details is not None:
             if (execution := self._execution()) is not self:
                 return execution.__exit__(error_type, error, traceback)
-            if not self._is_open:
-                return None
-            self._write_details(self._details)
+            if self._is_open:
+                self._write_details(self._details)
+        if not self._is_open:  # An exception closed the frame around it, while its generator was suspended.
+            return None
+        if error is not None:
+            end = self._fail(error)
         recorder = self._recorder
         parent = self._parent
         self._is_open = False
@@ -102,14 +107,14 @@ class Node(Frame):
         self_ns = (self._children_since if self._children_open else end) - start - self._children_ns
         thread = recorder.local.thread
         recorder.spans.append(_pack_span(start, end, self_ns, self._step.number, self._scope.id, thread, self._task))
-        if error is not None and self._step.is_open and self._step.failure != id(error):
-            self._step.failed_node, self._step.failure = self._scope.path, id(error)
         # After the row is added: if the collector was finalized meanwhile, this is what reports it.
         if end > recorder.attention_at:
             recorder.attend(self, parent, end)
         return None
 
     def __call__(self, function: _Function) -> _Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a node cannot decorate a generator, whose call does no work: use stats.iterate()")
         if inspect.iscoroutinefunction(function):
 
             async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -133,18 +138,34 @@ class Node(Frame):
         details = self._execution()._ensure_details()
         details.flops = _checked_flops(_checked_flops(count) + (details.flops or 0))
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model or dataset that holds a node is pickled for checkpoints and workers. That copy records nothing."""
+        return _silent_node, (self._key,)
+
+    def _fail(self, error: BaseException) -> int:
+        """Returns when this node ends."""
+        if self._children_open:
+            self._close_children(self._recorder.current.get(), error)
+        step = self._step
+        if step.is_open and step.failure != id(error):
+            step.failed_node, step.failure = self._scope.path, id(error)
+        return monotonic_ns() + EPOCH_OFFSET_NS
+
     def _ensure_details(self) -> _Details:
         if self._details is None:
             self._details = _Details()
         return self._details
 
-    def _copy(self) -> Self:
-        node = type(self)()
+    def _copy(self) -> "Node":
+        node = GuardedNode() if self._recorder.take_guard() else Node()
         node._recorder, node._key, node._start = self._recorder, self._key, 0
         node._details = self._details and _Details(*self._details.declared)
         return node
 
-    def _enter_stand_in(self) -> Self:
+    def _enter_stand_in(self) -> "Node":
         """Contexts go on pointing to a frame after it closes, so each use of one object gets its own."""
         self._ensure_details().is_reused = True
         stand_in = self._copy()
@@ -170,6 +191,20 @@ class Node(Frame):
             journal.add(Section.OUTPUTS, row)
 
 
+class GuardedNode(Node):
+    """For nodes outside any step, where no frame around them would notice an interrupt. It costs a third more."""
+
+    __slots__ = ()
+
+    __exit__ = GuardedExit(Node.__exit__)
+
+
+def _silent_node(key: NodeKey) -> Node:
+    node = Node()
+    node._recorder, node._key, node._start, node._details = silent_recorder(), key, 0, None
+    return node
+
+
 def describe_node(
     node: Node, op: str, inputs: "Iterable[str | Node]", outputs: Iterable[object], flops: int | None
 ) -> None:
@@ -190,7 +225,8 @@ def _input_name(producer: object) -> str:
     if isinstance(producer, str):
         return producer
     if isinstance(producer, Node) and hasattr(producer, "_scope"):
-        return producer._scope.path
+        path = producer._scope.path
+        return f"{path}:0" if ":" in path else path  # Or the end of its name could be read as a port.
     raise TypeError(f"a node's inputs are names, or nodes that have run, not {type(producer).__name__}")
 
 

@@ -1,7 +1,9 @@
 """Descriptions of a node's outputs."""
 
 import functools
+import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -17,6 +19,9 @@ HOST_ALLOCATOR = "cpu"
 
 # Bytes, allocation id, allocator, and the end of an OUTPUTS row: dtype, rank and dims.
 Description = tuple[int, int, str, tuple[int, ...]]
+
+_serials: dict[int, tuple[int, object]] = {}
+_next_serial = itertools.count(1 << 62)  # Apart from the ids that users give.
 
 
 @dataclass(frozen=True)
@@ -36,19 +41,19 @@ def describe(value: Any) -> Description:
         size, layout = _layout(value.dtype, value.shape)
         while isinstance(value.base, np.ndarray):
             value = value.base
-        return size, id(value), HOST_ALLOCATOR, layout
+        return size, _identity(value), HOST_ALLOCATOR, layout
     if isinstance(value, Output):
         size, layout = _layout(value.dtype, None if value.shape is None else tuple(map(_checked, value.shape)))
         size = size if value.bytes is None else _checked(value.bytes)
         return size, _checked(value.allocation_id), str(value.allocator), layout
-    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
+    if not hasattr(value, "dtype"):
         raise TypeError(f"an output must be an array or a collector.Output, not {type(value).__name__}")
-
-    # Asking a symbolic size for its value would fix it.
-    size, layout = _layout(value.dtype, tuple([each if type(each) is int else UNKNOWN for each in value.shape]))
+    size, layout = _layout(value.dtype, None)
     try:
+        # Asking a symbolic size for its value would fix it.
+        size, layout = _layout(value.dtype, tuple([each if type(each) is int else UNKNOWN for each in value.shape]))
         return size, *_allocation(value), layout
-    except (RuntimeError, TypeError):  # Sparse and traced tensors have no storage to point to.
+    except (AttributeError, RuntimeError, TypeError):  # Nested tensors have no shape, and sparse ones no storage.
         return size, 0, "", layout
 
 
@@ -70,11 +75,23 @@ def _checked(number: int) -> int:
 
 
 def _allocation(array: Any) -> tuple[int, str]:
-    """The address of the whole block, which views share, and its allocator."""
+    """The id of the whole block, which views share, and its allocator."""
     if hasattr(array, "untyped_storage"):  # PyTorch.
         device = array.device
         allocator = f"GPU_{device.index}_torch" if device.type == "cuda" else device.type
-        return array.untyped_storage().data_ptr(), allocator
+        return _identity(array.untyped_storage()), allocator
     if hasattr(getattr(array, "data", None), "mem"):  # CuPy.
-        return array.data.mem.ptr, device_allocator(array.data.device_id)
+        return _identity(array.data.mem, array.data.mem.ptr), device_allocator(array.data.device_id)
     return 0, ""
+
+
+def _identity(block: object, fallback: int = 0) -> int:
+    """A number for as long as the block lives. An address would be reused, and make the next block its alias."""
+    key = id(block)
+    if (known := _serials.get(key)) is not None:
+        return known[0]
+    try:
+        reference = weakref.ref(block, lambda _, forget=_serials.pop: forget(key, None))  # type: ignore[misc]
+    except TypeError:
+        return fallback
+    return _serials.setdefault(key, (next(_next_serial), reference))[0]

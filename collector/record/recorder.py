@@ -1,6 +1,7 @@
 """Everything that happens at the boundaries of steps, and now and then at those of nodes."""
 
 import contextvars
+import functools
 import os
 import threading
 import weakref
@@ -19,6 +20,7 @@ from collector.record.store import Store
 from collector.trace.model import UNKNOWN, GpuSource, Level, Process, Saved
 
 _HOUSEKEEPING_PERIOD_NS = 20_000_000
+_GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
 _SPILL_ROWS = 4096
 _STEPLESS_COMMIT_NS = 500_000_000
 _MAX_STEPS = (1 << 31) - 1
@@ -48,6 +50,7 @@ class Recorder:
         self.spans = self.journal.pending[Section.SPANS]
         self.latest_step = OUTSIDE_STEPS  # For nodes in threads that opened no step themselves.
         self.attention_at = 0  # A node boundary after this time calls attend(). It is the hot path's one check.
+        self.guards = _GUARDS_PER_PERIOD  # How many more nodes may be GuardedNodes.
         self.step_count = 0
         self.late_records = 0
         self.is_closed = False
@@ -80,28 +83,33 @@ class Recorder:
         except ValueError:  # A generator that is closed from another context.
             pass
 
+    def take_guard(self) -> bool:
+        if self.guards <= 0:
+            return False
+        self.guards -= 1
+        return True
+
     # Steps
 
-    def begin_step(self, parent: Frame, level: Level | None) -> StepState:
+    def begin_step(self, frame: Frame, level: Level | None) -> None:
         called_at = clock.now()
         with self.lock:
             if self.step_count == _MAX_STEPS:
                 self.close()
             if self.is_closed:
                 self._count_late(1)
-                return OUTSIDE_STEPS
-            step = StepState(self.step_count, self._least_level, True, called_at, self.local.thread)
+                return
+            frame._step = step = StepState(self.step_count, self._least_level, True, called_at, self.local.thread)
             self.step_count += 1
             self._open_steps.append(step)
-            self.latest_step = step
+            self.latest_step, self.guards = step, 0
             step.input_wait_ns, self.local.input_wait_ns = self.local.input_wait_ns, UNKNOWN
             try:
-                self._begin_measuring(step, parent, level, called_at)
+                self._begin_measuring(step, frame._parent, level, called_at)
             except Exception as error:
                 self._report_failure(error)
             step.start = clock.now()
             step.overhead_ns = step.start - called_at
-        return step
 
     def _begin_measuring(self, step: StepState, parent: Frame, level: Level | None, now: int) -> None:
         gpu = self._gpu
@@ -129,8 +137,12 @@ class Recorder:
                     self._report_failure(failure)
 
     def _end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None, flags: int = 0) -> None:
-        self._open_steps.remove(step)
-        self.latest_step = self._open_steps[-1] if self._open_steps else OUTSIDE_STEPS
+        if step in self._open_steps:  # Unless this is a second try, after an interrupt.
+            self._open_steps.remove(step)
+        if self._open_steps:
+            self.latest_step = self._open_steps[-1]
+        else:
+            self.latest_step, self.guards = OUTSIDE_STEPS, _GUARDS_PER_PERIOD
         gpu = self._gpu
         if step.gpu:
             flags |= AWAITS_GPU
@@ -168,6 +180,9 @@ class Recorder:
         holder = step if step.is_open else self.local
         holder.input_wait_ns = max(holder.input_wait_ns, 0) + nanoseconds
 
+    def forget_input_wait(self) -> None:
+        self.local.input_wait_ns = UNKNOWN
+
     # Nodes
 
     def attend(self, left: Frame, entered: Frame, now: int) -> int:
@@ -201,6 +216,10 @@ class Recorder:
         """What the end of a step does, for programs whose steps are very long or absent."""
         self._housekeeping_at = now + _HOUSEKEEPING_PERIOD_NS
         pending = self.journal.pending
+        if not self._open_steps:
+            self.guards = _GUARDS_PER_PERIOD
+            if now >= self._gpu.probe_at:
+                self._gpu.find(now)
         if not self._open_steps and now - self._committed_at > _STEPLESS_COMMIT_NS:
             self.memory.consider_sampling(now)
             self.flush()
@@ -231,11 +250,9 @@ class Recorder:
         with self.lock:
             if self.is_closed:
                 return
-            if (now := clock.now()) >= self._gpu.probe_at:
-                self._gpu.find(now)
             if self._gpu.monitor:
                 self._gpu.guarded(self._gpu.monitor.poll)
-            self._commit(now)
+            self._commit(clock.now())
             self._update_attention()
 
     def _commit(self, now: int, ends_step: bool = False) -> None:
@@ -245,6 +262,9 @@ class Recorder:
                 self.store.append(payload, ends_step, now)
         except Exception as error:
             self._report_failure(error)
+        except BaseException:  # An interrupt may cost this frame, but must not cost later ones their names.
+            self.journal.repeat_names()
+            raise
 
     # The end
 
@@ -276,7 +296,7 @@ class Recorder:
         if self._gpu.monitor:
             self._gpu.monitor.unwatch_torch_profiler()
         self.memory.release()
-        self.store.close()
+        self.store.abandon()
 
     def _discard_late_rows(self) -> None:
         before = self.journal.taken_bytes[Section.SPANS]
@@ -291,6 +311,13 @@ class Recorder:
     def _report_failure(self, error: Exception) -> None:
         logger.debug("internal error", exc_info=error)
         self.journal.report("internal", f"internal error, so some records are missing: {type(error).__name__}: {error}")
+
+
+@functools.cache
+def silent_recorder() -> Recorder:
+    recorder = Recorder(None, level=Level.STEPS, budget=0, rank=0, window=1, gpu_buffer_bytes=1)
+    recorder.silence()
+    return recorder
 
 
 def _silence_all() -> None:

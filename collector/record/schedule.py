@@ -17,6 +17,8 @@ _MAX_BYTE_CREDIT = 1 << 20
 _MIN_SHARE_OF_LOG = 0.1  # For raised steps, even if the others, which cannot be skipped, use it all.
 _CUPTI_NS_PER_LAUNCH = 2000  # Smaller than the noise of a step, so it cannot be measured there.
 _NS_PER_NODE = 1500
+# More than this is the program's own doing, such as a checkpoint, and must not use up hours of credit.
+_MAX_SLOWDOWN = {Level.KERNELS: 0.5, Level.OPS: 20.0}
 
 
 # Totals since the start of the run: nodes, launches, log bytes that every step has, and those of raised steps.
@@ -70,8 +72,10 @@ class Schedule:
         else:
             # The low median, because the warm-up steps are slow and would hide the cost.
             plain = sorted(self._plain_durations) or [duration]
-            slowdown = duration - plain[(len(plain) - 1) // 2]
-            self._costs[level] = overhead + max(slowdown, launches * _CUPTI_NS_PER_LAUNCH + nodes * _NS_PER_NODE)
+            usual = plain[(len(plain) - 1) // 2]
+            modelled = launches * _CUPTI_NS_PER_LAUNCH + nodes * _NS_PER_NODE
+            slowdown = min(duration - usual, usual * _MAX_SLOWDOWN[level])
+            self._costs[level] = overhead + max(slowdown, modelled)
             self._time_credit += earned - self._costs[level]
         # A long pause must not buy a long burst.
         if self._time_credit > earned:

@@ -1,13 +1,15 @@
 """`stats.step()` and `stats.iterate()`."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextvars import Token
 from types import TracebackType
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from collector import clock
 from collector.record.frames import OUTSIDE_STEPS, Frame, open_frame
-from collector.record.recorder import Recorder
+from collector.record.interrupts import GuardedExit
+from collector.record.recorder import Recorder, silent_recorder
 from collector.trace.model import Level
 
 _Batch = TypeVar("_Batch")
@@ -39,25 +41,30 @@ class Step(Frame):
         parent = open_frame(self._recorder.current)
         self._parent, self._scope = parent, parent._scope
         self._children_ns = self._children_open = 0
-        self._step = self._recorder.begin_step(parent, self._level)
-        self._is_open = True
         self._token = self._recorder.current.set(self)
         # To a node around it, a step is a child like any other.
+        since = clock.now()
         if not parent._children_open:
-            parent._children_since = clock.now()
+            parent._children_since = since
         parent._children_open += 1
+        self._is_open = True
+        self._recorder.begin_step(self, self._level)
         return self
 
+    @GuardedExit
     def __exit__(
         self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if error is not None and self._children_open:
+            self._close_children(self._recorder.current.get(), error)
         end, parent = clock.now(), self._parent
-        self._is_open = False
-        self._recorder.leave_context(self._token)
         self._recorder.end_step(self, end, error)
-        parent._children_open -= 1
-        if not parent._children_open:
-            parent._children_ns += clock.now() - parent._children_since
+        if self._is_open:
+            self._is_open = False
+            parent._children_open -= 1
+            if not parent._children_open:
+                parent._children_ns += clock.now() - parent._children_since
+            self._recorder.leave_context(self._token)
 
 
 class TimedInput(Generic[_Batch]):
@@ -74,14 +81,25 @@ class TimedInput(Generic[_Batch]):
             yield batch
             del batch  # Or it would stay alive while the next one is loaded.
             start = clock.now()
+        self._recorder.forget_input_wait()  # No step used those batches: a validation pass, say.
 
     def __next__(self) -> _Batch:
         if self._current_pass is None:
             self._current_pass = iter(TimedInput(self._recorder, self._batches))
         return next(self._current_pass)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _silent_input, (self._batches,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TimedInput[_Batch]":
+        return TimedInput(self._recorder, copy.deepcopy(self._batches, memo))
+
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
         return bool(self._batches)
+
+
+def _silent_input(batches: Iterable[_Batch]) -> TimedInput[_Batch]:
+    return TimedInput(silent_recorder(), batches)

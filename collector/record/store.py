@@ -1,14 +1,14 @@
 """Where frames go: the log if there is one, a window of recent steps, and running totals for the rest."""
 
 import itertools
+import os
 import threading
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from collector.analysis.cost_totals import CostTotals
+from collector.errors import InputError
 from collector.formats.runlog.batches import Batches
 from collector.formats.runlog.frames import FrameReader
 from collector.formats.runlog.reader import build_trace
@@ -16,7 +16,7 @@ from collector.formats.runlog.records import Records
 from collector.formats.runlog.rows import Section
 from collector.record.journal import Journal
 from collector.record.log_file import LogFile
-from collector.trace.model import NO_STEP, Names, Process, Trace
+from collector.trace.model import Names, Process, Trace
 
 _WINDOW_BYTES = 48 << 20
 _WINDOW_BYTES_BESIDE_LOG = 4 << 20  # There it only spares recent steps a read of the whole log.
@@ -103,9 +103,21 @@ class Store:
             if self.evicted_frames > self._logged_frames:
                 self._unlogged.add((payload,))
 
+    def abandon(self) -> None:
+        """In a forked child, which has no business with the log."""
+        self._is_logging = False
+        if self.log:
+            self.log.close()
+
     def close(self) -> None:
         if self._is_logging and self.log:
             self._is_logging = False
+            # If it has been moved or removed, this is the last chance to read it.
+            if not os.path.exists(self.log.path) and self._reading.acquire(blocking=False):
+                try:
+                    self._read_back(self.evicted_frames)
+                finally:
+                    self._reading.release()
             try:
                 self.log.close()
             except OSError as error:  # A network file system can report a failed write this late.
@@ -124,7 +136,7 @@ class Store:
         records.remove(Section.DEVICE_EVENTS, (events["launch"] < cutoff) & (events["launch"] > 0))
         trace = build_trace(records, self._process, self._journal.names)
         trace.steps["incomplete"] |= trace.steps["start"] < evicted_until
-        return trace.select_steps(np.append(trace.steps["number"], NO_STEP))
+        return trace
 
     def whole(self) -> Trace:
         """Every step if the log has all that left the window, and else the window."""
@@ -132,23 +144,39 @@ class Store:
             payloads, evicted = [frame[0] for frame in self._window], self.evicted_frames
         if not 0 < evicted <= self._logged_frames or self.log is None:
             return self.recent()
-        earlier = itertools.islice(FrameReader(self.log.path).payloads(), evicted)
-        return build_trace(Records.decode(itertools.chain(earlier, payloads)), self._process, self._journal.names)
+        try:
+            earlier = itertools.islice(FrameReader(self.log.readable_path).payloads(), evicted)
+            records = Records.decode(itertools.chain(earlier, payloads))
+        except (OSError, InputError):
+            self._report_lost_log()
+            return self.recent()
+        return build_trace(records, self._process, self._journal.names)
 
     def totals(self) -> CostTotals:
         """Over the whole run so far."""
         with self._reading:
             with self._lock:
                 payloads, unlogged = [frame[0] for frame in self._window], self._unlogged.copy()
-                unread = min(self.evicted_frames, self._logged_frames) - self._logged.frames
-            if unread:
-                self._logged.add(itertools.islice(self._reader.payloads(), unread))
+                evicted = self.evicted_frames
+            self._read_back(evicted)
             logged = self._logged.copy()
         (unlogged if unlogged.frames else logged).add(payloads)
         totals = logged.finish()
         if unlogged.frames:
             totals.merge(unlogged.finish())
         return totals
+
+    def _read_back(self, evicted: int) -> None:
+        unread = min(evicted, self._logged_frames) - self._logged.frames
+        if unread > 0 and self.log:
+            self._reader.path = self.log.readable_path
+            try:
+                self._logged.add(itertools.islice(self._reader.payloads(), unread))
+            except (OSError, InputError):
+                self._report_lost_log()
+
+    def _report_lost_log(self) -> None:
+        self._journal.report("lost log", "the log has been moved or removed, so some results cover recent steps only")
 
     def _report_disk(self, path: Path, error: OSError) -> None:
         message = f"cannot write to {path}: {error.strerror}; from here on, records are kept in memory only"

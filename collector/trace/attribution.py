@@ -33,20 +33,29 @@ def attribute(events: Table, spans: Table, steps: Table, threads: list[ThreadInf
     in_task = np.isin(lanes, np.concatenate((span_lanes[spans["task"] > 0], step_lanes[steps["task"] > 0])))
     lanes = np.where(launched, np.where(in_task, lanes, _lanes(events["thread"], np.uint32(0))), -1)
 
-    span = innermost(span_lanes, spans["start"], spans["end"], lanes, times)
+    def span_at(lanes: Array, times: Array) -> Array:
+        span = innermost(span_lanes, spans["start"], spans["end"], lanes, times)
+        # What a step launches outside its nodes is not the work of a node around that step.
+        outside = np.flatnonzero((span >= 0) & (lookup(spans["step"], span, 0) == NO_STEP))
+        own_step = innermost(step_lanes, steps["start"], steps["end"], lanes[outside], times[outside])
+        span[outside[own_step >= 0]] = -1
+        return span
+
+    span = span_at(lanes, times)
     step = lookup(spans["step"], span, NO_STEP)
     inferred = np.zeros(len(events), bool)
 
-    rest = np.flatnonzero(step == NO_STEP)
+    rest = np.flatnonzero(span < 0)
     if len(rest):
         step_row = _step_rows(steps, step_lanes, lanes[rest], times[rest])
         step[rest] = lookup(steps["number"], step_row, NO_STEP)
 
         host_lane, thread = lookup(step_lanes, step_row, -1), events["thread"][rest]
-        is_helper = (thread == host_lane >> 31) | ~np.isin(thread, idents)
-        helping = is_helper & launched[rest] & (span[rest] < 0) & (host_lane != lanes[rest])
+        independent = [each.ident for each in threads if not each.is_helper]
+        is_helper = (thread == host_lane >> 31) | ~np.isin(thread, independent)
+        helping = is_helper & launched[rest] & (host_lane != lanes[rest])
         rest, host_lane = rest[helping], host_lane[helping]
-        span[rest] = innermost(span_lanes, spans["start"], spans["end"], host_lane, times[rest])
+        span[rest] = span_at(host_lane, times[rest])
         inferred[rest] = span[rest] >= 0
     return Owners(span, step, inferred)
 

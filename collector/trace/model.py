@@ -12,6 +12,7 @@ NO_STEP = -1
 NO_NODE = 0
 UNKNOWN = -1
 MAX_RANK = 8
+IMPORTED = "imported"
 
 
 class Level(enum.IntEnum):
@@ -28,6 +29,7 @@ class GpuSource(enum.IntEnum):
     NONE = 0
     CUPTI = 1
     CUDA_EVENTS = 2
+    SAVED = 3  # Another tracer's records, from save() or from a file.
 
 
 class DeviceKind(enum.IntEnum):
@@ -52,12 +54,13 @@ class ThreadInfo(NamedTuple):
     name: str
     native_id: int = 0
     ident: int = 0  # The low 32 bits of threading.get_ident(), which is what CUPTI reports.
+    is_helper: bool = False  # Started by a framework, not by Python.
 
 
 class Process(NamedTuple):
     rank: int = 0
     pid: int = 0
-    level: str = ""
+    level: str = ""  # As given to the collector, or IMPORTED.
 
 
 class Note(NamedTuple):
@@ -73,6 +76,11 @@ class Saved(NamedTuple):
 
     step: int
     step_stats: bytes
+
+
+class Graph(NamedTuple):
+    partitions: tuple[bytes, ...]  # Serialized GraphDefs, one for each device.
+    steps: list[int]  # That ran it.
 
 
 STEP = np.dtype(
@@ -195,7 +203,7 @@ class Trace:
     allocations: Table = field(default_factory=lambda: Table.from_tuples(ALLOCATION))
     device_events: Table = field(default_factory=lambda: Table.from_tuples(DEVICE_EVENT))
     saved: list[Saved] = field(default_factory=list, repr=False)
-    graphs: list[bytes] = field(default_factory=list, repr=False)  # Serialized GraphDefs, one a partition.
+    graphs: list[Graph] = field(default_factory=list, repr=False)
     notes: list[Note] = field(default_factory=list)
     dropped_records: int = 0  # Those of `steps`, and those outside any step.
     damaged_bytes: int = 0  # Of the log, skipped because they were torn or failed their checksum.
@@ -226,7 +234,11 @@ class Trace:
             select(self.allocations, np.isin(self.allocations["step"], numbers)),
             select(self.device_events, np.isin(self.device_events["step"], numbers)),
             [saved for saved in self.saved if saved.step in wanted],
-            self.graphs,
+            [
+                Graph(graph.partitions, ran)
+                for graph in self.graphs
+                if (ran := sorted(wanted.intersection(graph.steps)))
+            ],
             [note for note in self.notes if note.step in wanted],
             int(steps["dropped"].sum()),
             self.damaged_bytes,

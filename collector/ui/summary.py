@@ -9,12 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from collector import text
-from collector.analysis.node_summary import NodeSummary
+from collector.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
 from collector.analysis.summary import Spread, Summary
 from collector.trace.memory_report import MemoryReport
 
 _KERNEL_ROWS = 8
-_SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, which include the gaps between kernels"}
+_SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, gaps included", "saved": "another tracer"}
 
 
 def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None:
@@ -23,9 +23,13 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
     for label, value in _facts(summary):
         facts.add_row(label, _plain(value))
     console.print(facts)
-    if summary.nodes:
-        console.print()
-        console.print(_node_table(summary, node_rows))
+    for heading, nodes, rest in (
+        ("Node, in a mean step", summary.nodes, summary.time_in_no_node),
+        ("Node, in all, outside steps", summary.nodes_outside_steps, None),
+    ):
+        if nodes:
+            console.print()
+            console.print(_node_table(heading, nodes, rest, node_rows))
     if summary.kernels:
         console.print()
         console.print(_kernel_table(summary))
@@ -86,37 +90,43 @@ def _table(first_column: str, *figures: str) -> Table:
     return table
 
 
-def _node_table(summary: Summary, rows: int) -> Table:
-    has_gpu = any(node.gpu_ns is not None for node in summary.nodes)
-    has_memory = any(node.peak_bytes for node in summary.nodes)
-    table = _table(
-        "Node, in a mean step" if summary.steps else "Node",
-        *("Calls", "Host", "Share"),
+def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | None, rows: int) -> Table:
+    has_gpu = any(node.gpu_ns is not None for node in nodes)
+    has_memory = any(node.peak_bytes for node in nodes)
+    columns = [
+        "Calls",
+        "Host",
+        "Share",
         *(("GPU", "Share") if has_gpu else ()),
         *(("Peak", "Kept") if has_memory else ()),
-    )
-    roots = [node for node in summary.nodes if "/" not in node.name.lstrip("/")]
-    all_host, all_gpu = sum(node.host_ns for node in roots) or 1, sum(node.gpu_ns or 0 for node in roots) or 1
+    ]
+    table = _table(heading, *columns)
+    whole: list[NodeSummary | TimeInNoNode] = [node for node in nodes if node.depth == 0]
+    whole += [rest] if rest else []
+    all_host, all_gpu = sum(part.host_ns or 0 for part in whole) or 1, sum(part.gpu_ns or 0 for part in whole) or 1
+
+    def times(part: NodeSummary | TimeInNoNode) -> Iterator[str]:
+        for time, total in [(part.host_ns, all_host), (part.gpu_ns, all_gpu)][: 1 + has_gpu]:
+            yield from ("?", "") if time is None else (text.duration(time), f"{time / total:.0%}")
 
     def share(node: NodeSummary) -> float:
-        return max(node.host_ns / all_host, (node.gpu_ns or 0) / all_gpu)
+        return max((node.host_ns or 0) / all_host, (node.gpu_ns or 0) / all_gpu)
 
     # A parent weighs at least as much as its child and comes before it, so no child is shown without it.
-    shown = {node.name for node in heapq.nlargest(rows, summary.nodes, key=share)}
-    for node in summary.nodes:
-        if node.name not in shown:
-            continue
-        cells = [f"{node.calls:,.3g}" if node.calls < 100 else f"{node.calls:,.0f}"] if node.calls else [""]
-        cells += text.duration(node.host_ns), f"{node.host_ns / all_host:.0%}"
-        if has_gpu:
-            cells += text.duration(node.gpu_ns or 0), f"{(node.gpu_ns or 0) / all_gpu:.0%}"
-        if has_memory:
-            cells += (
-                text.size(size) if size else "" for size in (sum(node.peak_bytes.values()), node.persistent_bytes)
-            )
-        table.add_row(_plain("  " * min(node.depth, 12) + node.name.rpartition("/")[2]), *cells)
-    if hidden := len(summary.nodes) - len(shown):
-        table.caption = f"{hidden:,} lighter nodes are left out: see --rows"
+    shown = {node.name for node in heapq.nlargest(rows, nodes, key=share)}
+    for node in nodes:
+        if node.name in shown:
+            calls = "" if not node.calls else f"{node.calls:,.3g}" if node.calls < 100 else f"{node.calls:,.0f}"
+            sizes = (sum(node.peak_bytes.values()), node.persistent_bytes) if has_memory else ()
+            name = _plain("  " * min(node.depth, 12) + path_parts(node.name)[-1])
+            table.add_row(name, calls, *times(node), *(text.size(size) if size else "" for size in sizes))
+    if rest:
+        table.add_row("(in no node)", "", *times(rest), style="dim")
+
+    notes = [f"{hidden:,} lighter nodes are left out: see --rows."] if (hidden := len(nodes) - len(shown)) else []
+    if any("?" in times(node) for node in nodes if node.name in shown):
+        notes.append("?: ran in none of the steps measured for that column.")
+    table.caption = " ".join(notes)
     return table
 
 
@@ -139,7 +149,6 @@ def _caveats(summary: Summary) -> Iterator[str]:
         (summary.dropped_records, "GPU records dropped for lack of buffer space"),
         (summary.untimed_events, "GPU records that came without times"),
         (summary.early_events, "GPU records stamped before their launch"),
-        (summary.damaged_bytes, "bytes of the log that are torn or damaged, and were skipped"),
     ):
         if count:
             yield f"{what}: {count:,}"

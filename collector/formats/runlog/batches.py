@@ -19,8 +19,6 @@ _BATCH_BYTES = 1 << 20
 _BATCH_FRAMES = 1024
 # A step that never ends must not hold its records for ever.
 _MAX_HELD_BYTES = 64 << 20
-# Nothing says when the kernels of a node outside any step have all arrived, so such nodes wait this long.
-_STEPLESS_WAIT_NS = 10_000_000_000
 
 _RELEASED = -2
 _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch"}
@@ -35,6 +33,7 @@ class Batches:
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0
         self._highest_released = NO_STEP
+        self._released_until = 0
         self._unreleased: Array = np.empty(0, np.int64)  # Step numbers below the highest released.
 
     def add(self, payload: bytes) -> bool:
@@ -62,7 +61,9 @@ class Batches:
 
     def _release_finished_steps(self, records: Records) -> None:
         steps, settled = records.rows[Section.STEPS], records.rows[Section.GPU_STEPS]["step"]
-        finished = steps["number"][(steps["flags"] & AWAITS_GPU == 0) | np.isin(steps["number"], settled)]
+        is_finished = (steps["flags"] & AWAITS_GPU == 0) | np.isin(steps["number"], settled)
+        finished = steps["number"][is_finished]
+        self._released_until = int(steps["end"][is_finished].max(initial=self._released_until))
         highest = int(finished.max(initial=self._highest_released))
         passed = np.concatenate((self._unreleased, np.arange(self._highest_released + 1, highest + 1)))
         self._highest_released, self._unreleased = highest, passed[~np.isin(passed, finished)]
@@ -87,16 +88,15 @@ class Batches:
         return b"".join(parts)
 
     def _held_rows(self, records: Records, section: Section) -> Array:
-        rows, steps = records.rows[section], records.rows[Section.STEPS]
+        rows = records.rows[section]
         if section == Section.DEVICE_EVENTS:
             numbers = self._device_event_steps(records)
         else:
             numbers = rows["number" if section == Section.STEPS else "step"]
         held = self._is_waiting(numbers)
         if self._process.level in ("kernels", "ops") and section not in (Section.STEPS, Section.GPU_STEPS):
-            newest = max(records.rows[Section.SPANS]["end"].max(initial=0), steps["end"].max(initial=0))
-            is_recent = rows[_TIME_COLUMNS.get(section, "span_start")] > newest - _STEPLESS_WAIT_NS
-            held |= (numbers == NO_STEP) & is_recent
+            # Between steps, only the release of a later step shows that a node and its kernels are all in.
+            held |= (numbers == NO_STEP) & (rows[_TIME_COLUMNS.get(section, "span_start")] > self._released_until)
         return held
 
     def _device_event_steps(self, records: Records) -> Array:

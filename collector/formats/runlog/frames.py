@@ -52,13 +52,13 @@ class FrameReader:
     """Reads a log that may be damaged, or still growing: each pass goes on where the last one stopped."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = path
+        self.path = path
         self._position = 0
         self.damaged_bytes = 0  # Between intact frames.
         self.tail_bytes = 0  # After the last intact frame: torn, or being written.
 
     def payloads(self) -> Iterator[bytes]:
-        with open(self._path, "rb") as file:
+        with open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if self._position or self._read_file_header(file):
                 file.seek(self._position)
@@ -72,10 +72,11 @@ class FrameReader:
             return True
         if FILE_HEADER.startswith(header):
             return False
-        if not header.startswith(MAGIC):
-            raise InputError(f"{self._path}: not a stepstats run log")
+        if not header.startswith(MAGIC):  # The frames behind a damaged header may still be intact.
+            self._position = self.damaged_bytes = len(header)
+            return True
         version = int.from_bytes(header[len(MAGIC) :], "little")
-        raise InputError(f"{self._path}: run log format {version} needs a newer stepstats; this reads {VERSION}")
+        raise InputError(f"{self.path}: run log format {version} needs a newer stepstats; this reads {VERSION}")
 
     def _read_frames(self, file: BinaryIO, size: int) -> Iterator[bytes]:
         start, header_size = self._position, _FRAME_HEADER.size

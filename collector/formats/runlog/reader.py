@@ -1,5 +1,6 @@
 """From a run log to a Trace."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from collector.trace.model import (
     ALLOCATION,
     DEVICE_EVENT,
     NO_NODE,
+    NO_STEP,
     OUTPUT,
     SPAN,
     STEP,
@@ -23,6 +25,7 @@ from collector.trace.model import (
     DeviceKind,
     GpuSource,
     Names,
+    Note,
     Process,
     Trace,
 )
@@ -40,6 +43,11 @@ def read_log(path: Path) -> Trace:
     except (ValueError, KeyError, TypeError, struct.error) as error:
         raise InputError(f"{path}: the log passes its checksums but is malformed: {error}") from error
     trace.damaged_bytes = frames.damaged_bytes + frames.tail_bytes
+    if not trace.process.pid and (named := re.match(r"rank(\d{1,9})-", path.name)):  # The first frame is lost.
+        trace.process = Process(int(named[1]))
+    if trace.damaged_bytes:
+        message = f"{path}: skipped {trace.damaged_bytes:,} bytes that are torn or damaged"
+        trace.notes.append(Note("message", NO_STEP, message))
     return trace
 
 
@@ -62,6 +70,8 @@ def build_trace(records: Records, process: Process, names: Names) -> Trace:
         from collector.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
 
         add_saved(trace, records.saved)
+        has_saved_kernels = np.isin(trace.steps["number"], trace.device_events["step"][trace.device_events["saved"]])
+        trace.steps["gpu_source"][has_saved_kernels & (trace.steps["gpu_source"] == GpuSource.NONE)] = GpuSource.SAVED
     return trace
 
 

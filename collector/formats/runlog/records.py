@@ -63,7 +63,7 @@ class Records:
             elif "string" in line:
                 strings[line["string"]] = line["text"]
             elif "thread" in line:
-                threads[line["thread"]] = ThreadInfo(line["name"], line["native_id"], line["ident"])
+                threads[line["thread"]] = ThreadInfo(line["name"], line["native_id"], line["ident"], line["is_helper"])
             elif "pid" in line:
                 process = Process(line["rank"], line["pid"], line["level"])
         return process, Names(

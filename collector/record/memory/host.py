@@ -32,12 +32,15 @@ class HostTracker:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._owns_tracing = not tracemalloc.is_tracing()
-        if self._owns_tracing:
-            start_tracing()
         self._serials: dict[tuple[int, Hashable], range] = {}  # Of the live blocks.
         self._list_after = time.monotonic_ns() - 2 * _FREE_LISTING_NS
         self._list_is_current = self._owns_tracing
-        if not self._owns_tracing:
+        self._level = self._peak = 0
+
+    def start(self) -> None:
+        if self._owns_tracing:
+            start_tracing()
+        else:
             self._list_changes()
         self._restart()
 
@@ -64,8 +67,8 @@ class HostTracker:
 
     def stop(self) -> None:
         if self._owns_tracing:
-            self._owns_tracing = False
             tracemalloc.stop()
+            self._owns_tracing = False
 
     def _restart(self) -> None:
         if self._owns_tracing:  # If the user started it, the peak is theirs to reset.

@@ -43,7 +43,6 @@ class MemoryMonitor:
         self._can_read_pool = True
         self._journal, self._current, self._always_track = journal, current, always_track
         self._resident = ResidentMemory()
-        self._high_water_mark = UNKNOWN
         self._allowance = SamplingAllowance()
         self._estimates: dict[str, OwnerEstimate] = {}
         self._final_report: MemoryReport | None = None
@@ -51,7 +50,7 @@ class MemoryMonitor:
         self._ledger = Ledger(journal)
         self._host: HostTracker | None = None
         self._pools = PoolWatch()
-        self._tracked_steps = 0
+        self._tracked_steps: set[StepState] = set()
         self._innermost: set[Frame] = set()  # One node for each thread or task that has any open.
         self._latest_step = OUTSIDE_STEPS
 
@@ -70,11 +69,10 @@ class MemoryMonitor:
             self._end_stretch(parent, now)
             self._innermost.discard(parent)
         self._latest_step = step
-        if self._high_water_mark == UNKNOWN:
-            self._high_water_mark = self._resident.high_water_mark()
+        step.high_water_mark = self._resident.high_water_mark()
         self.consider_sampling(now)
         if step.level is Level.OPS:
-            self._tracked_steps += 1
+            self._tracked_steps.add(step)
             if not self.is_tracking:
                 self._start_tracking()
             self._pools.watch_this_thread(True)
@@ -85,14 +83,14 @@ class MemoryMonitor:
                 self._end_stretch(frame, end)
             self._sample(NO_NODE, step)
             # Samples can miss a peak, but not one that is the highest of the process so far.
-            if (mark := self._resident.high_water_mark()) > self._high_water_mark:
-                self._high_water_mark, step.host_peak_bytes = mark, max(step.host_peak_bytes, mark)
+            if (mark := self._resident.high_water_mark()) > step.high_water_mark != UNKNOWN:
+                step.host_peak_bytes = max(step.host_peak_bytes, mark)
             if error is not None and _is_out_of_memory(error):
                 report = MemoryReport(self.report(frame).allocators, step.failed_node)
                 self._journal.note("memory_report", step.number, report.to_json())
         finally:
             if step.level is Level.OPS:
-                self._tracked_steps -= 1
+                self._tracked_steps.discard(step)
                 if not self._tracked_steps and not self._always_track:
                     self._stop_tracking()
 
@@ -101,7 +99,7 @@ class MemoryMonitor:
         if self.is_tracking:
             self._end_stretch(left, now)
             self._innermost.discard(left)
-            if entered.is_node and entered._is_open and not entered._children_open:
+            if entered.is_node and (left._is_open or entered._is_open) and not entered._children_open:
                 self._innermost.add(entered)
         # A thread that is not in a step may never come by again to take its hook off.
         is_back_at_root = not hasattr(entered, "_parent")
@@ -184,13 +182,13 @@ class MemoryMonitor:
             self._ledger.in_use[use[0]] = use[1]
         self._pools.start(self._on_pool_event)
         self._pools.watch_this_thread(True)
-        self._host = HostTracker(self._ledger)
-        self.is_tracking = True
+        self._host, self.is_tracking = HostTracker(self._ledger), True
+        self._host.start()  # Only now, so that it is stopped even if this is interrupted.
 
     def _stop_tracking(self) -> None:
-        host, self._host, self.is_tracking = self._host, None, False
-        if host:
-            host.stop()
+        if self._host:
+            self._host.stop()
+        self._host, self.is_tracking = None, False
         self._pools.stop()
         self._innermost.clear()
         self._ledger = Ledger(self._journal)  # Frees go unseen from here on, so its blocks would be stale.
