@@ -192,11 +192,16 @@ class Node(Frame):
 
 
 class GuardedNode(Node):
-    """For nodes outside any step, where no frame around them would notice an interrupt. It costs a third more."""
+    """For nodes outside any step, where no frame around them would notice an interrupt. It costs twice as much."""
 
-    __slots__ = ()
+    __slots__ = ("_guard",)
 
-    __exit__ = GuardedExit(Node.__exit__)
+    @GuardedExit
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        Node.__exit__(self, error_type, error, traceback)
+        self._guard = None
 
 
 def _silent_node(key: NodeKey) -> Node:

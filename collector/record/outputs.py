@@ -91,7 +91,7 @@ def _identity(block: object, fallback: int = 0) -> int:
     if (known := _serials.get(key)) is not None:
         return known[0]
     try:
-        reference = weakref.ref(block, lambda _, forget=_serials.pop: forget(key, None))  # type: ignore[misc]
+        reference = weakref.ref(block, functools.partial(_serials.pop, key))  # In C, so no signal lands in it.
     except TypeError:
         return fallback
     return _serials.setdefault(key, (next(_next_serial), reference))[0]

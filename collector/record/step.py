@@ -18,7 +18,7 @@ _Batch = TypeVar("_Batch")
 class Step(Frame):
     """A context manager around one step."""
 
-    __slots__ = ("_level", "_recorder", "_token")
+    __slots__ = ("_guard", "_level", "_recorder", "_token")
 
     _token: Token[Frame]
 
@@ -65,6 +65,7 @@ class Step(Frame):
             if not parent._children_open:
                 parent._children_ns += clock.now() - parent._children_since
             self._recorder.leave_context(self._token)
+        self._guard = None
 
 
 class TimedInput(Generic[_Batch]):
