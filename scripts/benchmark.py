@@ -1,7 +1,7 @@
 """What stepstats costs, beside its peers and its targets. No network, no install.
 
-Each benchmark runs in a fresh process; name some to run only those. Work that a profiler puts off until
-it stops is counted. Rows that need a GPU or PyTorch say so where there is none.
+Each benchmark runs in a fresh process; name some to run only those. Work that we put off until
+the collector closes is counted. Rows that need a GPU or PyTorch say so where there is none.
 """
 
 import contextlib
@@ -95,8 +95,12 @@ def node() -> None:
                         pass
 
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-            return microseconds_each(20_000, work)  # Generously, without the time that it takes to stop.
+            recording = microseconds_each(20_000, work)
+            stopping_at = time.perf_counter_ns()
+        stop_times.append((time.perf_counter_ns() - stopping_at) / 20_000 / 1000)
+        return recording
 
+    stop_times: list[float] = []
     contenders = {
         "with a log": lambda: run_steps(500, nodes, level="steps") / 1000,
         # Long enough that most of the nodes leave the window and are added to the totals.
@@ -109,6 +113,8 @@ def node() -> None:
     times = alternate(**contenders)
     peer = times.pop("peer", None)
     row("record_function under torch.profiler", f"{peer:.2f} us" if peer else "no PyTorch")
+    if peer:
+        row("  and when the profiler stops, left out of the ratios", f"{statistics.median(stop_times):.2f} us")
     for name, ours in times.items():
         row(f"stats.node(), {name}", f"{ours:.2f} us")
         if peer:

@@ -4,7 +4,6 @@ import _thread
 import asyncio
 import contextlib
 import copy
-import functools
 import pickle
 import shutil
 import signal
@@ -414,7 +413,7 @@ def interrupted_in_c():
     """Ctrl-C that comes during an operator. Python raises it on entry to the next function, which is __exit__."""
 
     class Operand:
-        __neg__ = functools.partial(_thread.interrupt_main)
+        __neg__ = staticmethod(_thread.interrupt_main)
 
     return Operand()
 

@@ -6,7 +6,7 @@ import threading
 from typing import TypeVar
 
 from collector import text
-from collector.formats.runlog.frames import section_parts
+from collector.formats.runlog.frames import Bytes, section_parts
 from collector.formats.runlog.records import encode_line
 from collector.formats.runlog.rows import MAX_NAMES, Section
 from collector.trace.model import NO_NODE, NO_STEP, Names, NodeInfo, ThreadInfo
@@ -40,7 +40,8 @@ class Journal:
     def __init__(self) -> None:
         self.names = Names()
         self.root = Scope(NO_NODE, "")
-        self.pending: list[list[bytes | memoryview]] = [[] for _ in Section]
+        self.spans = bytearray()  # The SPANS rows: many and small, so they are joined as they come.
+        self.pending: list[list[Bytes]] = [[] for _ in Section]  # The other rows.
         # So that NAMES defines whatever the rows taken before it refer to.
         self._names_last = list(enumerate(self.pending))[::-1]
         self.taken_bytes = [0] * len(Section)
@@ -57,10 +58,14 @@ class Journal:
 
     def take(self) -> bytes:
         """The payload of a frame with all that is pending. `taken_bytes` counts it by section."""
-        parts: list[bytes | memoryview] = []
+        parts: list[Bytes] = []
+        if spans := self.spans[:]:  # Other threads go on appending.
+            del self.spans[: len(spans)]
+            self.taken_bytes[Section.SPANS] += len(spans)
+            parts += section_parts(Section.SPANS, spans)
         for section, rows in self._names_last:
             if rows:
-                taken = rows[:]  # Other threads go on appending.
+                taken = rows[:]
                 del rows[: len(taken)]
                 contents = taken[0] if len(taken) == 1 else b"".join(taken)
                 self.taken_bytes[section] += len(contents)

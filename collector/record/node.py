@@ -99,14 +99,16 @@ class Node(Frame):
         # A closed frame is skipped, so the context is only reset to let go of the collector.
         if parent is recorder.root:
             recorder.leave_context(self._token)
-        parent._children_open -= 1
-        if not parent._children_open:
-            parent._children_ns += end - parent._children_since
 
         start = self._start
-        self_ns = (self._children_since if self._children_open else end) - start - self._children_ns
-        thread = recorder.local.thread
-        recorder.spans.append(_pack_span(start, end, self_ns, self._step.number, self._scope.id, thread, self._task))
+        self_ns = end - start
+        parent._children_open -= 1
+        if not parent._children_open:
+            parent._children_ns += self_ns if parent._children_since is start else end - parent._children_since
+        if self._children_ns or self._children_open:
+            self_ns -= self._children_ns + (end - self._children_since if self._children_open else 0)
+        row = _pack_span(start, end, self_ns, self._step.number, self._scope.id, recorder.local.thread, self._task)
+        recorder.spans.extend(row)
         # After the row is added: if the collector was finalized meanwhile, this is what reports it.
         if end > recorder.attention_at:
             recorder.attend(self, parent, end)

@@ -47,7 +47,7 @@ class Recorder:
         self.local = _ThreadState(self.journal)
         self.root = root_frame(self.journal.root)
         self.current = contextvars.ContextVar("stepstats", default=self.root)
-        self.spans = self.journal.pending[Section.SPANS]
+        self.spans = self.journal.spans
         self.latest_step = OUTSIDE_STEPS  # For nodes in threads that opened no step themselves.
         self.attention_at = 0  # A node boundary after this time calls attend(). It is the hot path's one check.
         self.guards = _GUARDS_PER_PERIOD  # How many more nodes may be GuardedNodes.
@@ -215,7 +215,6 @@ class Recorder:
     def _keep_house(self, now: int) -> None:
         """What the end of a step does, for programs whose steps are very long or absent."""
         self._housekeeping_at = now + _HOUSEKEEPING_PERIOD_NS
-        pending = self.journal.pending
         if not self._open_steps:
             self.guards = _GUARDS_PER_PERIOD
             if now >= self._gpu.probe_at:
@@ -223,7 +222,7 @@ class Recorder:
         if not self._open_steps and now - self._committed_at > _STEPLESS_COMMIT_NS:
             self.memory.consider_sampling(now)
             self.flush()
-        elif len(pending[Section.SPANS]) + len(pending[Section.SAVED]) > _SPILL_ROWS:
+        elif len(self.spans) // _SPAN_BYTES + sum(map(len, self.journal.pending)) > _SPILL_ROWS:
             self._commit(now)
 
     def save(self, step_stats: bytes) -> None:

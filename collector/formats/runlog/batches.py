@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from collector.formats.runlog.frames import section_parts
+from collector.formats.runlog.frames import Bytes, section_parts
 from collector.formats.runlog.reader import build_trace
 from collector.formats.runlog.records import Records, encode_saved
 from collector.formats.runlog.rows import AWAITS_GPU, Section
@@ -75,7 +75,7 @@ class Batches:
     def _hold_back(self, records: Records) -> bytes:
         """Removes from `records` what belongs to steps that are still waiting, and returns it as a payload."""
         masks = {section: self._held_rows(records, section) for section, rows in records.rows.items() if len(rows)}
-        parts: list[bytes | memoryview] = []
+        parts: list[Bytes] = []
         for section, mask in masks.items():
             if mask.any():
                 parts += section_parts(section, records.remove(section, mask).tobytes())

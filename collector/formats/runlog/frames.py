@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from collector.errors import InputError
 
+Bytes = bytes | bytearray | memoryview
+
 SUFFIX = ".steplog"
 VERSION = 1
 MAGIC = b"STEPSTAT"
@@ -21,7 +23,7 @@ _MAX_SECTION_BYTES = (1 << 28) - 1
 _SEARCH_BYTES = 1 << 16
 
 
-def section_parts(section: int, contents: bytes | memoryview) -> tuple[bytes | memoryview, ...]:
+def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
     """A payload is these parts, for any number of sections, joined."""
     if len(contents) <= _MAX_SECTION_BYTES:
         return _SECTION_HEADER.pack(len(contents) << 4 | section), contents
@@ -31,7 +33,7 @@ def section_parts(section: int, contents: bytes | memoryview) -> tuple[bytes | m
 
 def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
     """The contents of each section, joined over all payloads, indexed by section."""
-    sections: list[list[bytes | memoryview]] = [[] for _ in range(_SECTION_COUNT)]
+    sections: list[list[Bytes]] = [[] for _ in range(_SECTION_COUNT)]
     unpack = _SECTION_HEADER.unpack_from
     for payload in payloads:
         position, size = 0, len(payload)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 RESIDENT = "host (resident)"
 
 _MAX_OWNERS = 100
+_FRESH_NS = 500_000  # Steps that are shorter than this share readings.
 _OUT_OF_MEMORY_TYPE = re.compile(r"OutOfMemory|ResourceExhausted")
 _OUT_OF_MEMORY_TEXT = re.compile(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED", re.IGNORECASE)
 
@@ -43,6 +44,7 @@ class MemoryMonitor:
         self._can_read_pool = True
         self._journal, self._current, self._always_track = journal, current, always_track
         self._resident = ResidentMemory()
+        self._high_water_mark, self._fresh_until = UNKNOWN, 0
         self._allowance = SamplingAllowance()
         self._estimates: dict[str, OwnerEstimate] = {}
         self._final_report: MemoryReport | None = None
@@ -69,7 +71,9 @@ class MemoryMonitor:
             self._end_stretch(parent, now)
             self._innermost.discard(parent)
         self._latest_step = step
-        step.high_water_mark = self._resident.high_water_mark()
+        if now > self._fresh_until:
+            self._high_water_mark = self._resident.high_water_mark()
+        step.high_water_mark = self._high_water_mark
         self.consider_sampling(now)
         if step.level is Level.OPS:
             self._tracked_steps.add(step)
@@ -81,10 +85,14 @@ class MemoryMonitor:
         try:
             if self.is_tracking:
                 self._end_stretch(frame, end)
-            self._sample(NO_NODE, step)
-            # Samples can miss a peak, but not one that is the highest of the process so far.
-            if (mark := self._resident.high_water_mark()) > step.high_water_mark != UNKNOWN:
-                step.host_peak_bytes = max(step.host_peak_bytes, mark)
+            if end > self._fresh_until or self.is_sampling:
+                self._sample(NO_NODE, step)
+                self._high_water_mark, self._fresh_until = self._resident.high_water_mark(), end + _FRESH_NS
+                # Samples can miss a peak, but not one that is the highest of the process so far.
+                if self._high_water_mark > step.high_water_mark != UNKNOWN:
+                    step.host_peak_bytes = max(step.host_peak_bytes, self._high_water_mark)
+            else:
+                step.host_peak_bytes = self._estimates[RESIDENT].level
             if error is not None and _is_out_of_memory(error):
                 report = MemoryReport(self.report(frame).allocators, step.failed_node)
                 self._journal.note("memory_report", step.number, report.to_json())
