@@ -6,10 +6,10 @@ import struct
 import numpy as np
 import pytest
 
-from collector import InputError, StepStatsCollector, load
+from collector import CostModel, InputError, StepStatsCollector, load, summarize
 from collector.formats.runlog import frames
 from collector.formats.runlog.rows import DTYPES, PACKERS, Section
-from tests.helpers import ROOT, span_counts
+from tests.helpers import DATA, ROOT, span_counts
 
 
 def frame(section, contents):
@@ -135,3 +135,17 @@ def test_the_specification_lists_each_row_as_it_is_written():
             )
             for name in dtype.names
         ]
+
+
+def test_a_run_saved_in_format_1_opens_whole():
+    """Never regenerate this file: users have runs like it."""
+    [trace] = load(DATA / "format1")
+    summary, model = summarize(trace), CostModel()
+    model.add(trace)
+
+    assert (summary.steps, summary.device_events, summary.busy_ns, summary.damaged_bytes) == (6, 6, 129_000, 0)
+    assert (summary.steps_by_error, summary.memory_reports[0]["step"]) == ({"MemoryError": 1}, 5)
+    matmul = model["net/matmul"]
+    assert (matmul.op, matmul.inputs, matmul.flops, matmul.time.max_ns) == ("MatMul", ("input",), 2048, 40_000)
+    assert matmul.memory["GPU_0_cupy"].total_bytes == 1 << 20
+    assert (model["input"].outputs[0].shape, model["external"].compute_cost_micros) == ((16, 8), 7)
