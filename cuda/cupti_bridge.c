@@ -74,14 +74,13 @@ void stepstats_initialize(int64_t epoch_offset_ns, char *(*thread_state)(void), 
     context_offset = offset_of_context;
 }
 
-/* Returns the limit in force, which is a whole number of buffers. */
-size_t stepstats_limit_memory(size_t bytes) {
+/* The limit is a whole number of buffers. */
+void stepstats_limit_memory(size_t bytes) {
     size_t count = bytes / BUFFER_BYTES;
     count = count < 1 ? 1 : count > MAX_BUFFERS ? MAX_BUFFERS : count;
     pthread_mutex_lock(&lock);
     buffer_limit = count;
     pthread_mutex_unlock(&lock);
-    return count * BUFFER_BYTES;
 }
 
 /* The clock of collector/clock.py. Staying close to wall time also suits whoever uses CUPTI after us. */

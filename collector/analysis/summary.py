@@ -29,8 +29,7 @@ class Spread:
 
 
 @dataclass
-class DeviceSummary:
-    device: str
+class DeviceFigures:
     device_events: int
     span_ns: int
     busy_ns: int
@@ -40,6 +39,11 @@ class DeviceSummary:
     inferred_ns: int
     untimed_events: int
     early_events: int
+
+
+@dataclass
+class DeviceSummary(DeviceFigures):
+    device: str
 
 
 @dataclass
@@ -58,19 +62,10 @@ class ProcessSummary:
 
 
 @dataclass
-class Summary:
+class Summary(DeviceFigures):
     """`dataclasses.asdict` of this is the JSON of `stepstats summary`. None means "not measured"."""
 
     steps: int
-    device_events: int
-    span_ns: int
-    busy_ns: int
-    communication_ns: int
-    exposed_communication_ns: int
-    unattributed_ns: int
-    inferred_ns: int
-    untimed_events: int
-    early_events: int
     dropped_records: int
     damaged_bytes: int
     incomplete_steps: int
@@ -98,7 +93,6 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     traces = [traces] if isinstance(traces, Trace) else traces
     steps = Table({name: np.concatenate([trace.steps[name] for trace in traces]) for name in Trace().steps.columns})
     devices = [device for trace in traces for device in _devices(trace)]
-    device_totals = [name for name in DeviceSummary.__annotations__ if name != "device"]
 
     steps_of_rank: Counter[int] = Counter()
     for trace in traces:
@@ -111,7 +105,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     nodes, time_in_no_node = nodes_in_steps(traces)
     return Summary(
         steps=max(steps_of_rank.values(), default=0),
-        **{name: sum(getattr(device, name) for device in devices) for name in device_totals},
+        **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
         dropped_records=sum(trace.dropped_records for trace in traces),
         damaged_bytes=sum(trace.damaged_bytes for trace in traces),
         incomplete_steps=int(steps["incomplete"].sum()),

@@ -23,7 +23,7 @@ _Counts = c_size_t * 2
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "initialize": (None, c_int64, c_void_p, c_size_t),
-    "limit_memory": (c_size_t, c_size_t),
+    "limit_memory": (None, c_size_t),
     "launch_count": (c_size_t,),
     "take_launches": (None, c_void_p, c_size_t),
     "delivered_until": (c_int64,),

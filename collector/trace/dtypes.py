@@ -23,5 +23,3 @@ DTYPES: dict[str, tuple[int, int]] = {
     "float8_e4m3b11fnuz": (27, 1),
     "float8_e5m2fnuz": (28, 1),
 }
-
-DTYPE_NAMES = {number: name for name, (number, _) in DTYPES.items()}
