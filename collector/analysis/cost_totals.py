@@ -132,8 +132,9 @@ class CostTotals:
         self._add_times(rows, sources, spans["step"], np.arange(len(spans)), spans["self_ns"])
         np.add.at(self._sums[:, _COUNT], rows, 1)
         self._saw_gpu |= bool(trace.steps["gpu_source"].any() or (trace.steps["gpu_ns"] != UNKNOWN).any())
-        traces_between_steps = trace.process.level in ("kernels", "ops")
-        is_traced = spans["saved"] | (trace.of_steps("gpu_source", spans["step"], traces_between_steps) > 0)
+        is_traced = spans["saved"] | (
+            trace.of_steps("gpu_source", spans["step"], trace.process.traces_between_steps) > 0
+        )
         np.add.at(self._sums[:, _TRACED_COUNT], rows[is_traced], 1)
         for column, values in (
             (_MICROS, np.where(is_inflated, UNKNOWN, spans["self_micros"])),

@@ -1,5 +1,6 @@
 """StepStatsCollector, the public face of recording."""
 
+import contextlib
 import os
 import sys
 import weakref
@@ -194,12 +195,11 @@ class StepStatsCollector:
 
         self._recorder.flush()
         store = self._recorder.store
-        try:
-            selected = select_step([store.recent()], step)
-            is_whole = len(selected[0].steps) and not selected[0].steps["incomplete"].any()
-        except IndexError:
-            is_whole = False
-        if not is_whole:  # The log may have what has left the window.
+        selected = None
+        if store.evicted_frames:  # The window can spare us reading the whole log, if it has all of that step.
+            with contextlib.suppress(IndexError):
+                selected = select_step([store.recent()], step)
+        if not selected or not len(selected[0].steps) or selected[0].steps["incomplete"].any():
             selected = select_step([store.whole()], step)
         model = self._current_cost_model()
         return to_run_metadata(selected, model.gpus, model.cost_graph())

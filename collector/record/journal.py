@@ -45,7 +45,7 @@ class Journal:
         # So that NAMES defines whatever the rows taken before it refer to.
         self._names_last = list(enumerate(self.pending))[::-1]
         self.taken_bytes = [0] * len(Section)
-        self.messages: dict[str, str] = {}
+        self._reported_topics: set[str] = set()
         self.lock = threading.RLock()  # For the names.
         self._string_ids = {"": 0}
         self._node_ids: dict[NodeInfo, int] = {}
@@ -77,8 +77,8 @@ class Journal:
 
     def report(self, topic: str, message: str) -> None:
         """Tell the user, once for each topic. By logging: a warning can be turned into an exception."""
-        if topic not in self.messages:
-            self.messages[topic] = message
+        if topic not in self._reported_topics:
+            self._reported_topics.add(topic)
             self.note("message", NO_STEP, message)
             logger.warning("stepstats: %s", text.printable(message))
 

@@ -162,10 +162,7 @@ class Node(Frame):
         return self._details
 
     def _copy(self) -> "Node":
-        node = GuardedNode() if self._recorder.take_guard() else Node()
-        node._recorder, node._key, node._start = self._recorder, self._key, 0
-        node._details = self._details and _Details(*self._details.declared)
-        return node
+        return _new_node(self._recorder, self._key, self._details and _Details(*self._details.declared))
 
     def _enter_stand_in(self) -> "Node":
         """Contexts go on pointing to a frame after it closes, so each use of one object gets its own."""
@@ -206,10 +203,15 @@ class GuardedNode(Node):
         self._guard = None
 
 
-def _silent_node(key: NodeKey) -> Node:
-    node = Node()
-    node._recorder, node._key, node._start, node._details = silent_recorder(), key, 0, None
+def _new_node(recorder: Recorder, key: NodeKey, details: _Details | None) -> Node:
+    """StepStatsCollector.node() does the same inline, to save the call."""
+    node = GuardedNode() if recorder.take_guard() else Node()
+    node._recorder, node._key, node._start, node._details = recorder, key, 0, details
     return node
+
+
+def _silent_node(key: NodeKey) -> Node:
+    return _new_node(silent_recorder(), key, None)
 
 
 def describe_node(

@@ -62,6 +62,10 @@ class Process(NamedTuple):
     pid: int = 0
     level: str = ""  # As given to the collector, or IMPORTED.
 
+    @property
+    def traces_between_steps(self) -> bool:
+        return self.level in ("kernels", "ops")
+
 
 class Note(NamedTuple):
     """Something that the recording process had to say."""

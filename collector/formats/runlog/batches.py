@@ -94,13 +94,13 @@ class Batches:
         else:
             numbers = rows["number" if section == Section.STEPS else "step"]
         held = self._is_waiting(numbers)
-        if self._process.level in ("kernels", "ops") and section not in (Section.STEPS, Section.GPU_STEPS):
+        if self._process.traces_between_steps and section not in (Section.STEPS, Section.GPU_STEPS):
             # Between steps, only the release of a later step shows that a node and its kernels are all in.
             held |= (numbers == NO_STEP) & (rows[_TIME_COLUMNS.get(section, "span_start")] > self._released_until)
         return held
 
     def _device_event_steps(self, records: Records) -> Array:
-        """Exact for the events of waiting steps, and for those of no step. The rest get some released step.
+        """Exact for events launched during a waiting step, or during none. The rest count as released.
 
         The writer keeps device events back until their step's row is written, so that row is here.
         """
