@@ -196,6 +196,28 @@ def test_a_node_around_steps_owns_only_what_it_launches_between_them(gpu):
     assert (model["evaluate"].time.samples, model["evaluate"].time.total_ns) == (1, 30 * MS)
 
 
+@pytest.mark.parametrize(
+    ("level", "steps", "source"),
+    [
+        ("kernels", 50, "stream:all"),
+        ("kernels", 2500, "stream:all, incomplete"),
+        ("auto", 50, "stream:all, incomplete"),
+    ],
+)
+def test_a_node_that_spans_steps_has_all_its_kernels_or_says_that_it_may_not(gpu, level, steps, source):
+    with StepStatsCollector(level=level, budget=0) as stats, ThreadPoolExecutor(1) as background:
+        node = stats.node("prefetch")
+        background.submit(node.__enter__).result()
+        for _ in range(steps):
+            with stats.step():
+                background.submit(gpu.kernel, "k", 1000).result()
+        background.submit(node.__exit__, None, None, None).result()
+
+    cost = stats.build_cost_model()["prefetch"]
+    assert cost.source == source
+    assert (cost.time.total_ns == steps * 1000) == (source == "stream:all")
+
+
 def test_a_plain_step_beside_a_traced_one_gives_no_full_gpu_time(gpu):
     def traced():
         with stats.step("kernels"), stats.node("work"):

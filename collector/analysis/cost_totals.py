@@ -8,8 +8,8 @@ import numpy as np
 from collector.analysis.distributions import Distributions, Timing, grown
 from collector.analysis.node_cost import AllocatorUse, NodeCost, OutputCost, TimeSource
 from collector.trace.devices import device_name, task_name
-from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, GpuSource, Level, NodeInfo, Trace
-from collector.trace.table import Array, Groups, Table
+from collector.trace.model import NO_NODE, NO_STEP, UNKNOWN, DeviceKind, GpuSource, Level, NodeInfo, Trace
+from collector.trace.table import Array, Groups, Table, lookup
 
 _SOURCES = list(TimeSource)
 _HARDWARE, _CUDA_EVENTS, _PARTIAL_HARDWARE, _HOST, _INFLATED_HOST = range(len(_SOURCES))
@@ -158,9 +158,7 @@ class CostTotals:
         compute = np.flatnonzero(is_owned & events["on_stream_all"] & ((events["end"] > 0) | events["saved"]))
         steps = events["step"][compute]
         sources = np.where(events["kind"][compute] == DeviceKind.INTERVAL, _CUDA_EVENTS, _HARDWARE)
-        # A step that was not traced has records only for as long as another, which was, overlapped it.
-        is_untraced = trace.of_steps("gpu_source", steps, GpuSource.CUPTI) == GpuSource.NONE
-        sources[is_untraced | (trace.of_steps("incomplete", steps, False) > 0)] = _PARTIAL_HARDWARE
+        sources[_may_be_partial(trace, steps, events["span"][compute])] = _PARTIAL_HARDWARE
         self._add_times(rows[compute], sources, steps, events["span"][compute], durations[compute])
 
     def _add_times(self, rows: Array, sources: Array, steps: Array, spans: Array, durations: Array) -> None:
@@ -195,3 +193,16 @@ class CostTotals:
         earlier = self._outputs[row].get(slot, latest)
         largest = latest if latest.bytes > earlier.bytes else earlier
         self._outputs[row][slot] = largest._replace(persistent=latest.persistent, allocation_id=latest.allocation_id)
+
+
+def _may_be_partial(trace: Trace, steps: Array, spans: Array) -> Array:
+    """For device events of these steps and spans, whether others of the same sample may be missing."""
+    # A step that was not traced has records only for as long as another, which was, overlapped it.
+    is_untraced = trace.of_steps("gpu_source", steps, GpuSource.CUPTI) == GpuSource.NONE
+    is_incomplete = trace.of_steps("incomplete", steps, False) > 0
+    # A node that no step here contains was traced only in part, or may have had kernels in an earlier batch.
+    is_uncontained = (spans >= 0) & (trace.of_steps("number", steps, NO_STEP) == NO_STEP)
+    began_earlier = lookup(trace.spans["start"], spans, 0) <= trace.orphans_until
+    is_traced_in_part = (steps == NO_STEP) & (not trace.process.traces_between_steps)
+    result: Array = is_untraced | is_incomplete | (is_uncontained & (began_earlier | is_traced_in_part))
+    return result

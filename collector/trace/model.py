@@ -211,6 +211,8 @@ class Trace:
     notes: list[Note] = field(default_factory=list)
     dropped_records: int = 0  # Those of `steps`, and those outside any step.
     damaged_bytes: int = 0  # Of the log, skipped because they were torn or failed their checksum.
+    # In a batch of a longer run: spans that began before this may have had device events in an earlier batch.
+    orphans_until: int = 0
 
     def of_steps(self, column: str, numbers: Array, missing: int) -> Array:
         """A column of `steps` for each of some step numbers."""

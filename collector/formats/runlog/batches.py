@@ -33,7 +33,7 @@ class Batches:
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0
         self._highest_released = NO_STEP
-        self._released_until = 0
+        self._released_until = self._orphans_until = 0
         self._unreleased: Array = np.empty(0, np.int64)  # Step numbers below the highest released.
 
     def add(self, payload: bytes) -> bool:
@@ -57,7 +57,12 @@ class Batches:
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)
-        return build_trace(records, self._process, self._names)
+        trace = build_trace(records, self._process, self._names)
+        # A span is written when it ends, so an event with no span may belong to a node that is still open.
+        trace.orphans_until = self._orphans_until
+        orphans = trace.device_events["launch"][trace.device_events["span"] < 0]
+        self._orphans_until = int(orphans.max(initial=self._orphans_until))
+        return trace
 
     def _release_finished_steps(self, records: Records) -> None:
         steps, settled = records.rows[Section.STEPS], records.rows[Section.GPU_STEPS]["step"]
