@@ -5,8 +5,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+_ABSENT = object()
 
-class CallObserver:
+
+class Patch:
+    """Replaces an attribute of a class or module. If someone then wraps ours, it stays, and must only pass calls on."""
+
+    def __init__(self, owner: Any, name: str, replacement: object) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+        self._original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, replacement)
+
+    def remove(self) -> None:
+        if vars(self._owner).get(self._name) is self._replacement:
+            if self._original is _ABSENT:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._original)
+
+
+class CallObserver(Patch):
     """Calls `before` and `after` with the arguments of each call. Neither can change or fail that call."""
 
     def __init__(
@@ -33,12 +51,9 @@ class CallObserver:
             finally:
                 notify("after", args)
 
-        self._owner, self._name, self._original, self._observed = owner, name, original, observed
         self._callbacks = callbacks
-        setattr(owner, name, observed)
+        super().__init__(owner, name, observed)
 
     def remove(self) -> None:
-        """If someone has since wrapped our wrapper, it stays in place and only passes calls on."""
         self._callbacks.clear()
-        if getattr(self._owner, self._name) is self._observed:
-            setattr(self._owner, self._name, self._original)
+        super().remove()

@@ -15,6 +15,13 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def count(number: float) -> str:
+    for unit, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= scale:
+            return f"{_three_digits(number / scale)} {unit}"
+    return f"{number:.0f}"
+
+
 def printable(text: str) -> str:
     """Control characters are spelt out, so that a name can neither drive the terminal nor start a line."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,7 +1,7 @@
 /* What CUPTI must call without the GIL, and the walk over its buffers.
  *
  * This needs neither CUDA's headers nor Python's, and links to neither: collector/cuda/native.py loads it
- * with ctypes and passes in the two foreign functions that it calls. CUPTI has one client in a process,
+ * with ctypes and passes in the foreign functions that it calls. CUPTI has one client in a process,
  * so the state is global.
  */
 #define _GNU_SOURCE
@@ -61,6 +61,9 @@ static size_t buffers_used; /* No slot from here on has ever been used. */
 static size_t buffer_limit;
 static Launch *launches;
 static size_t launch_count, launch_capacity;
+size_t stepstats_launch_total; /* Python reads it without the lock, only to see whether it has moved. */
+static __thread int (*finalize_at_exit)(void);
+static __thread int finalize_status;
 
 /* Set once, before CUPTI is given any callback. */
 static int64_t epoch_offset;
@@ -98,8 +101,20 @@ static uint32_t current_task(void) {
     return state ? (uint32_t)(*(uintptr_t *)(state + context_offset) >> 4) & 0x7FFFFFFF : 0;
 }
 
+size_t stepstats_launch_count(void) {
+    pthread_mutex_lock(&lock);
+    size_t count = launch_count;
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
 void stepstats_on_launch(void *user, int domain, uint32_t callback_id, const CallbackData *data) {
     (void)user, (void)domain;
+    if (finalize_at_exit) {
+        /* A call that Python has not looked at may have launched a graph. */
+        if (data->site != CUPTI_API_ENTER && !stepstats_launch_count()) finalize_status = finalize_at_exit();
+        return;
+    }
     if (data->site != CUPTI_API_ENTER) return;
     Launch launch = {stepstats_clock(), data->correlation, (uint32_t)(uintptr_t)pthread_self(), current_task(), callback_id};
 
@@ -111,14 +126,18 @@ void stepstats_on_launch(void *user, int domain, uint32_t callback_id, const Cal
     }
     /* Without room, the kernel is still counted, as one that has no launch record. */
     if (launch_count < launch_capacity) launches[launch_count++] = launch;
+    stepstats_launch_total++;
     pthread_mutex_unlock(&lock);
 }
 
-size_t stepstats_launch_count(void) {
-    pthread_mutex_lock(&lock);
-    size_t count = launch_count;
-    pthread_mutex_unlock(&lock);
-    return count;
+/* NVIDIA asks that cuptiFinalize be called from the callback at the exit of a driver call, so this makes one:
+ * cuCtxGetCurrent, whose callback must be on. Returns CUPTI's status, or -1 if it was not called. */
+int stepstats_finalize(int (*finalize)(void), int (*get_context)(void **)) {
+    void *context;
+    finalize_at_exit = finalize, finalize_status = -1;
+    get_context(&context);
+    finalize_at_exit = NULL;
+    return finalize_status;
 }
 
 /* Moves out the oldest `count` launches. There must be that many. */

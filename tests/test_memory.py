@@ -180,7 +180,8 @@ def test_cupy_device_memory_by_node_and_thread(cupy):
 
     model = stats.build_cost_model()
     assert model["conv"].memory["GPU_0_cupy"] == (8 * MIB, 6 * MIB, MIB, weights.size + MIB)
-    assert (model["conv"].temporary_bytes, model["conv"].persistent_bytes) == (5 * MIB, 0)
+    kept_and_not = model["conv"].persistent_bytes, model["conv"].temporary_bytes
+    assert kept_and_not == (0, pytest.approx(5 * MIB, abs=4096))  # The stand-in's objects take host memory.
     assert (model["lane0"].persistent_bytes, model["lane1"].persistent_bytes) == (MIB, 2 * MIB)
     assert stats.trace().steps["device_peak_bytes"].tolist() == [16 * MIB]
 

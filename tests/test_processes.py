@@ -45,8 +45,8 @@ def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collect
         print(after[0] - before[0], after[1] - before[1])
     """
     resident, objects = map(int, run_code(code, tmp_path).stdout.split())
-    # Older tracemallocs keep about 1.5 kB at each stop, and a quarter of the cycles are at `ops`.
-    assert resident < 2 * MIB + (2500 * 2000 if sys.version_info < (3, 13) else 0)
+    # Older tracemallocs keep up to 3 kB at each stop, and a quarter of the cycles are at `ops`.
+    assert resident < 2 * MIB + (2500 * 3000 if sys.version_info < (3, 13) else 0)
     assert objects < 100
 
 

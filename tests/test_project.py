@@ -8,7 +8,7 @@ from collector.protos import RunMetadata
 from tests.helpers import DATA, ROOT, run_code
 
 # Each package may import only the ones before it.
-LAYERS = ["protos", "trace", "formats", "analysis", "cuda", "record", "ui", "cli"]
+LAYERS = ["protos", "trace", "formats", "analysis", "cuda", "frameworks", "record", "integrations", "ui", "cli"]
 
 
 def test_imports_point_one_way():

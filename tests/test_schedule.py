@@ -21,10 +21,10 @@ def simulate(steps, step_ns, *, budget=0.01, has_gpu=True, launches=750, ops_slo
         duration += int(step_ns * tracing_slowdown) if traced else 0
         now += duration + 20_000
         launched += traced
-        usage = 0, launched, 150 * (number + 1), 80 * launched
+        usage = 0, launched, 150 * (number + 1) + 80 * launched, 80 * launched
         schedule.step_ended(level, duration, 20_000, usage, now)
         levels.append(level)
-    return levels, now / (steps * step_ns) - 1, sum(usage[2:]) * DAY / now
+    return levels, now / (steps * step_ns) - 1, usage[2] * DAY / now
 
 
 def test_a_short_run_gets_a_full_profile_whatever_the_budget():

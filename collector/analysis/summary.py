@@ -8,10 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from collector.analysis.node_summary import NodeSummary, TimeInNoNode, nodes_in_steps, nodes_outside_steps
+from collector.analysis.measured_steps import measured_steps
+from collector.analysis.node_summary import (
+    NodeSummary,
+    TimeInNoNode,
+    nodes_in_steps,
+    nodes_outside_steps,
+    with_descendants,
+)
+from collector.analysis.op_summary import OpSummary, PhaseSummary, summarize_ops, summarize_phases
 from collector.trace.devices import device_name, task_name
 from collector.trace.intervals import union_length
 from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, GpuSource, Level, Trace
+from collector.trace.steps import step_times
 from collector.trace.table import Array, Groups, Table
 
 _COMMUNICATION_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
@@ -37,6 +46,7 @@ class DeviceFigures:
     exposed_communication_ns: int
     unattributed_ns: int
     inferred_ns: int
+    learned_ns: int
     untimed_events: int
     early_events: int
 
@@ -59,6 +69,7 @@ class ProcessSummary:
     pid: int
     steps: int
     model: str | None
+    world_size: int | None
 
 
 @dataclass
@@ -74,6 +85,7 @@ class Summary(DeviceFigures):
     steps_by_error: dict[str, int]
     step_time: Spread | None
     step_time_is_inflated: bool
+    steps_outlasted_by_jax: int
     gpu_step_time: Spread | None
     input_wait: Spread | None
     overhead: Spread | None
@@ -84,6 +96,13 @@ class Summary(DeviceFigures):
     nodes: list[NodeSummary]
     time_in_no_node: TimeInNoNode | None
     nodes_outside_steps: list[NodeSummary]
+    phases: list[PhaseSummary]
+    ops: list[OpSummary]
+    flops: int | None
+    ops_without_flops: list[str]
+    trainable_parameters: dict[str, int]
+    memory_at_peak: list[dict[str, Any]]
+    collectives: list[dict[str, Any]]
     kernels: list[KernelSummary]
     messages: list[str]
     memory_reports: list[dict[str, Any]]
@@ -92,6 +111,7 @@ class Summary(DeviceFigures):
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     traces = [traces] if isinstance(traces, Trace) else traces
     steps = Table({name: np.concatenate([trace.steps[name] for trace in traces]) for name in Trace().steps.columns})
+    steps["time"] = np.concatenate([step_times(trace) for trace in traces])
     devices = [device for trace in traces for device in _devices(trace)]
 
     steps_of_rank: Counter[int] = Counter()
@@ -102,7 +122,10 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     is_plain = is_whole & (steps["level"] != Level.OPS)
     timed = steps.take(is_plain if is_plain.any() else is_whole)
 
-    nodes, time_in_no_node = nodes_in_steps(traces)
+    measured = measured_steps(traces)
+    nodes, time_in_no_node = nodes_in_steps(traces, measured)
+    ops = summarize_ops(traces, measured)
+    flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
     return Summary(
         steps=max(steps_of_rank.values(), default=0),
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
@@ -114,8 +137,9 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         steps_by_error=dict(
             Counter(trace.names.strings[error] for trace in traces for error in trace.steps["error"].tolist() if error)
         ),
-        step_time=_spread(timed["end"] - timed["start"]),
+        step_time=_spread(timed["time"]),
         step_time_is_inflated=bool(len(timed) and not is_plain.any()),
+        steps_outlasted_by_jax=int(steps["ended_behind"].sum()),
         gpu_step_time=_spread(timed["gpu_ns"]),
         input_wait=_spread(timed["input_wait_ns"]),
         overhead=_spread(timed["overhead_ns"]),
@@ -123,7 +147,11 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         device_peak_bytes=_largest(steps["device_peak_bytes"]),
         processes=[
             ProcessSummary(
-                trace.process.rank, trace.process.pid, len(trace.steps), next(iter(_notes(trace, "model")), None)
+                trace.process.rank,
+                trace.process.pid,
+                len(trace.steps),
+                _last(trace, "model"),
+                _last(trace, "world_size"),
             )
             for trace in traces
         ],
@@ -131,8 +159,15 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         nodes=nodes,
         time_in_no_node=time_in_no_node,
         nodes_outside_steps=nodes_outside_steps(traces),
+        phases=summarize_phases(traces, measured),
+        ops=ops,
+        flops=sum(flops) if flops else None,
+        ops_without_flops=[each.op for each in ops if each.flops is None],
+        trainable_parameters=_parameters(traces),
+        memory_at_peak=_of_last_ops_step(traces, "peaks"),
+        collectives=_of_last_ops_step(traces, "collectives"),
         kernels=_kernels(traces),
-        messages=list(dict.fromkeys(message for trace in traces for message in _notes(trace, "message"))),
+        messages=list(dict.fromkeys(message for trace in traces for message in trace.bodies("message"))),
         memory_reports=[
             {"rank": trace.process.rank, "step": note.step, **note.body}
             for trace in traces
@@ -142,8 +177,20 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     )
 
 
-def _notes(trace: Trace, kind: str) -> list[str]:
-    return [note.body for note in trace.notes if note.kind == kind]
+def _last(trace: Trace, kind: str) -> Any:
+    return next(reversed(trace.bodies(kind)), None)
+
+
+def _parameters(traces: Sequence[Trace]) -> dict[str, int]:
+    """Each module's, with those inside it, over the modules of all ranks. The total is under ""."""
+    own = {path: count for trace in traces for path, count in (_last(trace, "parameters") or {}).items()}
+    totals = {path: round(count) for path, count in with_descendants(own).items()}
+    return totals | {"": sum(own.values())} if own else {}
+
+
+def _of_last_ops_step(traces: Sequence[Trace], kind: str) -> list[dict[str, Any]]:
+    latest = {trace.process.rank: note for trace in traces for note in trace.notes if note.kind == kind}
+    return [{"rank": rank, "step": note.step, **entry} for rank, note in latest.items() for entry in note.body]
 
 
 def _count_by(values: Array, choices: Iterable[Level | GpuSource]) -> dict[str, int]:
@@ -196,6 +243,7 @@ def _device(name: str, events: Table, collectives: list[int]) -> DeviceSummary:
         exposed_communication_ns=covered(is_collective | is_compute) - covered(is_compute),
         unattributed_ns=covered(timed["node"] == NO_NODE),
         inferred_ns=covered(timed["inferred"]),
+        learned_ns=covered(timed["learned"]),
         untimed_events=len(events) - len(timed),
         early_events=int((starts < timed["launch"]).sum()),
     )

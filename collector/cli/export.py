@@ -11,12 +11,14 @@ from collector.errors import InputError
 
 if TYPE_CHECKING:
     from collector import CostModel, Trace
-    from collector.protos import CostGraphDef
+    from collector.protos import CostGraphDef, GraphDef, OpLogProto
 
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("--format", "format_name", type=click.Choice(["run-metadata", "cost-graph"]), required=True)
+@click.option(
+    "--format", "format_name", type=click.Choice(["run-metadata", "cost-graph", "graph", "op-log"]), required=True
+)
 @click.option("-o", "--output", type=Path, required=True, help="Binary, or text if it ends in .pbtxt.")
 @click.option("--step", type=int, help="Only this step; negative counts from the end.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank.")
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 def export(
     inputs: Sequence[Path], format_name: str, output: Path, step: int | None, rank: int | None, graph: Path | None
 ) -> None:
-    """Write one step as RunMetadata, or the costs of all steps as a CostGraphDef.
+    """Write one step as RunMetadata, a GraphDef or an OpLogProto, or the costs of all steps as a CostGraphDef.
 
     INPUT is a run folder, one of its logs, or a file of TensorFlow's RunMetadata or StepStats.
     """
@@ -43,6 +45,9 @@ def export(
         if trace.damaged_bytes:
             _tell(trace.notes[-1].body)
 
+    if format_name in ("graph", "op-log"):
+        write_message(_graph_or_op_log(traces, format_name, step, inputs[0]), output)
+        return
     if format_name == "cost-graph" and step is not None:
         traces = _one_step(traces, step, inputs[0])
     recorded = CostModel()
@@ -57,6 +62,27 @@ def export(
 
 def _tell(message: str) -> None:
     click.echo(f"stepstats: {text.printable(message)}", err=True)
+
+
+def _graph_or_op_log(
+    traces: "list[Trace]", format_name: str, step: int | None, source: Path
+) -> "GraphDef | OpLogProto":
+    from collector import CostModel
+    from collector.formats.op_graph import to_graph, to_op_log
+    from collector.formats.run_metadata import step_with_graph
+
+    if len({trace.process.rank for trace in traces}) > 1:
+        raise InputError(f"{source}: each rank has a graph of its own: choose one with --rank")
+    trace = next((each for each in reversed(traces) if len(each.spans)), traces[-1])
+    try:
+        selected = step_with_graph(trace, step)
+    except IndexError as error:
+        raise InputError(f"{source}: {error}") from error
+    if format_name == "op-log":
+        return to_op_log(selected)
+    model = CostModel()
+    model.add(trace)
+    return to_graph(selected, model.gpus(trace.process.rank))
 
 
 def _cost_graph(traces: "list[Trace]", recorded: "CostModel", graph_path: Path | None) -> "CostGraphDef":
@@ -97,5 +123,8 @@ def _one_step(traces: "list[Trace]", step: int | None, source: Path) -> "list[Tr
         if level == Level.OPS:
             _tell(f"step {number} was at level ops, which inflates host times")
         elif step is None:
-            _tell(f"chose step {number}" + (f"; --step {ops_steps[-1]} has memory by node" if len(ops_steps) else ""))
+            _tell(
+                f"chose step {number}"
+                + (f"; --step {ops_steps[-1]} has ops and memory by node" if len(ops_steps) else "")
+            )
     return selected

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from collector.cuda.native import Bridge
+from collector.trace.model import DeviceKind
 
 LIBRARY_VARIABLE = "STEPSTATS_CUPTI"
 
@@ -22,6 +23,7 @@ _MAX_CALLBACK_ID = 1536
 
 _LAUNCHES_KERNEL = re.compile(rb"_*cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch)")
 _LAUNCHES_OTHER_WORK = re.compile(rb"cu(da)?(Memcpy|Memset)")  # An empty one leaves no record.
+_MAKES_OR_LAUNCHES_GRAPH = re.compile(rb"cu(Graph(Launch|Instantiate)|StreamBeginCapture)")
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
 
 
@@ -77,16 +79,29 @@ class Cupti:
         driver_calls = self._names[_DRIVER_DOMAIN].items()
         self.kernel_launch_ids = [id_ for id_, name in driver_calls if _LAUNCHES_KERNEL.match(name)]
         self._launch_ids = [id_ for id_, name in driver_calls if _launches_work(name)]
+        self.graph_call_ids = [id_ for id_, name in driver_calls if _MAKES_OR_LAUNCHES_GRAPH.match(name)]
 
-    def subscribe(self, bridge: Bridge) -> bool:
+    @property
+    def is_subscribed(self) -> bool:
+        return self._subscriber is not None
+
+    def kind_launched(self, callback_id: int) -> DeviceKind | None:
+        name = self._names[_DRIVER_DOMAIN].get(callback_id, b"")
+        if not _launches_work(name):
+            return None
+        return DeviceKind.COPY if b"Memcpy" in name else DeviceKind.MEMSET if b"Memset" in name else DeviceKind.KERNEL
+
+    def subscribe(self, bridge: Bridge, *, watch_graphs: bool = False) -> bool:
         """Ask for a callback at each launch. False if another client has the one subscriber slot."""
+        if self._subscriber is not None:
+            return True
         subscriber = ctypes.c_void_p()
         status = self._library.cuptiSubscribe(ctypes.byref(subscriber), bridge.on_launch, None)
         if status == _MULTIPLE_SUBSCRIBERS:
             return False
         self._check("cuptiSubscribe", status)
         self._subscriber = subscriber
-        for callback_id in self._launch_ids:
+        for callback_id in self._launch_ids + self.graph_call_ids * watch_graphs:
             # An id that this driver lacks is refused, and can launch nothing.
             self._library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, callback_id)
         return True
@@ -110,15 +125,27 @@ class Cupti:
                         switch(callback_id, 0)
 
     def disable(self) -> None:
-        """Undo whatever part of subscribe() and enable() was done.
-
-        Never cuptiFinalize: replaying a traced CUDA graph after it destroys the context.
-        """
+        """Undo whatever part of enable() was done."""
         while self._enabled_kinds:
             self._library.cuptiActivityDisable(self._enabled_kinds.pop())
+
+    def unsubscribe(self) -> None:
         if self._subscriber is not None:
             self._library.cuptiUnsubscribe(self._subscriber)
             self._subscriber = None
+
+    def finalize(self, bridge: Bridge, get_context: Any) -> bool:
+        """Unload CUPTI from the driver. False if the moment was wrong. See detaching.py for when it is safe."""
+        [trigger] = (id_ for id_, name in self._names[_DRIVER_DOMAIN].items() if name == b"cuCtxGetCurrent")
+        self.flush(forced=True)
+        self._call("cuptiEnableCallback", 1, self._subscriber, _DRIVER_DOMAIN, trigger)
+        status = bridge.finalize(self._library.cuptiFinalize, get_context)
+        if status == 0:
+            self._subscriber = None  # It went with the rest.
+            return True
+        self._call("cuptiEnableCallback", 0, self._subscriber, _DRIVER_DOMAIN, trigger)
+        self._check("cuptiFinalize", max(status, 0))
+        return False
 
     def flush(self, *, forced: bool = False) -> None:
         """Never waits. Forcing hands over running kernels without their times, and they never come again."""

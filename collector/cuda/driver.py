@@ -31,6 +31,7 @@ def _driver() -> "Driver":
 class Driver:
     def __init__(self) -> None:
         self._library = ctypes.PyDLL(_LIBRARY)
+        self.get_context = self._library.cuCtxGetCurrent
         self.relaxed_capture = _RelaxedCapture(self._library)
 
     def is_initialized(self) -> bool:

@@ -36,6 +36,9 @@ class PendingLaunches:
         for event_field, launch_field in (("launch", "time"), ("thread", "thread"), ("task", "task")):
             events[event_field][found] = self._launches[launch_field][rows]
 
+    def since(self, time: int) -> Array:
+        return self._launches[self._launches["time"] >= time]
+
     def any_unmatched(self, start: int, end: int, callback_ids: list[int]) -> bool:
         if self._is_matched.all():
             return False

@@ -5,20 +5,24 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from ctypes import c_size_t
 from dataclasses import dataclass
 
 import numpy as np
 
 from collector import clock
-from collector.cuda import cupti, native
+from collector.cuda import cupti, detaching, native
 from collector.cuda.driver import Driver
 from collector.cuda.events import EventTimer, Mark
-from collector.cuda.output import Output
+from collector.cuda.launches import joined
+from collector.cuda.learning import Learner
+from collector.cuda.options import Options
 from collector.cuda.rivals import TorchProfilerWatch
 from collector.cuda.tracer import CuptiTaken, Tracer
+from collector.formats.runlog.journal import Journal
 from collector.formats.runlog.rows import INCOMPLETE, PACKERS, Section
 from collector.trace.model import NO_STEP, UNKNOWN, GpuSource
-from collector.trace.table import Array
+from collector.trace.table import Array, Table
 
 _CLOSE_TIMEOUT_NS = 5_000_000_000
 _MAX_HELD_EVENTS = 1 << 20
@@ -41,10 +45,10 @@ class GpuMonitor:
     """Not thread-safe: the caller holds `lock`, which we take ourselves when torch.profiler calls in."""
 
     def __init__(
-        self, driver: Driver, output: Output, lock: threading.RLock, *, always_trace: bool, buffer_bytes: int
+        self, driver: Driver, journal: Journal, lock: threading.RLock, options: Options, learner: Learner
     ) -> None:
-        self._driver, self._output, self._lock = driver, output, lock
-        self._always_trace, self._buffer_bytes = always_trace, buffer_bytes
+        self._driver, self._journal, self._lock, self.learner = driver, journal, lock, learner
+        self._always_trace, self._options = options.always_trace, options
         self._torch_profiler: TorchProfilerWatch | None = None
         self._tracer: Tracer | None = None
         self._cupti_is_unusable = False
@@ -56,6 +60,8 @@ class GpuMonitor:
         self._awaiting_events: deque[GpuStep] = deque()
         self._awaiting_records: deque[GpuStep] = deque()
         self._held: list[Array] = []  # Device events of steps that are still open.
+        self._for_learner: list[Array] = []  # Those that have been written, until their steps are settled.
+        self._capture: GpuStep | None = None
 
     def start(self) -> None:
         """At a fixed level, what runs between steps is traced too."""
@@ -66,6 +72,32 @@ class GpuMonitor:
     @property
     def launches_seen(self) -> int:
         return self._tracer.launches_seen if self._tracer else 0
+
+    @property
+    def is_tracing(self) -> bool:
+        return self.source is GpuSource.CUPTI
+
+    def launch_counter(self) -> c_size_t | None:
+        return self._tracer.launch_counter if self._tracer else None
+
+    def begin_capture(self) -> bool:
+        """Trace until end_capture(), as if for a step. A graph's launches leave no records, but are reported."""
+        with self._driver.relaxed_capture:
+            self._start_tracing()
+        self._capture = GpuStep(NO_STEP, clock.now(), self.source)
+        self._open.append(self._capture)
+        if self.launch_counter() is None:
+            self.end_capture(0)
+        return self._capture is not None
+
+    def end_capture(self, since: int) -> Table | None:
+        capture, self._capture = self._capture, None
+        if capture is None:
+            return None
+        launches = self._tracer.launches_since(since) if self._tracer and not capture.incomplete else None
+        with self._driver.relaxed_capture:
+            self._leave(capture)
+        return launches
 
     def begin_step(self, number: int, *, traced: bool) -> GpuStep:
         with self._driver.relaxed_capture:
@@ -81,11 +113,7 @@ class GpuMonitor:
             step.last = self._mark() if step.first else None
             step.end = clock.now()
             if step in self._open:
-                self._open.remove(step)
-                if not self._open and not self._always_trace:
-                    self._stop_tracing()
-                elif self.source is GpuSource.NONE:
-                    self.start()
+                self._leave(step)
                 step.dropped += self._take_dropped_count()
             self._awaiting_events.append(step)
             self._poll()
@@ -142,6 +170,13 @@ class GpuMonitor:
         else:
             self.source = GpuSource.CUDA_EVENTS if self._usable_timer() else GpuSource.NONE
 
+    def _leave(self, step: GpuStep) -> None:
+        self._open.remove(step)
+        if not self._open and not self._always_trace:
+            self._stop_tracing()
+        elif self.source is GpuSource.NONE:
+            self.start()
+
     def _stop_tracing(self) -> None:
         self.source = GpuSource.NONE
         if self._tracer:
@@ -155,12 +190,15 @@ class GpuMonitor:
         try:
             self._torch_profiler = watch = self._torch_profiler or TorchProfilerWatch(self._stand_aside, self.start)
             if watch.is_active():
+                detaching.rule_out("torch.profiler has used it")
                 raise CuptiTaken("torch.profiler has CUPTI")
             if self._tracer is None:
                 if (bridge := native.load()) is None:
                     raise cupti.CuptiError("stepstats was installed without a C compiler")
                 library = cupti.load(self._driver.major_version())
-                self._tracer = Tracer(library, bridge, self._output, self._buffer_bytes)
+                self._tracer = Tracer(
+                    library, bridge, self._journal, self._options.buffer_bytes, may_detach=self._options.may_detach
+                )
             if not self._tracer.is_on:
                 self._tracer.start(may_do_without_slot=watch.may_hold_slot_idly())
         except (cupti.CuptiError, AttributeError, OSError) as error:  # AttributeError: a function is missing.
@@ -168,13 +206,14 @@ class GpuMonitor:
             instead = "CUDA events time the nodes instead"
             if not self._usable_timer():
                 instead = "without CuPy for CUDA events, nodes have no GPU times"
-            self._output.report("cupti", f"{error}; {instead}")
+            self._journal.report("cupti", f"{error}; {instead}")
             return False
         return True
 
     def _stand_aside(self) -> None:
         """torch.profiler is about to take CUPTI. Leave it nothing of ours, and touch nothing until it stops."""
         with self._lock, self._driver.relaxed_capture:
+            detaching.rule_out("torch.profiler has used it")
             if self.source is GpuSource.CUPTI:
                 self.source = GpuSource.NONE
                 for step in self._open:
@@ -201,7 +240,7 @@ class GpuMonitor:
             self._timer, self._timer_is_unusable = None, True
             for step in (*self._open, *self._awaiting_events, *self._awaiting_records):
                 step.incomplete |= step.source is GpuSource.CUDA_EVENTS
-            self._output.report("events", f"CUDA events failed, and are off from here on: {error}")
+            self._journal.report("events", f"CUDA events failed, and are off from here on: {error}")
 
     def _mark(self) -> Mark | None:
         with self._timer_failures():
@@ -245,9 +284,11 @@ class GpuMonitor:
         if tracer and is_tracing:
             unsettled = (steps[0].start for steps in (self._open, self._awaiting_events, waiting) if steps)
             tracer.forget_launches(min(tracer.delivered_until, *unsettled, clock.now()))
+        if tracer and tracer.may_detach and not tracer.has_work:
+            tracer.detach(self._driver)
 
     def _drain_tracer(self) -> None:
-        if self._tracer and self._tracer.has_work:
+        if self._tracer:
             self._held += self._tracer.drain()
 
     def _has_all_records(self, step: GpuStep) -> bool:
@@ -277,9 +318,21 @@ class GpuMonitor:
             if can_hold and (is_in_open_step := events["launch"] >= self._open[0].start).any():
                 self._held.append(events[is_in_open_step])
                 events = events[~is_in_open_step]
-            self._output.add(Section.DEVICE_EVENTS, events.view(np.uint8).data)
+            self._journal.add(Section.DEVICE_EVENTS, events.view(np.uint8).data)
+            if self.learner.is_interested and sum(map(len, self._for_learner)) < _MAX_HELD_EVENTS:
+                self._for_learner.append(events)
 
     def _write(self, step: GpuStep) -> None:
         flags = INCOMPLETE if step.incomplete or step.dropped else 0
         row = step.gpu_ns, step.number, min(step.dropped, 0xFFFFFFFF), step.source, flags
-        self._output.add(Section.GPU_STEPS, PACKERS[Section.GPU_STEPS](*row))
+        self._journal.add(Section.GPU_STEPS, PACKERS[Section.GPU_STEPS](*row))
+        if step.source is not GpuSource.NONE and self.learner.is_interested:
+            events = joined(self._for_learner or [np.empty(0, native.DEVICE_EVENT)])
+            times = events["launch"].copy()
+            is_later = times > step.end
+            self._for_learner = [events.compress(is_later)] if is_later.any() else []
+            is_own = ~is_later & (times >= step.start)
+            is_whole = step.source is GpuSource.CUPTI and not flags
+            self.learner.step_settled(
+                step.number, (events if is_own.all() else events.compress(is_own)) if is_whole else None
+            )

@@ -26,6 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "limit_memory": (None, c_size_t),
     "launch_count": (c_size_t,),
     "take_launches": (None, c_void_p, c_size_t),
+    "finalize": (c_int, c_void_p, c_void_p),
     "delivered_until": (c_int64,),
     "abandon_buffers": (None, c_int64),
     "take_buffer": (c_void_p, c_void_p),
@@ -63,6 +64,7 @@ class Bridge:
         self._scratch: list[Array] = [np.empty(0)]
         self._scratch_addresses: list[int] = []
 
+        self.launch_total = c_size_t.in_dll(library, "stepstats_launch_total")
         self.clock = library.stepstats_clock
         self.on_launch = library.stepstats_on_launch
         self.on_buffer_requested = library.stepstats_on_buffer_requested
@@ -77,6 +79,10 @@ class Bridge:
 
     def abandon_buffers(self, requested_before: int) -> None:
         self._library.stepstats_abandon_buffers(requested_before)
+
+    def finalize(self, cupti_finalize: Any, get_context: Any) -> int:
+        status: int = self._library.stepstats_finalize(cupti_finalize, get_context)
+        return status
 
     def take_launches(self) -> Array:
         launches = np.empty(self._library.stepstats_launch_count(), LAUNCH)

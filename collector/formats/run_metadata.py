@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from collector.formats.op_graph import has_ops, to_graph
 from collector.formats.step_stats_writer import StepStatsWriter
 from collector.protos import CostGraphDef, RunMetadata
 from collector.trace.model import GpuSource, Level, Trace
@@ -38,7 +39,9 @@ def select_step(traces: Sequence[Trace], step: int | None) -> list[Trace]:
         rows = np.flatnonzero(is_shared) if is_shared.any() else np.arange(len(steps))
         if step is None:
             is_sound = ~steps["incomplete"] & (steps["error"] == 0)
-            merits = steps["level"] != Level.OPS, steps["gpu_source"] != GpuSource.NONE, is_sound
+            has_nodes = np.isin(steps["number"], np.concatenate([trace.spans["step"] for trace in own]))
+            has_kernels = steps["gpu_source"] != GpuSource.NONE
+            merits = steps["level"] != Level.OPS, has_nodes | has_kernels, has_kernels, is_sound
             rows = rows[np.lexsort([merit[rows] for merit in merits])]
         rows = rows[::-1][-(step or -1) - 1 :][:1]
     if not len(rows):
@@ -54,6 +57,18 @@ def select_step(traces: Sequence[Trace], step: int | None) -> list[Trace]:
     ]
 
 
+def step_with_graph(trace: Trace, step: int | None) -> Trace:
+    """By default, the latest whole step that has ops, if any has. Raises IndexError."""
+    if step is None:
+        steps, is_op = trace.steps, trace.names.of_nodes("is_op")[trace.spans["node"]]
+        numbers = steps["number"][np.isin(steps["number"], trace.spans["step"][is_op]) & (steps["error"] == 0)]
+        step = int(numbers[-1]) if len(numbers) else None
+    [selected] = select_step([trace], step)
+    if not len(selected.spans):
+        raise IndexError("that step has no nodes: ops are recorded in steps at level ops")
+    return selected
+
+
 def to_run_metadata(
     ranks: Sequence[Trace], gpus_of_rank: Callable[[int], Mapping[str, int]], cost_graph: CostGraphDef
 ) -> RunMetadata:
@@ -62,6 +77,8 @@ def to_run_metadata(
     metadata = RunMetadata(cost_graph=cost_graph)
     for trace in ranks:
         writer.add(trace, gpus_of_rank(trace.process.rank), qualify_hardware=len(ranks) > 1)
+        if has_ops(trace):
+            metadata.partition_graphs.append(to_graph(trace, gpus_of_rank(trace.process.rank)))
         for graph in trace.graphs:
             for partition in graph.partitions:
                 metadata.partition_graphs.add().ParseFromString(partition)

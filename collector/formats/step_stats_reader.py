@@ -1,5 +1,6 @@
 """From StepStats, whoever wrote them, to the columns of a Trace."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -17,8 +18,8 @@ from collector.trace.model import (
     SPAN,
     UNKNOWN,
     DeviceKind,
-    Names,
     NodeInfo,
+    Phase,
     Saved,
     ThreadInfo,
     Trace,
@@ -49,7 +50,9 @@ def add_saved(trace: Trace, saved: Iterable[Saved]) -> None:
         reader.read_step(step, StepStats.FromString(step_stats))
         trace.saved.append(Saved(step, step_stats))
 
-    trace.names = Names(list(reader.strings), list(reader.nodes), list(reader.threads))
+    trace.names = dataclasses.replace(
+        trace.names, strings=list(reader.strings), nodes=list(reader.nodes), threads=list(reader.threads)
+    )
     trace.spans = trace.spans.followed_by(Table.from_tuples(SPAN, reader.spans))
     trace.outputs = trace.outputs.followed_by(Table.from_tuples(OUTPUT, reader.outputs))
     trace.memory = trace.memory.followed_by(Table.from_tuples(MEMORY, reader.memory))
@@ -174,7 +177,7 @@ class _Reader:
                 COPY_KINDS.index(copy_kind) if copy_kind in COPY_KINDS else 0,
                 *(self.strings.id(name), self.strings.id(device.task), device.gpu, device.stream, size),
                 *((0, 0, 0), (0, 0, 0), 0, 0, self._step, self._owner(record.node_name, device), -1),
-                *(Row.ALL_STREAMS in rows, False, True),
+                *(Row.ALL_STREAMS in rows, False, False, Phase.OTHER, True),
             )
         )
 

@@ -8,6 +8,7 @@ from collector.formats.step_stats_reader import CUDA_EVENTS_LABEL
 from collector.protos import DeviceStepStats, NodeExecStats, StepStats
 from collector.trace.devices import device_name, task_name
 from collector.trace.model import COPY_KINDS, NO_NODE, DeviceKind, NodeInfo, Trace
+from collector.trace.table import Groups
 
 DEFAULT_OP = "Node"
 
@@ -27,6 +28,7 @@ class StepStatsWriter:
         records = self._add_spans(trace, task, gpus)
         _add_memory(trace, records)
         _add_outputs(trace, records)
+        self._add_learned_nodes(trace, task, gpus)
         self._add_device_events(trace, task if qualify_hardware else "")
         for saved in trace.saved:
             for entry in StepStats.FromString(saved.step_stats).dev_stats:
@@ -50,8 +52,7 @@ class StepStatsWriter:
             node, thread = trace.names.nodes[node_id], trace.names.threads[thread_id]
             entry = self._entry(device_name(task, gpus.get(node.name, -1)))
             entry.thread_names[thread.native_id] = thread.name
-            label = f"{node.name} = {_op(node)}({', '.join(node.inputs)})"
-            template = NodeExecStats(node_name=node.name, timeline_label=label, thread_id=thread.native_id)
+            template = NodeExecStats(node_name=node.name, timeline_label=_label(node), thread_id=thread.native_id)
             templates[node_id, thread_id] = entry, template
 
         records = {}
@@ -65,6 +66,17 @@ class StepStatsWriter:
             if row in detailed:
                 records[row] = record
         return records
+
+    def _add_learned_nodes(self, trace: Trace, task: str, gpus: Mapping[str, int]) -> None:
+        """TensorFlow's tools ignore the kernels of a node that has no record of its own, so each gets an empty one."""
+        events = trace.device_events.take(trace.device_events["learned"])
+        groups = Groups(events["step"], events["node"])
+        firsts = events.take(groups.first(np.arange(len(events))))
+        for node_id, launch, start, gpu in firsts.rows("node", "launch", "start", "device"):
+            node = trace.names.nodes[node_id]
+            entry = self._entry(device_name(task, gpus.get(node.name, gpu)))
+            record = entry.node_stats.add(node_name=node.name, timeline_label=_label(node))
+            _set_times(record, launch or start, launch or start, 0, 0)
 
     def _add_device_events(self, trace: Trace, task: str) -> None:
         events = trace.device_events
@@ -102,6 +114,10 @@ class StepStatsWriter:
             )
             _set_times(record, start, end, end - start, (end - start + 500) // 1000)
             self._entry(f"{gpu_name}/stream:all" if is_compute else f"{gpu_name}/memcpy").node_stats.append(record)
+
+
+def _label(node: NodeInfo) -> str:
+    return f"{node.name} = {_op(node)}({', '.join(node.inputs)})"
 
 
 def _op(node: NodeInfo) -> str:

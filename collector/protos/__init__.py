@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collector.protos.cost_graph_pb2 import CostGraphDef
     from collector.protos.graph_pb2 import GraphDef, NodeDef
+    from collector.protos.op_log_pb2 import OpLogProto
     from collector.protos.run_metadata_pb2 import RunMetadata
     from collector.protos.step_stats_pb2 import DeviceStepStats, NodeExecStats, StepStats
     from collector.protos.tensor_pb2 import TensorShapeProto
@@ -20,6 +21,7 @@ __all__ = [
     "GraphDef",
     "NodeDef",
     "NodeExecStats",
+    "OpLogProto",
     "RunMetadata",
     "StepStats",
     "TensorShapeProto",

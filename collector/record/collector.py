@@ -8,23 +8,26 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+import numpy as np
+
 from collector.record.frames import open_frame
-from collector.record.node import GuardedNode, Node, describe_node
-from collector.record.recorder import Recorder
+from collector.record.node import CompiledNode, GuardedNode, Node, describe_node
+from collector.record.recorder import Recorder, Settings
 from collector.record.step import Step, TimedInput
+from collector.torch_private import compiled_as
 from collector.trace.memory_report import MemoryReport
-from collector.trace.model import Level, Trace
+from collector.trace.model import NO_STEP, Level, Trace
 
 if TYPE_CHECKING:  # Protobuf is loaded on first use, which keeps `import collector` quick.
     from collector.analysis.cost_model import CostModel, CostModelManager
-    from collector.protos import GraphDef, NodeExecStats, RunMetadata, StepStats
+    from collector.analysis.op_summary import OpSummary
+    from collector.protos import GraphDef, NodeExecStats, OpLogProto, RunMetadata, StepStats
 
 LevelName = Literal["steps", "kernels", "ops"]
 
 _Batch = TypeVar("_Batch")
 
 _LEVELS = {level.name.lower(): level for level in Level}
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _MAX_LOG_BYTES_IN_STEP_STATS = 64 << 20
 _NOTHING: tuple[()] = ()
 
@@ -34,12 +37,14 @@ class StepStatsCollector:
 
     Args:
         folder: Where to write this process's log. Without one, records stay in memory.
-        model: The model being trained. Only its class name is recorded.
+        model: A PyTorch module, or a dict of them by name, for the paths of its ops. By default, they are found.
         level: "steps", "kernels", "ops", or "auto" to raise some steps within `budget`.
         budget: The share of wall time that "auto" may cost.
         rank: This process's rank. By default, the launcher's.
         window: How many recent steps to keep in memory.
         gpu_buffer_bytes: The most memory for CUPTI's records between the ends of two steps.
+        detach: Unload CUPTI between raised steps, unless CUDA graphs or another profiler make that unsafe.
+        frameworks: Whether to time the phases and name the ops of PyTorch, JAX and CuPy.
     """
 
     def __init__(
@@ -52,30 +57,19 @@ class StepStatsCollector:
         rank: int | None = None,
         window: int = 8192,
         gpu_buffer_bytes: int = 256 << 20,
+        detach: bool = False,
+        frameworks: bool = True,
     ) -> None:
-        if not 0 <= budget <= 1:
-            raise ValueError(f"budget is a share of wall time, from 0 to 1, not {budget!r}")
-        for name, value, least in (
-            ("rank", rank or 0, 0),
-            ("window", window, 1),
-            ("gpu_buffer_bytes", gpu_buffer_bytes, 1),
-        ):
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-
-        is_worker = _is_importing_main_in_worker()
-        self._recorder = recorder = Recorder(
-            None if folder is None or is_worker else Path(folder).expanduser(),
-            level=Level.STEPS if is_worker else None if level == "auto" else _parse_level(level, "auto, "),
-            budget=budget,
-            rank=_launcher_rank() if rank is None else rank,
-            window=window,
-            gpu_buffer_bytes=gpu_buffer_bytes,
-        )
-        if is_worker:
+        check_options(level=level, budget=budget, rank=rank, window=window, gpu_buffer_bytes=gpu_buffer_bytes)
+        fixed_level = _LEVELS.get(level)
+        if _is_importing_main_in_worker():
+            self._recorder = recorder = Recorder(None, Settings())
             recorder.silence()
-        elif model is not None:
-            recorder.journal.note("model", -1, type(model).__name__)
+        else:
+            settings = Settings(fixed_level, budget, rank, window, gpu_buffer_bytes, detach, frameworks)
+            self._recorder = recorder = Recorder(None if folder is None else Path(folder).expanduser(), settings, model)
+            if model is not None:
+                recorder.journal.note("model", NO_STEP, type(model).__name__)
         self._finalizer = weakref.finalize(self, recorder.close)  # Also runs when the interpreter exits.
         self._step_stats: StepStats | None = None
         self._cost_model: tuple[int, CostModel] | None = None  # With the number of frames that it covers.
@@ -93,6 +87,7 @@ class StepStatsCollector:
         """A context manager around one step. `level` overrides the choice of "auto" for this step."""
         return Step(self._recorder, None if level is None else _parse_level(level))
 
+    @compiled_as(lambda *_, **__: CompiledNode())
     def node(
         self,
         name: str,
@@ -204,6 +199,32 @@ class StepStatsCollector:
         model = self._current_cost_model()
         return to_run_metadata(selected, model.gpus, model.cost_graph())
 
+    def graph(self, step: int | None = None) -> "GraphDef":
+        """The nodes and edges of one step: by default, the latest that has ops."""
+        from collector.formats.op_graph import to_graph
+        from collector.formats.run_metadata import step_with_graph
+
+        trace = step_with_graph(self.trace(), step)
+        return to_graph(trace, self._current_cost_model().gpus(trace.process.rank))
+
+    def op_log(self, step: int | None = None) -> "OpLogProto":
+        """What tfprof takes beside graph(): each node's FLOPs, phase and call stack."""
+        from collector.formats.op_graph import to_op_log
+        from collector.formats.run_metadata import step_with_graph
+
+        return to_op_log(step_with_graph(self.trace(), step))
+
+    def op_table(self) -> "list[OpSummary]":
+        """Time and FLOPs by type of op, heaviest first, in the latest raised step whose records are all in."""
+        from collector.analysis.op_summary import summarize_ops
+
+        self._recorder.flush()
+        for number, start in reversed(self._recorder.raised_steps.copy()):
+            trace = self._recorder.store.since(start).select_steps(np.array([number]))
+            if len(trace.steps) and not trace.steps["incomplete"].any() and (table := summarize_ops([trace])):
+                return table
+        return summarize_ops([self.trace()])
+
     def build_cost_model(
         self, graph: "GraphDef | None" = None, manager: "CostModelManager | None" = None
     ) -> "CostModel":
@@ -246,8 +267,33 @@ class StepStatsCollector:
         return self
 
 
+def check_options(
+    *,
+    level: str = "auto",
+    budget: float = 0,
+    rank: int | None = None,
+    window: int = 1,
+    gpu_buffer_bytes: int = 1,
+    model: object = None,
+    detach: bool = False,
+    frameworks: bool = True,
+) -> None:
+    """Raises what StepStatsCollector would, for a caller that will make one only later."""
+    if level != "auto":
+        _parse_level(level, "auto, ")
+    if not 0 <= budget <= 1:
+        raise ValueError(f"budget is a share of wall time, from 0 to 1, not {budget!r}")
+    for name, value, least in (
+        ("rank", rank or 0, 0),
+        ("window", window, 1),
+        ("gpu_buffer_bytes", gpu_buffer_bytes, 1),
+    ):
+        if not isinstance(value, int) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
 def _silent_collector() -> StepStatsCollector:
-    collector = StepStatsCollector(level="steps")
+    collector = StepStatsCollector(level="steps", frameworks=False)
     collector._recorder.silence()
     return collector
 
@@ -262,8 +308,3 @@ def _parse_level(name: str, other_choices: str = "") -> Level:
     if name not in _LEVELS:
         raise ValueError(f"level must be one of {other_choices}{', '.join(_LEVELS)}, not {name!r}")
     return _LEVELS[name]
-
-
-def _launcher_rank() -> int:
-    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
-    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)

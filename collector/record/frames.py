@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from collector.record.journal import Scope
+from collector.formats.runlog.journal import Scope
 from collector.trace.model import NO_STEP, UNKNOWN, Level
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class StepState:
     task: int = 0
     input_wait_ns: int = UNKNOWN
     overhead_ns: int = 0
+    flags: int = 0
     host_peak_bytes: int = UNKNOWN
     device_peak_bytes: int = UNKNOWN
     high_water_mark: int = UNKNOWN  # Of the process's resident memory, when the step began.

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from collector.cuda.driver import Driver, initialized_driver
-from collector.record.journal import Journal, logger
+from collector.cuda.options import Options
+from collector.formats.runlog.journal import Journal, logger
 
 if TYPE_CHECKING:
     from collector.cuda.monitor import GpuMonitor
@@ -20,18 +21,20 @@ _PROBE_PERIOD_NS = 1_000_000_000  # A failed probe searches the library path.
 class GpuConnection:
     """`monitor` is None until CUDA is up, and again after a failure. The caller holds `lock`."""
 
-    def __init__(self, journal: Journal, lock: threading.RLock, *, always_trace: bool, buffer_bytes: int) -> None:
+    def __init__(
+        self, journal: Journal, lock: threading.RLock, options: Options, on_novel_step: Callable[[int], object]
+    ) -> None:
         self.driver: Driver | None = None
         self.monitor: GpuMonitor | None = None
         self.probe_at: float = 0  # When to call find() next.
         self._journal, self._lock = journal, lock
-        self._always_trace, self._buffer_bytes = always_trace, buffer_bytes
+        self._options, self._on_novel_step = options, on_novel_step
         self._probes = 0
 
     def find(self, now: int) -> None:
         self._probes += 1
         if self._probes > _EAGER_PROBES:
-            self.probe_at = now + (_PROBE_PERIOD_NS // 50 if self._always_trace else _PROBE_PERIOD_NS)
+            self.probe_at = now + (_PROBE_PERIOD_NS // 50 if self._options.always_trace else _PROBE_PERIOD_NS)
         self.guarded(self._connect)
 
     def guarded(
@@ -56,10 +59,10 @@ class GpuConnection:
 
     def _connect(self) -> None:
         if driver := initialized_driver():
+            from collector.cuda.learning import Learner
             from collector.cuda.monitor import GpuMonitor
 
             self.driver, self.probe_at = driver, float("inf")
-            self.monitor = GpuMonitor(
-                driver, self._journal, self._lock, always_trace=self._always_trace, buffer_bytes=self._buffer_bytes
-            )
+            learner = Learner(self._journal, self._on_novel_step)
+            self.monitor = GpuMonitor(driver, self._journal, self._lock, self._options, learner)
             self.monitor.start()

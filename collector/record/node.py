@@ -10,12 +10,13 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 from collector.clock import EPOCH_OFFSET_NS
+from collector.formats.runlog.journal import NodeKey
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.record.frames import Frame, lineage
 from collector.record.interrupts import GuardedExit
-from collector.record.journal import NodeKey
 from collector.record.outputs import Description, Output, describe
 from collector.record.recorder import Recorder, silent_recorder
+from collector.torch_private import compiled_as
 from collector.trace.model import NodeInfo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -129,7 +130,7 @@ class Node(Frame):
             with self._copy():
                 return function(*args, **kwargs)
 
-        return cast(_Function, functools.wraps(function)(timed))
+        return cast(_Function, compiled_as(function)(functools.wraps(function)(timed)))
 
     def output(self, value: _Value) -> _Value:
         """Record an array, or a `collector.Output`, as this node's next output. Returns it."""
@@ -201,6 +202,25 @@ class GuardedNode(Node):
     ) -> None:
         Node.__exit__(self, error_type, error, traceback)
         self._guard = None
+
+
+class CompiledNode:
+    """What a node is inside torch.compile, where it must leave the graph as it is."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+    def __call__(self, function: _Function) -> _Function:
+        return function
+
+    def output(self, value: _Value) -> _Value:
+        return value
+
+    def add_flops(self, count: int) -> None:
+        return None
 
 
 def _new_node(recorder: Recorder, key: NodeKey, details: _Details | None) -> Node:

@@ -2,18 +2,17 @@
 
 import functools
 import itertools
-import operator
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from collector.cuda.pools import device_allocator
-from collector.trace.dtypes import DTYPES
-from collector.trace.model import MAX_RANK, UNKNOWN
+from collector.trace.devices import torch_allocator
+from collector.trace.dtypes import checked_size, layout
+from collector.trace.model import UNKNOWN
 
 HOST_ALLOCATOR = "cpu"
 
@@ -38,48 +37,29 @@ class Output:
 def describe(value: Any) -> Description:
     """Reads only what an array knows on the host, and keeps no reference to it."""
     if isinstance(value, np.ndarray):
-        size, layout = _layout(value.dtype, value.shape)
+        size, described = layout(value.dtype, value.shape)
         while isinstance(value.base, np.ndarray):
             value = value.base
-        return size, _identity(value), HOST_ALLOCATOR, layout
+        return size, _identity(value), HOST_ALLOCATOR, described
     if isinstance(value, Output):
-        size, layout = _layout(value.dtype, None if value.shape is None else tuple(map(_checked, value.shape)))
-        size = size if value.bytes is None else _checked(value.bytes)
-        return size, _checked(value.allocation_id), str(value.allocator), layout
+        size, described = layout(value.dtype, None if value.shape is None else tuple(map(checked_size, value.shape)))
+        size = size if value.bytes is None else checked_size(value.bytes)
+        return size, checked_size(value.allocation_id), str(value.allocator), described
     if not hasattr(value, "dtype"):
         raise TypeError(f"an output must be an array or a collector.Output, not {type(value).__name__}")
-    size, layout = _layout(value.dtype, None)
+    size, described = layout(value.dtype, None)
     try:
         # Asking a symbolic size for its value would fix it.
-        size, layout = _layout(value.dtype, tuple([each if type(each) is int else UNKNOWN for each in value.shape]))
-        return size, *_allocation(value), layout
+        size, described = layout(value.dtype, tuple([each if type(each) is int else UNKNOWN for each in value.shape]))
+        return size, *_allocation(value), described
     except (AttributeError, RuntimeError, TypeError):  # Nested tensors have no shape, and sparse ones no storage.
-        return size, 0, "", layout
-
-
-@functools.lru_cache(maxsize=4096)
-def _layout(dtype: Any, shape: tuple[int, ...] | None) -> tuple[int, tuple[int, ...]]:
-    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
-    number, item_bytes = DTYPES.get(name, (0, getattr(dtype, "itemsize", UNKNOWN)))
-    is_sized = shape is not None and min(item_bytes, *shape, 0) >= 0
-    size = _checked(prod(shape or ()) * item_bytes) if is_sized else UNKNOWN
-    if shape is None or len(shape) > MAX_RANK:
-        return size, (number, UNKNOWN, *[0] * MAX_RANK)
-    return size, (number, len(shape), *shape, *[0] * (MAX_RANK - len(shape)))
-
-
-def _checked(number: int) -> int:
-    if not UNKNOWN <= operator.index(number) < 1 << 63:
-        raise ValueError(f"an output's size, dimensions and allocation id must be from -1 to 2**63 - 1, not {number}")
-    return int(number)
+        return size, 0, "", described
 
 
 def _allocation(array: Any) -> tuple[int, str]:
     """The id of the whole block, which views share, and its allocator."""
     if hasattr(array, "untyped_storage"):  # PyTorch.
-        device = array.device
-        allocator = f"GPU_{device.index}_torch" if device.type == "cuda" else device.type
-        return _identity(array.untyped_storage()), allocator
+        return _identity(array.untyped_storage()), torch_allocator(array.device)
     if hasattr(getattr(array, "data", None), "mem"):  # CuPy.
         return _identity(array.data.mem, array.data.mem.ptr), device_allocator(array.data.device_id)
     return 0, ""

@@ -5,43 +5,59 @@ import functools
 import os
 import threading
 import weakref
+from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 from collector import clock
+from collector.cuda.options import Options
 from collector.cuda.tasks import current_task
+from collector.formats.runlog.journal import Journal, logger
 from collector.formats.runlog.records import encode_line, encode_saved
 from collector.formats.runlog.rows import AWAITS_GPU, DTYPES, INCOMPLETE, PACKERS, Section
+from collector.frameworks.watchers import Watchers
 from collector.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame, root_frame
+from collector.record.framework_host import FrameworkHost
+from collector.record.gc_pauses import GcPauses
 from collector.record.gpu import GpuConnection
-from collector.record.journal import Journal, logger
 from collector.record.memory.monitor import MemoryMonitor
 from collector.record.schedule import Schedule
 from collector.record.store import Store
-from collector.trace.model import UNKNOWN, GpuSource, Level, Process, Saved
+from collector.trace.model import UNKNOWN, GpuSource, Level, Phase, Process, Saved
 
 _HOUSEKEEPING_PERIOD_NS = 20_000_000
 _GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
 _SPILL_ROWS = 4096
 _STEPLESS_COMMIT_NS = 500_000_000
 _MAX_STEPS = (1 << 31) - 1
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _SPAN_BYTES = DTYPES[Section.SPANS].itemsize
 
-_pack_step = PACKERS[Section.STEPS]
+_pack_step, _pack_phase = PACKERS[Section.STEPS], PACKERS[Section.PHASES]
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+class Settings(NamedTuple):
+    level: Level | None = Level.STEPS  # None for `auto`.
+    budget: float = 0
+    rank: int | None = 0  # None for the launcher's, or torch.distributed's once there is one.
+    window: int = 1
+    gpu_buffer_bytes: int = 1
+    detach: bool = False
+    frameworks: bool = False
 
 
 class _ThreadState(threading.local):
     def __init__(self, journal: Journal) -> None:
         self.thread = journal.thread_id(threading.current_thread())
         self.input_wait_ns = UNKNOWN  # For this thread's next step.
+        self.is_in_iterate = False  # That times the whole wait, so a DataLoader inside it must not.
 
 
 class Recorder:
     """The methods that run during training catch every exception of their own."""
 
-    def __init__(
-        self, folder: Path | None, *, level: Level | None, budget: float, rank: int, window: int, gpu_buffer_bytes: int
-    ) -> None:
+    def __init__(self, folder: Path | None, settings: Settings, model: object = None) -> None:
         self.lock = threading.RLock()  # Reentrant, since a signal handler or a __del__ can call in.
         self.journal = Journal()
         self.local = _ThreadState(self.journal)
@@ -52,30 +68,45 @@ class Recorder:
         self.attention_at = 0  # A node boundary after this time calls attend(). It is the hot path's one check.
         self.guards = _GUARDS_PER_PERIOD  # How many more nodes may be GuardedNodes.
         self.step_count = 0
+        self.raised_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
         self.late_records = 0
         self.is_closed = False
         self._is_silent = False
 
+        level = settings.level
         self._least_level = level or Level.STEPS
+        self.may_trace = level is not Level.STEPS
         self._open_steps: list[StepState] = []
         self._committed_at, self._housekeeping_at, self._commit_ns = clock.now(), 0, 0
         self._needs_only_tasks = False
-        self._schedule = Schedule(budget, self._committed_at) if level is None else None
+        is_scheduled = level is None or (level is Level.KERNELS and settings.frameworks)
+        self._schedule = Schedule(settings.budget, self._committed_at, self._least_level) if is_scheduled else None
         always_trace = self._least_level >= Level.KERNELS
-        self._gpu = GpuConnection(self.journal, self.lock, always_trace=always_trace, buffer_bytes=gpu_buffer_bytes)
+        options = Options(always_trace, settings.gpu_buffer_bytes, settings.detach and not always_trace)
+        self.gpu = GpuConnection(self.journal, self.lock, options, self._schedule.relearn if self._schedule else int)
 
+        self._is_rank_given = settings.rank is not None
+        rank = launcher_rank() if settings.rank is None else settings.rank
         process = Process(rank, os.getpid(), "auto" if level is None else level.name.lower())
         self.journal.add(Section.NAMES, encode_line(**process._asdict()))
-        self.store = Store(folder, process, self.journal, self.lock, window)
-        self.memory = MemoryMonitor(self.journal, self.current, self._gpu, always_track=level is Level.OPS)
+        self.store = Store(folder, process, self.journal, self.lock, settings.window)
+        self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)
+        self._pauses = GcPauses()
+        self._watchers = Watchers(FrameworkHost(self), model, is_on=settings.frameworks)
         _recorders.add(self)
         with self.lock:
-            self._gpu.find(self._committed_at)
+            self.gpu.find(self._committed_at)
+            self._watchers.find()
             try:
                 self.memory.start()
             except Exception as error:
-                self._report_failure(error)
+                self.report_failure(error)
             self._commit(self._committed_at)
+
+    def set_rank(self, rank: int) -> None:
+        if not self._is_rank_given and rank != self.store.process.rank:
+            self.store.set_process(process := self.store.process._replace(rank=rank))
+            self.journal.add(Section.NAMES, encode_line(**process._asdict()))
 
     def leave_context(self, token: contextvars.Token[Frame]) -> None:
         try:  # noqa: SIM105 - suppress() costs as much as half a node.
@@ -107,18 +138,21 @@ class Recorder:
             try:
                 self._begin_measuring(step, frame._parent, level, called_at)
             except Exception as error:
-                self._report_failure(error)
+                self.report_failure(error)
             step.start = clock.now()
             step.overhead_ns = step.start - called_at
 
     def _begin_measuring(self, step: StepState, parent: Frame, level: Level | None, now: int) -> None:
-        gpu = self._gpu
+        gpu = self.gpu
         if now >= gpu.probe_at:
             gpu.find(now)
+        self._watchers.find()
         if level is None and self._schedule:
-            level = self._schedule.level_of(step.number, has_gpu=gpu.monitor is not None)
+            level = self._schedule.level_of(step.number, gpu.monitor is not None, self._watchers.can_name_ops)
         if level and level > step.level:
             step.level = level
+        if step.level:
+            self.raised_steps.append((step.number, now))
         self.memory.begin_step(step, parent, now)
         if gpu.monitor:
             step.gpu = gpu.guarded(gpu.monitor.begin_step, step.number, traced=step.level >= Level.KERNELS)
@@ -127,6 +161,7 @@ class Recorder:
                 # Attribution tells Python's threads, which work for themselves, from a framework's helpers.
                 self.journal.add_threads(threading.enumerate())
         self._update_attention()
+        self._watchers.begin_step(step)
 
     def end_step(self, frame: Frame, end: int, error: BaseException | None) -> None:
         with self.lock:
@@ -134,7 +169,7 @@ class Recorder:
                 try:
                     self._end_step(frame._step, frame, end, error)
                 except Exception as failure:
-                    self._report_failure(failure)
+                    self.report_failure(failure)
 
     def _end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None, flags: int = 0) -> None:
         if step in self._open_steps:  # Unless this is a second try, after an interrupt.
@@ -143,7 +178,11 @@ class Recorder:
             self.latest_step = self._open_steps[-1]
         else:
             self.latest_step, self.guards = OUTSIDE_STEPS, _GUARDS_PER_PERIOD
-        gpu = self._gpu
+        gpu = self.gpu
+        if self._pauses.stamps and (pauses := self._pauses.take(step.start)):
+            self.journal.add(Section.PHASES, _pack_phase(*pauses, step.number, Phase.GARBAGE_COLLECTION))
+        self._watchers.end_step(step, end, has_failed=error is not None)
+        flags |= step.flags
         if step.gpu:
             flags |= AWAITS_GPU
             if gpu.monitor:
@@ -151,7 +190,7 @@ class Recorder:
         try:
             self.memory.end_step(step, frame, end, error)
         except Exception as failure:
-            self._report_failure(failure)
+            self.report_failure(failure)
         step.is_open = False
         self._update_attention()
 
@@ -169,9 +208,8 @@ class Recorder:
         self._commit(committing_at, True)
         if self._schedule:
             sizes = self.journal.taken_bytes
-            raised_bytes = sizes[Section.DEVICE_EVENTS] + sizes[Section.ALLOCATIONS]
             launches = gpu.monitor.launches_seen if gpu.monitor else 0
-            usage = sizes[Section.SPANS] // _SPAN_BYTES, launches, sum(sizes) - raised_bytes, raised_bytes
+            usage = sizes[Section.SPANS] // _SPAN_BYTES, launches, sum(sizes), sizes[Section.DEVICE_EVENTS]
             self._schedule.step_ended(step.level, end - step.start, overhead, usage, end)
         self._commit_ns = clock.now() - committing_at
 
@@ -199,15 +237,15 @@ class Recorder:
                 else:
                     self._attend(left, entered, now)
             except Exception as error:
-                self._report_failure(error)
+                self.report_failure(error)
         return clock.now()
 
     def _attend(self, left: Frame, entered: Frame, now: int) -> None:
         self.memory.boundary(left, entered, now)
-        if (monitor := self._gpu.monitor) and monitor.source is not GpuSource.NONE:
+        if (monitor := self.gpu.monitor) and monitor.source is not GpuSource.NONE:
             if left._is_open:
                 entered._task = current_task()
-            self._gpu.guarded(monitor.node_boundary, now, in_node_afterwards=entered.is_node)
+            self.gpu.guarded(monitor.node_boundary, now, in_node_afterwards=entered.is_node)
         if now >= self._housekeeping_at:
             self._keep_house(now)
         self._update_attention()
@@ -217,8 +255,9 @@ class Recorder:
         self._housekeeping_at = now + _HOUSEKEEPING_PERIOD_NS
         if not self._open_steps:
             self.guards = _GUARDS_PER_PERIOD
-            if now >= self._gpu.probe_at:
-                self._gpu.find(now)
+            if now >= self.gpu.probe_at:
+                self.gpu.find(now)
+            self._watchers.find()
         if not self._open_steps and now - self._committed_at > _STEPLESS_COMMIT_NS:
             self.memory.consider_sampling(now)
             self.flush()
@@ -237,7 +276,7 @@ class Recorder:
                 self._keep_house(now)
 
     def _update_attention(self) -> None:
-        source = self._gpu.monitor.source if self._gpu.monitor else GpuSource.NONE
+        source = self.gpu.monitor.source if self.gpu.monitor else GpuSource.NONE
         needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
         self._needs_only_tasks = source is GpuSource.CUPTI and not needs_more
         self.attention_at = 0 if source or needs_more else self._housekeeping_at
@@ -249,8 +288,8 @@ class Recorder:
         with self.lock:
             if self.is_closed:
                 return
-            if self._gpu.monitor:
-                self._gpu.guarded(self._gpu.monitor.poll)
+            if self.gpu.monitor:
+                self.gpu.guarded(self.gpu.monitor.poll)
             self._commit(clock.now())
             self._update_attention()
 
@@ -260,7 +299,7 @@ class Recorder:
             if payload := self.journal.take():
                 self.store.append(payload, ends_step, now)
         except Exception as error:
-            self._report_failure(error)
+            self.report_failure(error)
         except BaseException:  # An interrupt may cost this frame, but must not cost later ones their names.
             self.journal.repeat_names()
             raise
@@ -278,9 +317,11 @@ class Recorder:
                     self._end_step(self._open_steps[-1], open_frame(self.current), clock.now(), None, INCOMPLETE)
                 self.memory.close(open_frame(self.current))
             except Exception as error:
-                self._report_failure(error)
+                self.report_failure(error)
             try:
-                self._gpu.close()
+                self._pauses.close()
+                self._watchers.close()
+                self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
                 self._commit(clock.now())
                 self.store.close()
@@ -292,8 +333,10 @@ class Recorder:
         self._update_attention()
         for step in self._open_steps:
             step.is_open = False
-        if self._gpu.monitor:
-            self._gpu.monitor.unwatch_torch_profiler()
+        if self.gpu.monitor:
+            self.gpu.monitor.unwatch_torch_profiler()
+        self._pauses.close()
+        self._watchers.close(may_wait=False)
         self.memory.release()
         self.store.abandon()
 
@@ -307,14 +350,23 @@ class Recorder:
             self.late_records += count
             self.journal.report("late", "something was recorded after finalize(), and is only counted in late_records")
 
-    def _report_failure(self, error: Exception) -> None:
+    def report_failure(self, error: Exception) -> None:
         logger.debug("internal error", exc_info=error)
         self.journal.report("internal", f"internal error, so some records are missing: {type(error).__name__}: {error}")
 
 
+def count_open_recorders() -> int:
+    return sum(not recorder.is_closed for recorder in list(_recorders))
+
+
+def launcher_rank() -> int:
+    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
+    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
+
+
 @functools.cache
 def silent_recorder() -> Recorder:
-    recorder = Recorder(None, level=Level.STEPS, budget=0, rank=0, window=1, gpu_buffer_bytes=1)
+    recorder = Recorder(None, Settings())
     recorder.silence()
     return recorder
 

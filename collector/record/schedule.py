@@ -1,16 +1,18 @@
-"""Chooses each step's level for `auto`, from what the raised steps have really cost."""
+"""Chooses which steps to raise, from what the raised steps have really cost."""
 
 import operator
 from collections import deque
+from collections.abc import Callable
 
-from collector.trace.model import Level
+from collector.trace.model import WARM_UP_STEPS, Level
 
-WARM_UP_STEPS = 2
 _FIRST_KERNELS_STEPS = 2
 _KERNELS_STEPS_PER_OPS_STEP = 8
 # Steps repeat, so each `ops` step tells less than the last, and its host times are unusable. They thin out.
 _OPS_STEP_SPACING = 20
 _OPS_STEP_GROWTH = 1.5
+# A kind of step that comes back every 2, 3, 4, 6, 8, 12 or 16 steps also does after this many.
+_RECURRENCE = 48
 
 _LOG_BYTES_PER_NS = 0.95e9 / 86_400e9  # 1 GB a day, less a margin for the step that overshoots.
 _MAX_BYTE_CREDIT = 1 << 20
@@ -21,15 +23,17 @@ _NS_PER_NODE = 1500
 _MAX_SLOWDOWN = {Level.KERNELS: 0.5, Level.OPS: 20.0}
 
 
-# Totals since the start of the run: nodes, launches, log bytes that every step has, and those of raised steps.
+# Totals since the start of the run: nodes, launches, log bytes, and the device events among those.
 Usage = tuple[int, int, int, int]
 
 
 class Schedule:
     """Wall time earns credit, of time and of log bytes. A step is raised when there is enough to pay for it."""
 
-    def __init__(self, budget: float, now: int) -> None:
-        self._budget = budget
+    def __init__(self, budget: float, now: int, least: Level = Level.STEPS) -> None:
+        self._budget, self._least = budget, least
+        self._novel_step: int | None = None
+        self._relearn_from = self._relearnings = 0
         self._last_end = now
         self._time_credit = self._byte_credit = 0.0
         self._usage: Usage = 0, 0, 0, 0
@@ -38,12 +42,27 @@ class Schedule:
         self._kernels_steps = self._kernels_steps_at_ops = 0
         self._last_ops_step: int | None = None
 
-    def level_of(self, step: int, *, has_gpu: bool) -> Level:
+    def relearn(self, novel_step: int) -> None:
+        """That step's kernels were unlike those of any `ops` step."""
+        if self._novel_step is None and novel_step >= self._relearn_from:
+            self._novel_step = novel_step
+
+    def level_of(self, step: int, has_gpu: bool, can_name_ops: Callable[[], bool] = bool) -> Level:
         if step < WARM_UP_STEPS:
-            return Level.STEPS
+            return self._least
         # The first ones are raised whatever they cost, so that a short script gets a full profile.
         if self._last_ops_step is None:
+            is_wanted = self._least is Level.STEPS or (has_gpu and can_name_ops())
+            return self._raise(step, Level.OPS) if is_wanted else self._least
+        if self._novel_step is not None and ((has_gpu and self._kernels_steps >= _FIRST_KERNELS_STEPS) or self._least):
+            if (step - self._novel_step) % _RECURRENCE or not self._can_afford(Level.OPS):
+                return self._least  # Saving up.
+            # Where every step is novel, these thin out too.
+            self._novel_step, self._relearnings = None, self._relearnings + 1
+            self._relearn_from = step + int(_OPS_STEP_SPACING * (_OPS_STEP_GROWTH**self._relearnings - 1))
             return self._raise(step, Level.OPS)
+        if self._least is Level.KERNELS:
+            return self._least
         if has_gpu and self._kernels_steps < _FIRST_KERNELS_STEPS:
             return self._raise(step, Level.KERNELS)
 
@@ -53,22 +72,23 @@ class Schedule:
                 level = Level.OPS
             elif not has_gpu:
                 return Level.STEPS
-        if self._time_credit > self._costs.get(level, 0) and self._byte_credit >= 0:
-            return self._raise(step, level)
-        return Level.STEPS
+        return self._raise(step, level) if self._can_afford(level) else Level.STEPS
 
     def step_ended(self, level: Level, duration: int, overhead: int, usage: Usage, now: int) -> None:
         """`overhead` is our own work outside `duration`."""
-        nodes, launches, plain_bytes, raised_bytes = map(operator.sub, usage, self._usage)
+        nodes, launches, written, device_bytes = map(operator.sub, usage, self._usage)
+        raised_bytes = written if level is Level.OPS else device_bytes if self._least is Level.STEPS else 0
+        plain_bytes = written - raised_bytes
         self._usage = usage
         allowance = (now - self._last_end) * _LOG_BYTES_PER_NS
         earned_bytes = max(allowance - plain_bytes, allowance * _MIN_SHARE_OF_LOG)
         self._byte_credit = min(self._byte_credit + earned_bytes, _MAX_BYTE_CREDIT) - raised_bytes
 
         earned, self._last_end = (now - self._last_end) * self._budget, now
-        if level is Level.STEPS:
+        if level is self._least:
             self._plain_durations.append(duration)
-            self._time_credit += max(earned - overhead - nodes * _NS_PER_NODE, 0)
+            # At a fixed level, the budget is for the `ops` steps alone.
+            self._time_credit += earned if self._least else max(earned - overhead - nodes * _NS_PER_NODE, 0)
         else:
             # The low median, because the warm-up steps are slow and would hide the cost.
             plain = sorted(self._plain_durations) or [duration]
@@ -80,6 +100,9 @@ class Schedule:
         # A long pause must not buy a long burst.
         if self._time_credit > earned:
             self._time_credit = min(self._time_credit, earned + 2 * max(self._costs.values(), default=0))
+
+    def _can_afford(self, level: Level) -> bool:
+        return self._time_credit > self._costs.get(level, 0) and (self._byte_credit >= 0 or self._least > Level.STEPS)
 
     def _raise(self, step: int, level: Level) -> Level:
         if level is Level.OPS:

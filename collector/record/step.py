@@ -76,12 +76,20 @@ class TimedInput(Generic[_Batch]):
         self._current_pass: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
-        start = clock.now()  # A DataLoader starts its workers in iter(), which is part of the wait.
-        for batch in self._batches:
+        local, batches = self._recorder.local, None
+        while True:
+            start, was_in_iterate, local.is_in_iterate = clock.now(), local.is_in_iterate, True
+            try:
+                # A DataLoader starts its workers in iter(), which is part of the wait.
+                batches = iter(self._batches) if batches is None else batches
+                batch = next(batches)
+            except StopIteration:
+                break
+            finally:
+                local.is_in_iterate = was_in_iterate
             self._recorder.waited_for_input(clock.now() - start)
             yield batch
             del batch  # Or it would stay alive while the next one is loaded.
-            start = clock.now()
         self._recorder.forget_input_wait()  # No step used those batches: a validation pass, say.
 
     def __next__(self) -> _Batch:

@@ -11,10 +11,10 @@ from collector.analysis.cost_totals import CostTotals
 from collector.errors import InputError
 from collector.formats.runlog.batches import Batches
 from collector.formats.runlog.frames import FrameReader
+from collector.formats.runlog.journal import Journal
 from collector.formats.runlog.reader import build_trace
 from collector.formats.runlog.records import Records
 from collector.formats.runlog.rows import Section
-from collector.record.journal import Journal
 from collector.record.log_file import LogFile
 from collector.trace.model import Names, Process, Trace
 
@@ -29,22 +29,22 @@ class _Fold:
     def __init__(self, process: Process, names: Names) -> None:
         self.frames = 0
         self._totals = CostTotals()
-        self._batches = Batches(process, names)
+        self.batches = Batches(process, names)
 
     def add(self, payloads: Iterable[bytes]) -> None:
         for payload in payloads:
             self.frames += 1
-            if self._batches.add(payload):
-                self._totals.add(self._batches.take())
+            if self.batches.add(payload):
+                self._totals.add(self.batches.take())
 
     def copy(self) -> "_Fold":
         duplicate = object.__new__(_Fold)
-        duplicate.frames, duplicate._totals, duplicate._batches = (self.frames, CostTotals(), self._batches.copy())
+        duplicate.frames, duplicate._totals, duplicate.batches = (self.frames, CostTotals(), self.batches.copy())
         duplicate._totals.merge(self._totals)
         return duplicate
 
     def finish(self) -> CostTotals:
-        self._totals.add(self._batches.take(final=True))
+        self._totals.add(self.batches.take(final=True))
         return self._totals
 
 
@@ -54,7 +54,7 @@ class Store:
     def __init__(
         self, folder: Path | None, process: Process, journal: Journal, lock: threading.RLock, window_steps: int
     ) -> None:
-        self._process, self._journal, self._lock, self._window_steps = process, journal, lock, window_steps
+        self.process, self._journal, self._lock, self._window_steps = process, journal, lock, window_steps
         self._window: deque[tuple[bytes, bool, int]] = deque()  # Payload, whether it ends a step, time.
         self._steps_in_window = self._bytes_in_window = 0
         self.frames = 0
@@ -79,6 +79,9 @@ class Store:
     @property
     def has_everything(self) -> bool:
         return self.evicted_frames <= self._logged_frames
+
+    def set_process(self, process: Process) -> None:
+        self.process = self._logged.batches.process = self._unlogged.batches.process = process
 
     def append(self, payload: bytes, ends_step: bool, time: int) -> None:
         if self._is_logging and self.log:
@@ -129,14 +132,23 @@ class Store:
             payloads, evicted_until = [frame[0] for frame in self._window], self._evicted_until
         records = Records.decode(payloads)
         if not evicted_until:
-            return build_trace(records, self._process, self._journal.names)
+            return build_trace(records, self.process, self._journal.names)
         steps, events = records.rows[Section.STEPS], records.rows[Section.DEVICE_EVENTS]
         # Device events arrive late, so the window starts with some whose steps have left it.
         cutoff = int(steps["start"].min(initial=evicted_until))
         records.remove(Section.DEVICE_EVENTS, (events["launch"] < cutoff) & (events["launch"] > 0))
-        trace = build_trace(records, self._process, self._journal.names)
+        trace = build_trace(records, self.process, self._journal.names)
         trace.steps["incomplete"] |= trace.steps["start"] < evicted_until
         return trace
+
+    def since(self, time: int) -> Trace:
+        """At least the steps that began after this."""
+        with self._lock:
+            frames = list(itertools.takewhile(lambda frame: frame[2] >= time, reversed(self._window)))
+            is_in_window = self._evicted_until < time
+        if not is_in_window:
+            return self.whole()
+        return build_trace(Records.decode(frame[0] for frame in reversed(frames)), self.process, self._journal.names)
 
     def whole(self) -> Trace:
         """Every step if the log has all that left the window, and else the window."""
@@ -150,7 +162,7 @@ class Store:
         except (OSError, InputError):
             self._report_lost_log()
             return self.recent()
-        return build_trace(records, self._process, self._journal.names)
+        return build_trace(records, self.process, self._journal.names)
 
     def totals(self) -> CostTotals:
         """Over the whole run so far."""

@@ -3,7 +3,7 @@
 import enum
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Row(enum.Enum):
@@ -58,3 +58,8 @@ def task_name(rank: int) -> str:
 def device_name(task: str, gpu: int) -> str:
     """The name of a GPU, or of the CPU for -1."""
     return f"{task}/device:GPU:{gpu}" if gpu >= 0 else f"{task}/device:CPU:0"
+
+
+def torch_allocator(device: Any) -> str:
+    """tfprof keeps the allocation records only of names with "GPU" in them."""
+    return f"GPU_{device.index}_torch" if device.type == "cuda" else f"{device.type}_torch"

@@ -1,5 +1,14 @@
 """Element types: their names in NumPy, PyTorch and JAX, and their numbers in TensorFlow's DataType."""
 
+import functools
+import operator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from collector.trace.model import MAX_RANK, UNKNOWN
+
 # (DataType, bytes for each element)
 DTYPES: dict[str, tuple[int, int]] = {
     "float32": (1, 4),
@@ -23,3 +32,21 @@ DTYPES: dict[str, tuple[int, int]] = {
     "float8_e4m3b11fnuz": (27, 1),
     "float8_e5m2fnuz": (28, 1),
 }
+
+
+@functools.lru_cache(maxsize=4096)
+def layout(dtype: Any, shape: tuple[int, ...] | None) -> tuple[int, tuple[int, ...]]:
+    """An array's bytes, and the end of its OUTPUTS row: dtype, rank and dims."""
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+    number, item_bytes = DTYPES.get(name, (0, getattr(dtype, "itemsize", UNKNOWN)))
+    is_sized = shape is not None and min(item_bytes, *shape, 0) >= 0
+    size = checked_size(prod(shape or ()) * item_bytes) if is_sized else UNKNOWN
+    if shape is None or len(shape) > MAX_RANK:
+        return size, (number, UNKNOWN, *[0] * MAX_RANK)
+    return size, (number, len(shape), *shape, *[0] * (MAX_RANK - len(shape)))
+
+
+def checked_size(number: int) -> int:
+    if not UNKNOWN <= operator.index(number) < 1 << 63:
+        raise ValueError(f"an output's size, dimensions and allocation id must be from -1 to 2**63 - 1, not {number}")
+    return int(number)

@@ -1,6 +1,7 @@
 """Trace, and the meaning of its columns. Times are nanoseconds since the Unix epoch; sizes are bytes."""
 
 import enum
+import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +13,11 @@ NO_STEP = -1
 NO_NODE = 0
 UNKNOWN = -1
 MAX_RANK = 8
+WARM_UP_STEPS = 2
 IMPORTED = "imported"
+# The ops of nodes that stand for a tensor from before the step.
+SOURCE_OPS = PARAMETER_OP, BUFFER_OP, INPUT_OP = "Parameter", "Buffer", "Input"
+LINE_OP = "Line"  # That of a line of the program which launched CuPy's kernels.
 
 
 class Level(enum.IntEnum):
@@ -39,6 +44,16 @@ class DeviceKind(enum.IntEnum):
     INTERVAL = 3  # The time between two CUDA events: whatever ran on the stream, and the gaps.
 
 
+class Phase(enum.IntEnum):
+    OTHER = 0
+    INPUT = 1
+    FORWARD = 2
+    BACKWARD = 3
+    RECOMPUTE = 4  # The forward work that activation checkpointing repeats during backward.
+    OPTIMIZER = 5
+    GARBAGE_COLLECTION = 6
+
+
 # In the order of CUPTI's CUpti_ActivityMemcpyKind.
 COPY_KINDS = ("", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
 
@@ -48,6 +63,48 @@ class NodeInfo(NamedTuple):
     op: str = ""
     inputs: tuple[str, ...] = ()  # "node", "node:port", or "^node" for a control edge.
     device: str = ""  # Only for another executor's records. Ours belong where their kernels ran.
+    # The rest is for ops: the nodes that we name ourselves, from a framework's own calls.
+    within: str | None = None  # The path of the program's node that was open, or "". None if this is no op.
+    phase: int = Phase.OTHER
+    modules: tuple[str, ...] = ()  # Paths in the model, whose own is "". Several for a fused kernel.
+    stack: int = 0
+
+    @property
+    def is_op(self) -> bool:
+        return self.within is not None
+
+
+class CodeLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    function_line: int
+
+
+class Lesson(NamedTuple):
+    """What one stream ran in an `ops` step, in order, and the op that owned each event."""
+
+    device: int
+    stream: int
+    activities: tuple[int, ...]  # A kernel's name as a string id; below 0 for copies and memsets.
+    phases: tuple[int, ...]
+    nodes: tuple[int, ...]
+
+
+class Capture(NamedTuple):
+    """What went into a CUDA graph, in order, and the op that launched each."""
+
+    kinds: tuple[int, ...]
+    nodes: tuple[int, ...]
+
+
+class Program(NamedTuple):
+    """The instructions of a compiled XLA module that start work. Entry 0 stands for both its start and its end."""
+
+    kernels: tuple[str, ...]  # The name of the kernel compiled for it, or "" if it calls a library.
+    twins: tuple[int, ...]  # The first instruction that is identical. Any of them may give its name to the kernel.
+    successors: tuple[tuple[int, ...], ...]
+    nodes: tuple[int, ...]
 
 
 class ThreadInfo(NamedTuple):
@@ -70,7 +127,7 @@ class Process(NamedTuple):
 class Note(NamedTuple):
     """Something that the recording process had to say."""
 
-    kind: str  # "message" or "memory_report"
+    kind: str  # docs/run-log.md lists them.
     step: int
     body: Any
 
@@ -97,13 +154,18 @@ STEP = np.dtype(
         ("input_wait_ns", "i8"),  # UNKNOWN without iterate().
         ("overhead_ns", "i8"),  # Our own work at the step's boundaries.
         ("host_peak_bytes", "i8"),  # Resident memory, or UNKNOWN.
-        ("device_peak_bytes", "i8"),  # In use in CuPy's pool, or UNKNOWN.
+        ("device_peak_bytes", "i8"),  # In use in CuPy's pool or PyTorch's, or UNKNOWN.
         ("gpu_ns", "i8"),  # Between CUDA events at the step's ends, or UNKNOWN.
         ("gpu_source", "u1"),
         ("dropped", "i8"),  # Device records that found no room.
         ("incomplete", "?"),  # Some of its records are, or may be, missing.
+        ("began_behind", "?"),  # JAX was still running what it had been given earlier.
+        ("ended_behind", "?"),
     ]
 )
+
+# One or more stretches of a phase, with no other phase between them.
+PHASE = np.dtype([("start", "i8"), ("end", "i8"), ("own_ns", "i8"), ("step", "i8"), ("phase", "u1")])
 
 # One execution of a node.
 SPAN = np.dtype(
@@ -180,6 +242,8 @@ DEVICE_EVENT = np.dtype(
         ("span", "i8"),
         ("on_stream_all", "?"),  # It counts as its node's compute time. Transfers do not.
         ("inferred", "?"),  # Launched by a helper thread or task, and given to the node that awaited it.
+        ("learned", "?"),  # Its node comes from matching a sequence, and not from its span.
+        ("phase", "u1"),
         ("saved", "?"),
     ]
 )
@@ -187,11 +251,19 @@ DEVICE_EVENT = np.dtype(
 
 @dataclass
 class Names:
-    """What the integer columns refer to. Entry 0 of each list means "none"."""
+    """What the integer columns refer to. Entry 0 of each list means "none", and so does id 0."""
 
     strings: list[str] = field(default_factory=lambda: [""])
     nodes: list[NodeInfo] = field(default_factory=lambda: [NodeInfo("")])
     threads: list[ThreadInfo] = field(default_factory=lambda: [ThreadInfo("")])
+    stacks: dict[int, tuple[CodeLine, ...]] = field(default_factory=dict)  # Outermost call first.
+    lessons: dict[int, Lesson] = field(default_factory=dict)
+    captures: dict[int, Capture] = field(default_factory=dict)
+    programs: dict[int, Program] = field(default_factory=dict)
+
+    def of_nodes(self, attribute: str) -> Array:
+        """One of NodeInfo's attributes, as a column by node id."""
+        return np.array(list(map(operator.attrgetter(attribute), self.nodes)))
 
 
 @dataclass
@@ -213,6 +285,11 @@ class Trace:
     damaged_bytes: int = 0  # Of the log, skipped because they were torn or failed their checksum.
     # In a batch of a longer run: spans that began before this may have had device events in an earlier batch.
     orphans_until: int = 0
+    phases: Table = field(default_factory=lambda: Table.from_tuples(PHASE))
+
+    def bodies(self, kind: str) -> list[Any]:
+        """Of the notes of this kind."""
+        return [note.body for note in self.notes if note.kind == kind]
 
     def of_steps(self, column: str, numbers: Array, missing: int) -> Array:
         """A column of `steps` for each of some step numbers."""
@@ -248,4 +325,5 @@ class Trace:
             [note for note in self.notes if note.step in wanted],
             int(steps["dropped"].sum()),
             self.damaged_bytes,
+            phases=self.phases.take(np.isin(self.phases["step"], numbers)),
         )

@@ -1,7 +1,9 @@
 """A Summary in the terminal. Everything goes through `Text`, so that no name is read as markup."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,8 +14,11 @@ from collector import text
 from collector.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
 from collector.analysis.summary import Spread, Summary
 from collector.trace.memory_report import MemoryReport
+from collector.trace.model import LINE_OP
 
-_KERNEL_ROWS = 8
+_KERNEL_ROWS = _OP_ROWS = 8
+_PEAK_OWNERS = 5
+_BACKWARD = ("backward", "recompute")
 _SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, gaps included", "saved": "another tracer"}
 
 
@@ -30,6 +35,12 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
         if nodes:
             console.print()
             console.print(_node_table(heading, nodes, rest, node_rows))
+    if summary.ops:
+        console.print()
+        console.print(_op_table(summary))
+    if summary.memory_at_peak:
+        console.print()
+        console.print(_peak_table(summary.memory_at_peak[0]))
     if summary.kernels:
         console.print()
         console.print(_kernel_table(summary))
@@ -52,8 +63,11 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         "Steps",
         f"{summary.steps:,}" + (f" on {ranks} ranks" if ranks > 1 else "") + (f" ({levels})" if levels else ""),
     )
-    if model := next((process.model for process in summary.processes if process.model), None):
-        yield "Model", model
+    model = [process.model for process in summary.processes if process.model][:1]
+    if parameters := summary.trainable_parameters.get(""):
+        model.append(f"{parameters:,} trainable parameters")
+    if model:
+        yield "Model", ", ".join(model)
     for label, spread in (
         ("Step time", summary.step_time),
         ("GPU step time", summary.gpu_step_time),
@@ -61,10 +75,25 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     ):
         if spread:
             yield label, _spread(spread)
+    for label, times in (
+        ("Phases, host", {phase.name: phase.host_ns for phase in summary.phases}),
+        ("Phases, GPU", {phase.name: phase.gpu_ns for phase in summary.phases}),
+    ):
+        if known := [f"{name.replace('_', ' ')} {text.duration(time)}" for name, time in times.items() if time]:
+            yield label, ", ".join(known)
+    if summary.flops:
+        unknown = len(summary.ops_without_flops)
+        yield (
+            "FLOPs",
+            f"{text.count(summary.flops)} a step" + (f"; {unknown} types of op have no formula" * bool(unknown)),
+        )
+    if own := [each for each in summary.collectives if each["rank"] == summary.collectives[0]["rank"]]:
+        kinds = ", ".join(sorted({each["op"].rpartition(".")[2].strip("_") for each in own}))
+        yield "Collectives", f"{len(own):,} a step, of {text.size(sum(each['bytes'] for each in own))} in all ({kinds})"
     if summary.overhead:
         yield "Profiler", f"{text.duration(summary.overhead.p50_ns)} at the boundaries of a median step"
 
-    peaks = (summary.host_peak_bytes, "resident on the host"), (summary.device_peak_bytes, "in CuPy's pool")
+    peaks = (summary.host_peak_bytes, "resident on the host"), (summary.device_peak_bytes, "on the GPU")
     if known := [f"{text.size(size)} {where}" for size, where in peaks if size is not None]:
         yield "Peak memory", ", ".join(known)
     sources = [f"{count:,} steps by {_SOURCE_NAMES[source]}" for source, count in summary.steps_by_gpu_source.items()]
@@ -84,7 +113,7 @@ def _spread(spread: Spread) -> str:
 
 def _table(first_column: str, *figures: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), caption_justify="left")
-    table.add_column(first_column, overflow="fold")
+    table.add_column(_plain(first_column), overflow="fold")
     for figure in figures:
         table.add_column(figure, justify="right", no_wrap=True)
     return table
@@ -92,12 +121,16 @@ def _table(first_column: str, *figures: str) -> Table:
 
 def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | None, rows: int) -> Table:
     has_gpu = any(node.gpu_ns is not None for node in nodes)
-    has_memory = any(node.peak_bytes for node in nodes)
+    has_phases = any(node.host_ns_by_phase or node.gpu_ns_by_phase for node in nodes)
+    # Ops have a table of their own, and so has their memory.
+    listed = [node for node in nodes if node.op in (None, LINE_OP) or not node.depth]
+    has_memory = not has_phases and any(node.peak_bytes for node in nodes)
     columns = [
         "Calls",
         "Host",
         "Share",
         *(("GPU", "Share") if has_gpu else ()),
+        *(("Forward", "Backward") if has_phases else ()),
         *(("Peak", "Kept") if has_memory else ()),
     ]
     table = _table(heading, *columns)
@@ -109,24 +142,55 @@ def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | Non
         for time, total in [(part.host_ns, all_host), (part.gpu_ns, all_gpu)][: 1 + has_gpu]:
             yield from ("?", "") if time is None else (text.duration(time), f"{time / total:.0%}")
 
+    def phases(node: NodeSummary) -> list[str]:
+        by_phase = node.gpu_ns_by_phase if has_gpu else node.host_ns_by_phase
+        both = by_phase.get("forward", 0), sum(by_phase.get(phase, 0) for phase in _BACKWARD)
+        return [text.duration(time) if time else "" for time in both if has_phases]
+
     def share(node: NodeSummary) -> float:
         return max((node.host_ns or 0) / all_host, (node.gpu_ns or 0) / all_gpu)
 
     # A parent weighs at least as much as its child and comes before it, so no child is shown without it.
-    shown = {node.name for node in heapq.nlargest(rows, nodes, key=share)}
+    shown = {node.name for node in heapq.nlargest(rows, listed, key=share)}
     for node in nodes:
         if node.name in shown:
             calls = "" if not node.calls else f"{node.calls:,.3g}" if node.calls < 100 else f"{node.calls:,.0f}"
             sizes = (sum(node.peak_bytes.values()), node.persistent_bytes) if has_memory else ()
             name = _plain("  " * min(node.depth, 12) + path_parts(node.name)[-1])
-            table.add_row(name, calls, *times(node), *(text.size(size) if size else "" for size in sizes))
+            table.add_row(
+                name, calls, *times(node), *phases(node), *(text.size(size) if size else "" for size in sizes)
+            )
     if rest:
         table.add_row("(in no node)", "", *times(rest), style="dim")
 
-    notes = [f"{hidden:,} lighter nodes are left out: see --rows."] if (hidden := len(nodes) - len(shown)) else []
+    notes = [f"{hidden:,} lighter nodes are left out: see --rows."] if (hidden := len(listed) - len(shown)) else []
     if any("?" in times(node) for node in nodes if node.name in shown):
         notes.append("?: ran in none of the steps measured for that column.")
     table.caption = " ".join(notes)
+    return table
+
+
+def _op_table(summary: Summary) -> Table:
+    has_gpu = any(op.gpu_ns is not None for op in summary.ops)
+    table = _table("Op, in a mean step", "Calls", "Host", *["GPU"] * has_gpu, "FLOPs")
+    for op in summary.ops[:_OP_ROWS]:
+        times = ("?" if time is None else text.duration(time) for time in (op.host_ns, op.gpu_ns)[: 1 + has_gpu])
+        flops = "?" if op.flops is None else text.count(op.flops)
+        table.add_row(_plain(op.op), "?" if op.calls is None else f"{op.calls:,.0f}", *times, flops)
+    return table
+
+
+def _peak_table(peak: dict[str, Any]) -> Table:
+    heading = f"At the peak of step {peak['step']} in {peak['allocator']}"
+    table = _table(heading, text.size(peak["bytes"]))
+    for kind, size in Counter(peak["by_kind"]).most_common():
+        table.add_row(_plain(kind.replace("_", " ")), text.size(size))
+    table.add_section()
+    owners = Counter(
+        {module or "(the model itself)": sum(kinds.values()) for module, kinds in peak["by_module"].items()}
+    )
+    for module, size in owners.most_common(_PEAK_OWNERS):
+        table.add_row(_plain(module), text.size(size))
     return table
 
 
@@ -155,4 +219,9 @@ def _caveats(summary: Summary) -> Iterator[str]:
     if summary.inferred_ns:
         inferred = text.duration(summary.inferred_ns)
         yield f"GPU time that helper threads launched, given to the node that awaited them: {inferred}"
+    if summary.learned_ns:
+        yield f"GPU time whose names are inferred from the order of kernels: {text.duration(summary.learned_ns)}"
+    if summary.steps_outlasted_by_jax:
+        count = summary.steps_outlasted_by_jax
+        yield f"steps that ended while JAX was still working, and so are timed until the next began: {count:,}"
     yield from summary.messages

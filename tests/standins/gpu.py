@@ -39,6 +39,7 @@ class Gpu:
     def __init__(self, version=130001):
         self.driver, self.cupti, _ = libraries()
         self.reset(version)
+        self.driver.standin_report_calls(self.cupti.standin_call)
         self.driver.standin_set_initialized(1)
 
     def reset(self, version):

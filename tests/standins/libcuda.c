@@ -2,12 +2,16 @@
 static int initialized;
 static __thread int has_no_context, capture_mode;
 
+static void (*on_call)(unsigned);
+
+void standin_report_calls(void (*to)(unsigned)) { on_call = to; }
 void standin_set_initialized(int value) { initialized = value; }
 void standin_drop_context(int value) { has_no_context = value; }
 int standin_capture_mode(void) { return capture_mode; }
 
 int cuCtxGetCurrent(void **context) {
     if (!initialized) return 3; /* CUDA_ERROR_NOT_INITIALIZED */
+    if (on_call) on_call(304);
     *context = has_no_context ? 0 : &initialized;
     return 0;
 }

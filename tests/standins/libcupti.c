@@ -2,7 +2,8 @@
  *  - each thread fills its own buffer, and a record takes its place there at the launch;
  *  - a plain flush withholds a buffer while any of its records is unfinished, and a forced one zeroes their times;
  *  - buffers go to whoever registered callbacks last, and there is one subscriber;
- *  - switching on single API calls does nothing unless their whole kind is enabled.
+ *  - switching on single API calls does nothing unless their whole kind is enabled;
+ *  - cuptiFinalize is fatal once a graph has been traced, and here also outside NVIDIA's protocol.
  * Tests play the driver through the standin_* functions. */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -36,7 +37,7 @@ static struct {
     uint32_t version, correlation;
     size_t record_size[KINDS], dropped, forced_flushes, calls, buffer_count;
     char enabled[KINDS], callback_on[IDS], api_off[3][IDS], failing[64];
-    int failure;
+    int failure, has_traced_graph, finalized;
     void (*subscriber)(void *, int, uint32_t, const CallbackData *);
     void (*request)(uint8_t **, size_t *, size_t *);
     void (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
@@ -44,6 +45,8 @@ static struct {
     int ticks_per_ns;
     Buffer buffers[MAX_BUFFERS];
 } state;
+
+static __thread int is_in_exit_callback;
 
 static int64_t now(void) {
     struct timespec time;
@@ -100,14 +103,20 @@ static void append(const uint8_t *record, int64_t finishes_at) {
 
 static void call_subscriber(int site, uint32_t id, uint32_t correlation) {
     CallbackData data = {.site = site, .correlation = correlation};
+    is_in_exit_callback = site;
     if (state.subscriber && state.callback_on[id]) state.subscriber(NULL, 1, id, &data);
+    is_in_exit_callback = 0;
 }
+
+/* A driver call that starts nothing. */
+void standin_call(uint32_t id) { call_subscriber(0, id, 0), call_subscriber(1, id, 0); }
 
 /* One driver call that starts `count` records, laid end to end, whose times are CLOCK_MONOTONIC. */
 void standin_launch(uint32_t id, const uint8_t *records, size_t count) {
     pthread_mutex_lock(&lock);
     uint32_t correlation = state.correlation += 7;
     int64_t called_at = now();
+    state.has_traced_graph |= id == 514 && state.enabled[KERNEL];
     call_subscriber(0, id, correlation);
     for (uint8_t record[256]; count--;) {
         uint32_t kind = AT(uint32_t, records, 0);
@@ -145,6 +154,7 @@ void standin_use_cycle_counter(void) { state.clock = NULL, state.ticks_per_ns = 
 size_t standin_forced_flushes(void) { return state.forced_flushes; }
 size_t standin_calls(void) { return state.calls; }
 size_t standin_buffers_held(void) { return state.buffer_count; }
+int standin_finalized(void) { return state.finalized; }
 int standin_has_subscriber(void) { return state.subscriber != NULL; }
 int standin_is_recording(void) { return memchr(state.enabled, 1, KINDS) != NULL; }
 
@@ -160,8 +170,10 @@ int cuptiGetCallbackName(int domain, uint32_t id, const char **name) {
     case 307: return *name = "cuLaunchKernel", 0;
     case 514: return *name = "cuGraphLaunch", 0;
     case 527: return *name = "cuLaunchHostFunc", 0;
+    case 304: return *name = "cuCtxGetCurrent", 0;
+    case 539: return *name = "cuStreamBeginCapture_v2", 0;
     /* The real library has about a hundred calls that start work. */
-    default: return *name = id > 800 ? "cuMemcpy2D" : "cuCtxGetCurrent", 0;
+    default: return *name = id > 800 ? "cuMemcpy2D" : "cuCtxGetDevice", 0;
     }
 }
 
@@ -192,7 +204,14 @@ int cuptiActivityRegisterCallbacks(void *request, void *complete) { ENTER; retur
 int cuptiActivityDisable(int kind) { ENTER; return state.enabled[kind] = 0, 0; }
 int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { ENTER; return state.api_off[1][id] = !on, 0; }
 int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { ENTER; return state.api_off[2][id] = !on, 0; }
-int cuptiFinalize(void) { abort(); /* Fatal beside a traced CUDA graph. */ }
+
+int cuptiFinalize(void) {
+    ENTER;
+    if (state.has_traced_graph || !is_in_exit_callback || state.buffer_count) abort();
+    state.subscriber = NULL, state.request = NULL, state.complete = NULL, state.clock = NULL;
+    memset(state.callback_on, 0, IDS), memset(state.enabled, 0, KINDS);
+    return state.finalized++, 0;
+}
 
 int cuptiActivityEnable(int kind) {
     ENTER;

@@ -21,14 +21,14 @@ _BATCH_FRAMES = 1024
 _MAX_HELD_BYTES = 64 << 20
 
 _RELEASED = -2
-_TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch"}
+_TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch", Section.PHASES: "end", Section.REPLAYS: "end"}
 
 
 class Batches:
     """A step's rows are spread over frames, mixed with those of other steps. This holds them until all are in."""
 
     def __init__(self, process: Process, names: Names) -> None:
-        self._process = process
+        self.process = process
         self._names = names
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0
@@ -57,7 +57,7 @@ class Batches:
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)
-        trace = build_trace(records, self._process, self._names)
+        trace = build_trace(records, self.process, self._names)
         # A span is written when it ends, so an event with no span may belong to a node that is still open.
         trace.orphans_until = self._orphans_until
         orphans = trace.device_events["launch"][trace.device_events["span"] < 0]
@@ -99,7 +99,7 @@ class Batches:
         else:
             numbers = rows["number" if section == Section.STEPS else "step"]
         held = self._is_waiting(numbers)
-        if self._process.traces_between_steps and section not in (Section.STEPS, Section.GPU_STEPS):
+        if self.process.traces_between_steps and section not in (Section.STEPS, Section.GPU_STEPS):
             # Between steps, only the release of a later step shows that a node and its kernels are all in.
             held |= (numbers == NO_STEP) & (rows[_TIME_COLUMNS.get(section, "span_start")] > self._released_until)
         return held

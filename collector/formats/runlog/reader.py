@@ -9,7 +9,7 @@ import numpy as np
 from collector.errors import InputError
 from collector.formats.runlog.frames import FrameReader
 from collector.formats.runlog.records import Records
-from collector.formats.runlog.rows import AWAITS_GPU, INCOMPLETE, Section
+from collector.formats.runlog.rows import AWAITS_GPU, BEGAN_BEHIND, ENDED_BEHIND, INCOMPLETE, Section
 from collector.trace.attribution import attribute
 from collector.trace.intervals import innermost
 from collector.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
@@ -19,6 +19,7 @@ from collector.trace.model import (
     NO_NODE,
     NO_STEP,
     OUTPUT,
+    PHASE,
     SPAN,
     STEP,
     UNKNOWN,
@@ -29,6 +30,7 @@ from collector.trace.model import (
     Process,
     Trace,
 )
+from collector.trace.naming import name_events
 from collector.trace.table import Array, Table, lookup, position_of
 
 
@@ -40,7 +42,7 @@ def read_log(path: Path) -> Trace:
         trace = build_trace(records, *records.read_names())
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, struct.error) as error:
+    except (ValueError, LookupError, TypeError, struct.error) as error:
         raise InputError(f"{path}: the log passes its checksums but is malformed: {error}") from error
     trace.damaged_bytes = frames.damaged_bytes + frames.tail_bytes
     if not trace.process.pid and (named := re.match(r"rank(\d{1,9})-", path.name)):  # The first frame is lost.
@@ -62,9 +64,13 @@ def build_trace(records: Records, process: Process, names: Names) -> Trace:
         trace.outputs = outputs.take(outputs["span"] >= 0)
     if len(tables[Section.ALLOCATIONS]):
         _add_memory(trace, tables[Section.ALLOCATIONS])
+    if len(tables[Section.PHASES]):
+        trace.phases = _as(PHASE, tables[Section.PHASES])
     if len(tables[Section.DEVICE_EVENTS]):
         trace.device_events = _device_events(tables, names)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
+    if len(trace.device_events):
+        name_events(trace, _captures_replayed(tables[Section.DEVICE_EVENTS], tables[Section.REPLAYS]))
     trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
     if records.saved:
         from collector.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
@@ -124,6 +130,12 @@ def _device_events(tables: dict[Section, Table], names: Names) -> Table:
     )
 
 
+def _captures_replayed(events: Table, replays: Table) -> Array:
+    """For each event, the capture whose graph was being launched, or 0."""
+    found = innermost(replays["thread"], replays["start"], replays["end"], events["thread"], events["launch"])
+    return lookup(replays["capture"], found, 0)
+
+
 def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
     rows = rows.take(np.argsort(rows["number"], kind="stable"))
     gpu = position_of(rows["number"], gpu_rows["step"])
@@ -133,7 +145,10 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
     return _as(
         STEP,
         rows,
-        gpu_ns=lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN),
+        # The events are on CuPy's stream, which does not wait for JAX's.
+        gpu_ns=np.where(flags & ENDED_BEHIND, UNKNOWN, lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN)),
+        began_behind=flags & BEGAN_BEHIND,
+        ended_behind=flags & ENDED_BEHIND,
         gpu_source=lookup(gpu_rows["source"], gpu, GpuSource.NONE),
         dropped=lookup(gpu_rows["dropped"], gpu, 0),
         incomplete=(flags & INCOMPLETE > 0) | still_in_flight | lacks_times,

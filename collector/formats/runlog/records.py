@@ -9,7 +9,7 @@ import numpy as np
 
 from collector.formats.runlog.frames import decode_payloads
 from collector.formats.runlog.rows import DTYPES, MAX_NAMES, SAVED_HEADER, Section
-from collector.trace.model import Names, NodeInfo, Note, Process, Saved, ThreadInfo
+from collector.trace.model import Capture, CodeLine, Lesson, Names, NodeInfo, Note, Process, Program, Saved, ThreadInfo
 from collector.trace.table import Array, Table
 
 _Entry = TypeVar("_Entry")
@@ -57,24 +57,40 @@ class Records:
         """What a whole log defines. Names whose frames were damaged get a placeholder."""
         process = Process()
         strings, nodes, threads = {0: ""}, {0: NodeInfo("")}, {0: ThreadInfo("")}
+        names = Names()
         for line in _lines(self.name_lines):
             if "node" in line:
-                nodes[line["node"]] = NodeInfo(line["name"], line["op"], tuple(line["inputs"]))
+                nodes[line["node"]] = _entry(NodeInfo, line)
+            elif "stack" in line:
+                names.stacks[line["stack"]] = tuple(CodeLine(*each) for each in line["lines"])
+            elif "lesson" in line:
+                names.lessons[line["lesson"]] = _entry(Lesson, line)
+            elif "capture" in line:
+                names.captures[line["capture"]] = _entry(Capture, line)
+            elif "program" in line:
+                names.programs[line["program"]] = _entry(Program, line)
             elif "string" in line:
                 strings[line["string"]] = line["text"]
             elif "thread" in line:
-                threads[line["thread"]] = ThreadInfo(line["name"], line["native_id"], line["ident"], line["is_helper"])
+                threads[line["thread"]] = _entry(ThreadInfo, line)
             elif "pid" in line:
                 process = Process(line["rank"], line["pid"], line["level"])
-        return process, Names(
-            self._filled("strings", strings, str),
-            self._filled("nodes", nodes, NodeInfo),
-            self._filled("threads", threads, ThreadInfo),
-        )
+        sequences: list[Lesson | Capture | Program] = [
+            *names.lessons.values(),
+            *names.captures.values(),
+            *names.programs.values(),
+        ]
+        last_owner = max((max(each.nodes, default=0) for each in sequences), default=0)
+        names.strings = self._filled("strings", strings, str)
+        names.nodes = self._filled("nodes", nodes, NodeInfo, last_owner)
+        names.threads = self._filled("threads", threads, ThreadInfo)
+        return process, names
 
-    def _filled(self, kind: str, defined: dict[int, _Entry], lost: Callable[[str], _Entry]) -> list[_Entry]:
+    def _filled(
+        self, kind: str, defined: dict[int, _Entry], lost: Callable[[str], _Entry], also_used: int = 0
+    ) -> list[_Entry]:
         used = (int(self.rows[section][column].max(initial=0)) for section, column in _NAME_COLUMNS[kind])
-        highest = max(max(defined), *used)
+        highest = max(max(defined), also_used, *used)
         if highest >= MAX_NAMES:
             raise ValueError(f"it refers to more than {MAX_NAMES} {kind}")
         return [defined[i] if i in defined else lost(f"(lost name {i})") for i in range(highest + 1)]
@@ -86,6 +102,14 @@ def encode_line(**fields: object) -> bytes:
 
 def encode_saved(saved: Saved) -> bytes:
     return SAVED_HEADER.pack(saved.step, len(saved.step_stats)) + saved.step_stats
+
+
+def _entry(kind: type[_Entry], line: dict[str, Any]) -> _Entry:
+    return kind(**{key: _frozen(line[key]) for key in kind._fields if key in line})  # type: ignore[attr-defined]
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if type(value) is list else value
 
 
 def _lines(contents: bytes) -> list[Any]:

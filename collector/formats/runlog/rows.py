@@ -19,11 +19,14 @@ class Section(enum.IntEnum):
     OUTPUTS = 7
     ALLOCATIONS = 8
     DEVICE_EVENTS = 9
+    PHASES = 10
+    REPLAYS = 11
 
 
 # Bits of the `flags` of STEPS and GPU_STEPS.
 INCOMPLETE = 1
 AWAITS_GPU = 2  # A GPU_STEPS row will follow, once the step's device events have all been written.
+BEGAN_BEHIND, ENDED_BEHIND = 4, 8
 
 # No name's id reaches this, which bounds the memory of both the writer and the reader.
 MAX_NAMES = 1 << 20
@@ -43,6 +46,8 @@ _FIELDS = {
     # cuda/cupti_bridge.c writes this one.
     Section.DEVICE_EVENTS: "start:q end:q launch:q bytes:q graph_node:Q name:I stream:I thread:I task:I "
     "correlation:I grid:3I block:3H kind:B copy_kind:B device:H",
+    Section.PHASES: "start:q end:q own_ns:q step:i phase:B",
+    Section.REPLAYS: "start:q end:q step:i thread:I capture:I",
 }
 _LAYOUTS = {section: [field.split(":") for field in fields.split()] for section, fields in _FIELDS.items()}
 

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from collector.formats.runlog.journal import Journal
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.record.frames import Frame
-from collector.record.journal import Journal
 from collector.trace.model import NO_NODE
 
 _pack_allocation = PACKERS[Section.ALLOCATIONS]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from collector import clock
 from collector.cuda.pools import PoolWatch, device_pool_use, imported_cupy
+from collector.formats.runlog.journal import Journal
 from collector.record.frames import OUTSIDE_STEPS, Frame, StepState, lineage, open_frame
 from collector.record.gpu import GpuConnection
-from collector.record.journal import Journal
 from collector.record.memory.gauges import OwnerEstimate, ResidentMemory, SamplingAllowance
 from collector.record.memory.ledger import Ledger, Moment, Owner
 from collector.trace.memory_report import AllocatorReport, MemoryReport

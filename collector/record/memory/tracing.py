@@ -23,7 +23,9 @@ def start_tracing() -> None:
     The hook on the raw allocator always goes. Threads call it without the GIL, and in many releases it crashes
     the process if tracing stops while one waits there. A thread that decompresses data is enough.
     """
-    domains = (_RAW_DOMAIN,) if next(_starts) < _STARTS_WITH_OBJECTS else (_RAW_DOMAIN, *_OBJECT_DOMAINS)
+    # Following each op of PyTorch makes many objects of our own, and tracing those would triple its cost.
+    traces_objects = next(_starts) < _STARTS_WITH_OBJECTS and "torch" not in sys.modules
+    domains = (_RAW_DOMAIN,) if traces_objects else (_RAW_DOMAIN, *_OBJECT_DOMAINS)
     allocators = [(domain, _PyMemAllocatorEx()) for domain in domains]
     restore = ctypes.pythonapi.PyMem_SetAllocator
     for domain, allocator in allocators:

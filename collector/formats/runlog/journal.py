@@ -9,7 +9,7 @@ from collector import text
 from collector.formats.runlog.frames import Bytes, section_parts
 from collector.formats.runlog.records import encode_line
 from collector.formats.runlog.rows import MAX_NAMES, Section
-from collector.trace.model import NO_NODE, NO_STEP, Names, NodeInfo, ThreadInfo
+from collector.trace.model import NO_NODE, NO_STEP, Capture, CodeLine, Lesson, Names, NodeInfo, Program, ThreadInfo
 
 OVERFLOW_NAME = "(too many names)"
 
@@ -52,6 +52,8 @@ class Journal:
         self._thread_ids: dict[ThreadInfo, int] = {}
         self._threads_added: list[threading.Thread] = []
         self._paths: set[str] = set()
+        self._stack_ids: dict[tuple[CodeLine, ...], int] = {(): 0}
+        self._other_definitions: list[bytes] = []
 
     def add(self, section: Section, rows: bytes | memoryview) -> None:
         self.pending[section].append(rows)
@@ -94,7 +96,35 @@ class Journal:
         if len(self.names.threads) > _DISTINCT_THREADS and info not in self._thread_ids:
             # A program that starts threads in every step would grow the table for ever. Idents are reused.
             info = ThreadInfo(re.sub(r"\d+", "N", info.name), ident, ident, is_helper)
+        return self.id_of_thread(info)
+
+    def id_of_thread(self, info: ThreadInfo) -> int:
         return self._intern("thread", self._thread_ids, self.names.threads, info, ThreadInfo(OVERFLOW_NAME))
+
+    def node_id(self, info: NodeInfo) -> int:
+        if (found := self._node_ids.get(info)) is not None:
+            return found
+        if not (info.name + "".join(info.inputs)).isascii():
+            info = info._replace(name=_valid(info.name), inputs=tuple(map(_valid, info.inputs)))
+        return self._intern("node", self._node_ids, self.names.nodes, info, NodeInfo(OVERFLOW_NAME))
+
+    def stack_id(self, lines: tuple[CodeLine, ...]) -> int:
+        with self.lock:
+            if lines not in self._stack_ids:
+                self._stack_ids[lines] = number = len(self._stack_ids)
+                self.names.stacks[number] = valid = tuple(line._replace(file=_valid(line.file)) for line in lines)
+                self._define_other(stack=number, lines=valid)
+            return self._stack_ids[lines]
+
+    def add_sequence(self, sequence: Lesson | Capture | Program) -> int:
+        """Returns its id."""
+        kind = type(sequence).__name__.lower()
+        with self.lock:
+            known = getattr(self.names, f"{kind}s")
+            number = len(known) + 1
+            self._define_other(**{kind: number}, **sequence._asdict())
+            setattr(self.names, f"{kind}s", known | {number: sequence})  # Another thread may be going through it.
+        return number
 
     def add_threads(self, threads: list[threading.Thread]) -> None:
         if threads != self._threads_added:
@@ -103,7 +133,7 @@ class Journal:
                 self.thread_id(thread)
 
     def child_scope(self, parent: Scope, key: NodeKey) -> Scope:
-        name, op, inputs, _ = key if isinstance(key, NodeInfo) else NodeInfo(key)
+        name, op, inputs, *_ = key if isinstance(key, NodeInfo) else NodeInfo(key)
         if not isinstance(name, str):
             raise TypeError(f"a node's name must be a string, not {type(name).__name__}")
         if not name:
@@ -113,7 +143,7 @@ class Journal:
         if len(path) > _MAX_PATH_LENGTH or parent.path == OVERFLOW_NAME:
             self.report("node names", f"a node's path is too long, as when a generator yields inside it: {path[:80]}")
             info = NodeInfo(OVERFLOW_NAME)
-        node_id = self._intern("node", self._node_ids, self.names.nodes, info, NodeInfo(OVERFLOW_NAME))
+        node_id = self.node_id(info)
         if self.names.nodes[node_id].name == OVERFLOW_NAME:
             return Scope(node_id, OVERFLOW_NAME)
         self._paths.add(path)
@@ -124,10 +154,17 @@ class Journal:
         for kind, entries in (("string", names.strings), ("node", names.nodes), ("thread", names.threads)):
             for number in range(1, len(entries)):
                 self._define(kind, number, entries[number])
+        self.pending[Section.NAMES] += self._other_definitions
+
+    def _define_other(self, **fields: object) -> None:
+        self._other_definitions.append(line := encode_line(**fields))
+        self.add(Section.NAMES, line)
 
     def _define(self, kind: str, number: int, entry: str | NodeInfo | ThreadInfo) -> None:
         fields = {"text": entry} if isinstance(entry, str) else entry._asdict()
         fields.pop("device", None)
+        if isinstance(entry, NodeInfo) and not entry.is_op:
+            fields = {key: fields[key] for key in ("name", "op", "inputs")}
         self.add(Section.NAMES, encode_line(**{kind: number}, **fields))
 
     def _resolve(self, reference: str, scope: str) -> str:

@@ -1,0 +1,71 @@
+"""`stepstats run`."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from collector import text
+from collector.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", type=Path, help="The run folder.  [default: runs/SCRIPT-TIME]")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
+@click.option("--level", type=click.Choice(["auto", "steps", "kernels", "ops"]), default="auto", show_default=True)
+@click.option("--budget", type=click.FloatRange(0, 1), default=0.01, show_default=True, help="A share of wall time.")
+@click.option("--detach", is_flag=True, help="Unload CUPTI between raised steps, where that is safe.")
+@click.argument("script")
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def run(
+    output: Path | None,
+    is_module: bool,
+    level: str,
+    budget: float,
+    detach: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Record an unchanged PyTorch script, and the processes that it starts, and then show the summary."""
+    from collector.integrations.script import PREFIX_VARIABLE, SETTINGS_VARIABLE, STARTUP_FOLDER
+
+    if not is_module and not os.path.exists(script):
+        raise InputError(f"{script}: No such file or directory")
+    _refuse_clash(Path.cwd() if is_module else Path(script).resolve().parent)
+    folder = (output or Path("runs", f"{Path(script).stem if not is_module else script}-{_start_time()}")).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    settings = {
+        "folder": str(folder.absolute()),
+        "options": {"level": level, "budget": budget, "detach": detach},
+        "summary_pid": os.getpid() if is_first_rank else None,
+    }
+    variables = {
+        SETTINGS_VARIABLE: json.dumps(settings),
+        PREFIX_VARIABLE: sys.prefix,
+        "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
+    }
+    if is_first_rank:
+        click.echo(f"stepstats: recording to {text.printable(str(folder))}", err=True)
+    # The script takes this process's place, so its signals, streams and exit status need no passing on.
+    command = [sys.executable, *(["-m", script] if is_module else ["--", script]), *arguments]
+    os.execve(sys.executable, command, os.environ | variables)
+
+
+def _start_time() -> str:
+    """Under torchrun it is the launcher's, so that its ranks choose one folder."""
+    started = os.stat(f"/proc/{os.getppid()}").st_ctime if "TORCHELASTIC_RUN_ID" in os.environ else time.time()
+    return time.strftime("%Y%m%d-%H%M%S", time.localtime(started))
+
+
+def _refuse_clash(first_on_path: Path) -> None:
+    for own in (first_on_path / "collector.py", first_on_path / "collector" / "__init__.py"):
+        if own.exists() and own.resolve().parent != _PACKAGE:
+            raise InputError(f"{own}: the script would import stepstats' package `collector` in place of this")

@@ -1,0 +1,9 @@
+"""How a collector uses CUPTI."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    always_trace: bool  # Between steps too.
+    buffer_bytes: int
+    may_detach: bool

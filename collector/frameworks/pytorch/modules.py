@@ -1,0 +1,167 @@
+"""The path of each module, and the module of each parameter."""
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from collector import torch_private
+
+_WRAPPERS = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+_MAX_ROOTS = 256
+
+
+class Models:
+    """The outermost modules that we know of, held weakly. Each keeps the name that it is first given."""
+
+    def __init__(self, given: object) -> None:
+        self._roots: dict[int, tuple[weakref.ref[Any], str | None]] = {}
+        if isinstance(given, torch.nn.Module):
+            self.add(given, "")
+        elif isinstance(given, Mapping):
+            for name, module in given.items():
+                self.add(module, str(name))
+        elif isinstance(given, (list, tuple)):
+            for module in given:
+                self.add(module)
+
+    def add(self, module: Any, name: str | None = None) -> None:
+        known = self._roots.get(id(module))
+        if (known is None or known[0]() is not module) and isinstance(module, torch.nn.Module):
+            if len(self._roots) >= _MAX_ROOTS:  # Some programs make a loss module in every step.
+                self._roots = {key: root for key, root in self._roots.items() if root[0]() is not None}
+            if len(self._roots) < _MAX_ROOTS:
+                self._roots[id(module)] = weakref.ref(module), name
+
+    def alive(self) -> list[tuple[Any, str | None]]:
+        return [(module, name) for reference, name in list(self._roots.values()) if (module := reference()) is not None]
+
+    def index(self, also: Iterable[Any] = ()) -> "ModuleIndex":
+        """Of the known models and those around which nothing else was called."""
+        for module in also:
+            self.add(module)
+        roots = self.alive()
+        index = ModuleIndex()
+        for module, name in roots:
+            if name is not None:
+                index.add_root(module, name)
+
+        # The largest first, since it may hold the others.
+        unnamed = sorted(
+            (module for module, name in roots if name is None), key=lambda each: -len(list(each.modules()))
+        )
+        outermost = ModuleIndex()
+        unnamed = [module for module in unnamed if not index.adopt(module) and outermost.add_root(module, "")]
+        weighted = [module for module in unnamed if next(module.parameters(), None) is not None]
+        taken = {name for _, name in roots} | {path.partition("/")[0] for path in index.paths.values()}
+        for module in unnamed:
+            kind = type(unwrapped(module)).__name__
+            name = "" if "" not in taken and not index.paths and len(weighted) == 1 and module is weighted[0] else kind
+            if name in taken and module not in weighted:
+                index.add_root(module, name)  # Modules with nothing of their own are all alike.
+                continue
+            name = next(
+                each
+                for each in itertools.chain([name], (f"{kind}_{i}" for i in itertools.count(1)))
+                if each not in taken
+            )
+            taken.add(name)
+            self._roots[id(module)] = weakref.ref(module), name
+            index.add_root(module, name)
+        return index
+
+
+class ModuleIndex:
+    """Keyed by id, since a module may define equality. It holds the modules, and so is not kept beyond a step."""
+
+    def __init__(self) -> None:
+        self.paths: dict[int, str] = {}
+        self.modules: dict[str, Any] = {}
+        self.tensors: dict[int, tuple[str, str, Any]] = {}  # Parameters and buffers: module path, name, tensor.
+        self._held: list[Any] = []
+        self._all_paths: dict[int, list[str]] = {}
+        self._chains: dict[tuple[int, ...], str] = {}
+
+    def add_root(self, module: Any, name: str) -> bool:
+        """False if it was known, or only wraps one that was."""
+        if self.adopt(module):
+            return False
+        self._add(module, name, frozenset())
+        return True
+
+    def adopt(self, module: Any) -> bool:
+        """If this is a known module in any number of wrappers, give them its path."""
+        layers = list(_layers(module))
+        if (path := self.paths.get(id(layers[-1]))) is None:
+            return False
+        for layer in layers:
+            self.paths.setdefault(id(layer), path)
+        self._held += layers
+        return True
+
+    def path_of(self, chain: tuple[int, ...], modules: Mapping[int, Any]) -> str:
+        """Of the last in a chain of calls. A module that is registered in several places is found under its caller."""
+        if (path := self._chains.get(chain)) is None:
+            caller = self.path_of(chain[:-1], modules) if len(chain) > 1 else ""
+            if chain[-1] not in self.paths:
+                self.add_root(modules[chain[-1]], join(caller, type(modules[chain[-1]]).__name__))
+            nested = (each for each in self._all_paths.get(chain[-1], ()) if each.startswith(f"{caller}/"))
+            path = self._chains[chain] = next(nested, self.paths[chain[-1]])
+        return path
+
+    def trainable_parameters(self) -> dict[str, int]:
+        """Each module's own. One that is shared counts where it comes first."""
+        counts: Counter[str] = Counter()
+        for path, _, tensor in self.tensors.values():
+            if tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor):
+                counts[path] += tensor.numel()
+        return dict(counts)
+
+    def interchangeable(self, have_run: set[str]) -> list[str]:
+        """The modules that ran while a trainable twin beside them did not. Another step may choose the twin."""
+        found = []
+        for path, parent in self.modules.items():
+            children = {join(path, name): child for name, child in parent.named_children()}
+            if idle := {_likeness(child) for name, child in children.items() if name not in have_run} - {None}:
+                found += [name for name, child in children.items() if name in have_run and _likeness(child) in idle]
+        return found
+
+    def _add(self, module: Any, path: str, around: frozenset[int]) -> None:
+        if id(module) in around:
+            return
+        self._held.append(module)
+        self.paths.setdefault(id(module), path)
+        self._all_paths.setdefault(id(module), []).append(path)
+        self.modules[path] = module
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            self.tensors.setdefault(id(tensor), (path, name, tensor))
+        for name, child in module.named_children():
+            self._add(child, path if _is_wrapped(module, name) else join(path, name), around | {id(module)})
+
+
+def join(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def unwrapped(module: Any) -> Any:
+    return list(_layers(module))[-1]
+
+
+def _layers(module: Any) -> Iterator[Any]:
+    while module is not None:
+        yield module
+        module = next((child for name, child in module.named_children() if _is_wrapped(module, name)), None)
+
+
+def _is_wrapped(parent: Any, name: str) -> bool:
+    """Wrappers are left out of paths, so that names do not change with torch.compile, DDP or FSDP."""
+    return name in torch_private.WRAPPED_CHILDREN or (name == "module" and isinstance(parent, _WRAPPERS))
+
+
+def _likeness(module: Any) -> object:
+    trained = (each for each in module.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each))
+    shapes = tuple(parameter.shape for parameter in trained)
+    return (type(module), shapes) if shapes else None

@@ -1,0 +1,69 @@
+"""Where an op was called from, read off Python's stack. That takes no hook on any module."""
+
+import os
+import sys
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from collector import torch_private
+from collector.frameworks.stacks import RawStack, Stacks, is_python_or_ours
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED = range(6)
+
+
+class Place(NamedTuple):
+    chain: tuple[int, ...]  # The ids of the modules being called, outermost first.
+    checkpointed_from: int | None  # How many of those are outside the innermost checkpoint.
+    stack: RawStack
+    generated_line: int  # In the code that Inductor wrote, or 0.
+
+
+class Places:
+    def __init__(self, stacks: Stacks, dispatch: torch_private.Dispatch) -> None:
+        self.modules: dict[int, Any] = {}  # Whatever a chain refers to.
+        self.generated_files: set[str] = set()
+        self._codes = stacks.codes
+        self._checkpoint_file = dispatch.checkpoint_file
+        self._kinds = {id(torch_private.ModuleCalls().code): _MODULE_CALL, id(dispatch.backward_code): _BACKWARD}
+
+    def here(self) -> Place:
+        """In backward, only the calls that the autograd engine has made."""
+        kinds = self._kinds
+        chain: list[int] = []
+        stack: list[int] = []
+        inside_checkpoint, generated_line = None, 0
+        frame: FrameType | None = sys._getframe(2)
+        while frame:
+            key = id(frame.f_code)
+            kind = kinds.get(key)
+            if kind is None:
+                kind = kinds[key] = self._classify(frame.f_code)
+            if not kind:
+                pass
+            elif kind == _PROGRAM:
+                stack += key, frame.f_lasti
+            elif kind == _MODULE_CALL:
+                module = frame.f_locals["self"]
+                self.modules[id(module)] = module
+                chain.append(id(module))
+            elif kind == _BACKWARD:
+                break
+            elif kind == _GENERATED:
+                generated_line = generated_line or frame.f_lineno
+            elif inside_checkpoint is None:
+                inside_checkpoint = len(chain)
+            frame = frame.f_back
+        outside = None if inside_checkpoint is None else len(chain) - inside_checkpoint
+        return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line)
+
+    def _classify(self, code: CodeType) -> int:
+        self._codes[id(code)] = code
+        file = code.co_filename
+        if file == self._checkpoint_file:
+            return _CHECKPOINT
+        if file in self.generated_files:
+            return _GENERATED
+        return _LIBRARY if file.startswith(_TORCH_FOLDER) or is_python_or_ours(file) else _PROGRAM

@@ -1,0 +1,127 @@
+"""Finds the steps of an unchanged PyTorch script.
+
+A step opens with the first forward that needs gradients, counts from the arrival of that forward's batch,
+and ends with the optimizer. So micro-batches are in one step, and evaluation is in none.
+"""
+
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from collector import clock, torch_private
+from collector.formats.runlog.journal import logger
+from collector.frameworks.pytorch.hooks import FAILED, Event, hooks
+from collector.integrations.driver import StepDriver
+from collector.record.recorder import count_open_recorders
+
+
+class FoundSteps:
+    _batch_came_at: int | None
+
+    def __init__(self, folder: str, options: dict[str, Any]) -> None:
+        self._folder, self._options = folder, options
+        self.has_stood_down = False  # For the script's own collector.
+        self._reset()
+        hooks.add(self, first=True)
+        hooks.search()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def close(self) -> None:
+        hooks.remove(self)
+        self._driver.stop(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
+
+    def enter(self, event: Event, subject: Any) -> None:
+        if self._thread not in (None, threading.get_ident()):
+            return
+        self._calls.depth += 1
+        if self._calls.depth > 1:
+            return
+        if event in (Event.LOADER, Event.BATCH):
+            if self._has_updated or self._has_updated_by_hand():
+                self._end()
+            self._batch_came_at = None
+        elif _is_training(event, subject):
+            if event is not Event.BACKWARD and self._has_updated_by_hand():
+                self._end()
+            self._begin()
+
+    def leave(self, event: Event, subject: Any, result: Any) -> None:
+        if self._thread not in (None, threading.get_ident()) or not self._calls.depth:
+            return
+        self._calls.depth -= 1
+        self._has_run_backward |= event is Event.BACKWARD and self._driver.is_in_step
+        if self._calls.depth or result is FAILED:
+            return
+        if event is Event.BATCH:
+            self._batch_came_at = clock.now()
+            self._optimizers.clear()
+        elif event is Event.OPTIMIZER:
+            self._leave_optimizer(id(subject[0]))
+        elif event is Event.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]):
+            self._end()
+
+    def on_error(self, error: Exception) -> None:
+        logger.warning("stepstats: internal error, so no more steps are recorded: %r", error)
+        self._stand_down()
+
+    def on_missing(self, feature: str, error: Exception) -> None:
+        """The collector says so, if it gets as far as a step."""
+
+    def _reset(self) -> None:
+        self._driver = StepDriver(self._folder, self._options)
+        self._thread: int | None = None  # The one that trains.
+        self._calls = _Calls()
+        self._has_run_backward = self._has_updated = self._has_optimizer = False
+        self._batch_came_at = None
+        self._optimizers: list[int] = []  # That have stepped since the latest batch, or since one of them repeated.
+        self._followed: set[int] = set()  # By another of those, as in a GAN.
+
+    def _begin(self) -> None:
+        if self._driver.is_in_step or torch.utils.data.get_worker_info() is not None:
+            return
+        if count_open_recorders() > (self._driver.collector is not None):
+            logger.warning("stepstats: the script has a collector of its own, so `stepstats run` leaves it to that")
+            self.has_stood_down = True
+            self._stand_down()
+            return
+        self._thread = threading.get_ident()
+        self._driver.begin(since=self._batch_came_at)
+
+    def _end(self) -> None:
+        self._has_run_backward, self._has_updated, self._batch_came_at = False, False, None
+        self._driver.end()
+
+    def _leave_optimizer(self, optimizer: int) -> None:
+        if optimizer in self._optimizers:
+            self._optimizers.clear()
+        self._followed.update(self._optimizers[-1:])
+        self._followed.discard(optimizer if self._optimizers else None)
+        self._optimizers.append(optimizer)
+        self._has_updated = True
+        if optimizer not in self._followed:
+            self._end()
+
+    def _has_updated_by_hand(self) -> bool:
+        """With no optimizer, a step lasts from one forward to the next."""
+        if self._has_run_backward and not self._has_optimizer:
+            self._has_optimizer = torch_private.any_optimizer_exists()
+        return self._has_run_backward and not self._has_optimizer
+
+    def _stand_down(self) -> None:
+        hooks.remove(self)
+        self._driver.stop()
+
+
+class _Calls(threading.local):
+    depth = 0
+
+
+def _is_training(event: Event, subject: Any) -> bool:
+    if event is Event.COMPILED:
+        return not torch_private.Inductor.is_inference(subject[0])
+    if event is Event.OPTIMIZER:
+        return bool(subject[1])  # Its closure is about to run.
+    return event is Event.BACKWARD or (event is Event.FORWARD and torch.is_grad_enabled())

@@ -1,0 +1,294 @@
+"""Every private name of PyTorch's that stepstats uses. Importing this module does not import PyTorch.
+
+Each class serves one feature, and looks its names up when it is made. If a release lacks one, that raises
+one of MISSING, and the caller turns the feature off.
+"""
+
+import gc
+import importlib
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any, TypeVar
+
+MISSING = (AttributeError, ImportError)
+
+# The children through which PyTorch's wrappers hold a model.
+WRAPPED_CHILDREN = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def imported_torch() -> Any | None:
+    """PyTorch, if the program has imported it, and that import has finished."""
+    return _imported("torch")
+
+
+def _imported(name: str) -> Any | None:
+    module = sys.modules.get(name)
+    return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+
+
+def compiled_as(substitute: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """A decorator. Where torch.compile traces a call to the function, it traces `substitute` instead."""
+
+    def decorate(function: _Function) -> _Function:
+        function._torchdynamo_inline = substitute  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+class Dynamo:
+    """Keeps torch.compile away from our own functions, which run in the middle of the program's."""
+
+    def __init__(self) -> None:
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        # Takes None to switch compilation off in this thread, and returns what to switch it on again with.
+        self.switch: Callable[[object], object] = frames.set_eval_frame
+        self._skip: Callable[[CodeType], None]
+        if hasattr(frames, "skip_code"):
+            self._skip = frames.skip_code
+        else:
+            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+            set_strategy = frames.set_code_exec_strategy
+            self._skip = lambda code: set_strategy(code, strategy)
+
+    def never_compile(self, *functions: Callable[..., Any]) -> None:
+        """The functions that these call are still compiled."""
+        for function in functions:
+            self._skip(function.__code__)
+
+    @staticmethod
+    def is_in_use() -> bool:
+        """Whether torch.compile has been applied to anything."""
+        backends = getattr(_imported("torch._dynamo.eval_frame"), "cached_backends", {})
+        return any(backend is not None for backend in list(backends.values()))
+
+    @staticmethod
+    def compiled_module_class() -> type | None:
+        return getattr(_imported("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+class ModuleCalls:
+    """Module.__call__ goes through this attribute if it is set.
+
+    Unlike a hook, a method of that name is not pickled or copied with the model, and torch.compile does not see it.
+    """
+
+    attribute = "_compiled_call_impl"
+    plain_call = "_call_impl"  # What it goes to otherwise.
+
+    def __init__(self) -> None:
+        self._base = sys.modules["torch"].nn.Module
+        self.code: CodeType = self._base._call_impl.__code__
+        getattr(self._base, self.attribute)
+
+    def is_traced_through(self, module: Any) -> bool:
+        """torch.compile goes straight to forward(), unless the module has hooks or a __call__ of its own."""
+        hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        return any(hooks) or type(module).__call__ is not self._base.__call__ or "forward" in vars(module)
+
+
+def backward_function() -> tuple[object, str]:
+    """The owner and name of the function behind both backward() and autograd.grad()."""
+    return sys.modules["torch"].autograd, "_engine_run_backward"
+
+
+def loader_iterator_class() -> type:
+    found: type = importlib.import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
+    return found
+
+
+def dataset_of(loader_iterator: Any) -> object:
+    return getattr(loader_iterator, "_dataset", None)
+
+
+def optimizer_call(frame: FrameType) -> tuple[Any, bool]:
+    """From the frame that opens "Optimizer.step#...": the optimizer, and whether it was given a closure."""
+    values = frame.f_locals
+    arguments = (*values.get("args", ())[1:], *values.get("kwargs", {}).values())
+    return values.get("self"), any(map(callable, arguments))
+
+
+def any_optimizer_exists() -> bool:
+    """The first instance of an optimizer marks its class's step()."""
+    classes = [sys.modules["torch"].optim.Optimizer]
+    for each in classes:
+        classes += each.__subclasses__()
+    return any(getattr(each.step, "hooked", False) for each in classes)
+
+
+class CudaMemory:
+    """The public functions flatten these figures first, which takes three times as long."""
+
+    def __init__(self) -> None:
+        self._statistics = sys.modules["torch"]._C._cuda_memoryStats
+
+    def read(self, device: int) -> tuple[int, int]:
+        """The bytes in use, and the most since the program last reset that."""
+        allocated = self._statistics(device)["allocated_bytes"]["all"]
+        return allocated["current"], allocated["peak"]
+
+
+class Dispatch:
+    """For seeing each op."""
+
+    def __init__(self) -> None:
+        torch = sys.modules["torch"]
+        self._c = c = torch._C
+        self.mode_class: type = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+        self.op_class: Any = torch._ops.OpOverload
+        self.current_node: Callable[[], Any] = c._current_autograd_node
+        self.next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+        self.backward_code: CodeType = torch.autograd.graph._engine_run_backward.__code__
+        self.checkpoint_file: str = importlib.import_module("torch.utils.checkpoint").__file__ or ""
+        self._push, self._pop = c._push_on_torch_dispatch_stack, c._pop_torch_dispatch_stack
+        self._depth, self._mode_at = c._len_torch_dispatch_stack, c._get_dispatch_stack_at
+        self._infrastructure_mode = c._get_dispatch_mode
+        self._tracing_keys = c._TorchDispatchModeKey.FAKE, c._TorchDispatchModeKey.PROXY
+        self._composite = c.DispatchKey.CompositeImplicitAutograd
+        self._no_dispatch = c._disabled_torch_dispatch_impl
+        # Before this, a mode made compiled code run eagerly or compile again.
+        self.suits_compiled_code = hasattr(c._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+
+    def put_at_bottom(self, mode: object) -> None:
+        """The program's own modes come off the top, whenever they began."""
+        others = self._take_all()
+        for each in (mode, *others):
+            self._push(each)
+
+    def withdraw(self, mode: object) -> bool:
+        """False if this thread does not have it."""
+        modes = self._take_all()
+        for each in modes:
+            if each is not mode:
+                self._push(each)
+        return any(each is mode for each in modes)
+
+    def _take_all(self) -> list[object]:
+        count = sum(not hasattr(self._mode_at(index), "_mode_key") for index in range(self._depth()))
+        return [self._pop(None) for _ in range(count)][::-1]
+
+    def is_tracing(self) -> bool:
+        """Whether ops are only being simulated or recorded, as by a compiler."""
+        if not self._depth():
+            return False
+        return any(self._infrastructure_mode(key) is not None for key in self._tracing_keys)
+
+    def run_in_parts(self, mode: object, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run a composite op as it would have run anyway, but with the mode seeing what it is made of."""
+        self._push(mode)
+        try:
+            return op._op_dk(self._composite, *args, **kwargs)
+        finally:
+            self._pop(None)
+
+    def is_wrapper(self, tensor_class: Any) -> bool:
+        return tensor_class.__torch_dispatch__ is not self._no_dispatch
+
+    @staticmethod
+    def compile_switch() -> tuple[object, str]:
+        """A function that is called with something other than None on the way into compiled code."""
+        return importlib.import_module("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+
+    @staticmethod
+    def sequence_number(autograd_node: Any) -> int:
+        number: int = autograd_node._sequence_nr()
+        return number
+
+    @staticmethod
+    def written_arguments(op: Any) -> list[tuple[int, str]]:
+        arguments = enumerate(op._schema.arguments)
+        return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+
+    @staticmethod
+    def argument_names(op: Any) -> list[str]:
+        return [argument.name for argument in op._schema.arguments]
+
+    @staticmethod
+    def identity(tensor: Any) -> int:
+        """Of the tensor in C++, which outlasts any one Python object for it."""
+        address: int = tensor._cdata
+        return address
+
+    @staticmethod
+    def local_part(tensor: Any) -> Any:
+        """What a DTensor holds on this rank, or else the tensor itself."""
+        return getattr(tensor, "_local_tensor", tensor)
+
+
+# Ops of PyTorch's own that only pass a tensor on.
+PASSING_OPS = frozenset({"aten.detach", "_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autograd"})
+COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_dtensor"})
+CPU_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
+# Their formulas copy the sequences' lengths from the GPU, and so would wait for it.
+RAGGED_ATTENTION = ("aten._flash_attention_", "aten._efficient_attention_")
+
+
+def process_group(argument: Any) -> Any:
+    """The group that a collective was given, by name or boxed."""
+    distributed = sys.modules["torch"].distributed
+    if isinstance(argument, str):
+        return distributed.distributed_c10d._resolve_process_group(argument)
+    return argument if isinstance(argument, distributed.ProcessGroup) else distributed.ProcessGroup.unbox(argument)
+
+
+class Inductor:
+    """For the graphs that torch.compile's default backend has compiled."""
+
+    def __init__(self) -> None:
+        self._code_cache = importlib.import_module("torch._inductor.codecache").PyCodeCache
+
+    @staticmethod
+    def graph_class() -> type | None:
+        """Calling an instance, with a list of inputs, runs the graph. None until Inductor has been loaded."""
+        module = _imported("torch._inductor.output_code")
+        return None if module is None else module.CompiledFxGraph
+
+    @staticmethod
+    def is_backward(graph: Any) -> bool:
+        return bool(graph.fx_kwargs.get("is_backward"))
+
+    @staticmethod
+    def is_inference(graph: Any) -> bool:
+        return bool(graph.fx_kwargs.get("is_inference"))
+
+    @staticmethod
+    def is_update(graph: Any) -> bool:
+        """Whether it changes its inputs and needs no gradient, as an optimizer does."""
+        return bool(graph.fx_kwargs.get("is_inference") and graph.mutated_inputs)
+
+    @staticmethod
+    def may_capture(graph: Any) -> bool:
+        return graph.cudagraph_info is not None
+
+    def generated_modules(self, graph: Any) -> list[ModuleType]:
+        return [module for module in self._code_cache.modules if getattr(module, "key", None) == graph.cache_key]
+
+    @staticmethod
+    def module_stacks(graph_module: Any) -> dict[str, str]:
+        """For each node of a graph that Dynamo traced, the expression for its innermost module, or ""."""
+        return {
+            node.name: next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+            for node in graph_module.graph.nodes
+            if "example_value" in node.meta and node.op != "placeholder"
+        }
+
+
+class Profiler:
+    """torch.profiler, which calls the first of these names when it takes CUPTI, and the second when it stops."""
+
+    prepare, disable = "_prepare_profiler", "_disable_profiler"
+
+    @staticmethod
+    def backend() -> ModuleType | None:
+        return sys.modules.get("torch.autograd.profiler")
+
+    @staticmethod
+    def is_running(backend: Any) -> bool:
+        # One that has been prepared and not yet enabled leaves no sign of it but its own object.
+        return backend._is_profiler_enabled or any(
+            type(profile) is backend.profile and profile.entered and profile.kineto_results is None
+            for profile in gc.get_referrers(backend.profile)
+        )
