@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from collector.cuda import cupti
+from collector.cuda import cupti, detaching
 from scripts.native_build import ensure_built
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, libraries
@@ -35,6 +35,7 @@ def gpu(monkeypatch):
     device = Gpu()
     monkeypatch.setenv(cupti.LIBRARY_VARIABLE, os.path.join(libraries()[2].name, "libcupti.so.13"))
     cupti.load.cache_clear()
+    monkeypatch.setattr(detaching, "_obstacle", None)
     yield device
     device.unplug()
 

@@ -4,9 +4,12 @@ import ctypes
 import gzip
 import itertools
 import json
+import struct
+import time
 
 from collector.cuda import native
 from tests.helpers import DATA
+from tests.standins.gpu import LAUNCH_COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, LAUNCH_MEMSET, name_pointer
 
 NAMES = sorted(folder.name for folder in (DATA / "cupti").iterdir())
 DEVICE_KINDS = {10: 0, 1: 1, 2: 2}  # CUPTI's kind: ours.
@@ -37,6 +40,23 @@ class Recording:
         ]
         return min(holding)[1] if holding else -1
 
+    def records_of(self, step):
+        """In order of launch."""
+        own = [record for record in self.device_records if step["start"] <= record["start"] <= step["synced"]]
+        return sorted(own, key=lambda record: (record["correlation"], record["start"]))
+
+    def launch(self, gpu, records):
+        """Plays the records of one launch on the stand-in, as finished just now."""
+        shift, raw = time.monotonic_ns() - max(record["end"] for record in records), []
+        for record in records:
+            data = bytearray(self.buffers[record["buffer"]][record["offset"] :][: gpu.sizes[record["kind"]]])
+            struct.pack_into("<qq", data, 16, record["start"] + shift, record["end"] + shift)
+            if record["kind"] == 10:
+                struct.pack_into("<Q", data, 104, name_pointer(self.kernel_name(record)).value)
+            raw.append(data)
+        ids = {10: LAUNCH_KERNEL, 1: LAUNCH_COPY, 2: LAUNCH_MEMSET}
+        gpu.launch(LAUNCH_GRAPH if len(raw) > 1 else ids[records[0]["kind"]], *raw)
+
     def walk(self, next_record):
         for data in self.buffers:
             buffer = ctypes.create_string_buffer(data, len(data))
@@ -51,9 +71,9 @@ class Recording:
 
         calls = [record for record in self.records if record["kind"] in (4, 5)]
         assert launches == [(call["start"], call["correlation"], call["thread"]) for call in calls]
-        for (event, name_pointer), record in zip(events, self.device_records, strict=True):
+        for (event, pointer), record in zip(events, self.device_records, strict=True):
             assert event["kind"] == DEVICE_KINDS[record["kind"]]
-            assert name_pointer == record.get("name_ptr", 0)
+            assert pointer == record.get("name_ptr", 0)
             for field in "start end device stream correlation bytes copy_kind grid block graph_node".split():  # noqa: SIM905
                 if field in record:
                     assert event[field].tolist() == record[field], (field, record)

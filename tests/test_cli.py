@@ -7,7 +7,7 @@ import pytest
 
 from collector import StepStatsCollector
 from collector.protos import CostGraphDef, RunMetadata
-from tests.helpers import DATA, MS, records_by_device, spin, stepstats
+from tests.helpers import DATA, MS, ROOT, records_by_device, spin, stepstats
 from tests.standins.gpu import COPY
 from tests.test_cost_model import corrected_answer, inputs
 
@@ -176,3 +176,19 @@ def test_export_refuses_a_missing_step_and_spares_its_input(tmp_path):
         assert result.returncode == 2
         assert cause in result.stderr
     assert source.read_bytes() == contents
+
+
+def test_run_leaves_a_script_without_pytorch_alone_and_keeps_its_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mark = 'own'")
+    (tmp_path / "job.py").write_text("import sys, sitecustomize; print(sitecustomize.mark, 'numpy' in sys.modules)")
+    result = stepstats("run", "-o", tmp_path / "run", "-m", "job", PYTHONPATH=f"{tmp_path}:{ROOT}")
+    assert result.stdout == "own False\n" and "no PyTorch training step was found" in result.stderr
+
+
+def test_run_refuses_a_missing_script_and_one_that_has_its_own_collector_module(tmp_path):
+    missing = stepstats("run", tmp_path / "job.py", check=False)
+    for name in ("job.py", "collector.py"):
+        (tmp_path / name).touch()
+    clashing = stepstats("run", tmp_path / "job.py", check=False)
+    assert (missing.returncode, clashing.returncode) == (2, 2)
+    assert "job.py: No such file" in missing.stderr and "collector.py: the script would import" in clashing.stderr

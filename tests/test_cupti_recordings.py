@@ -1,7 +1,5 @@
 """Real buffers from an H100, through the real C library."""
 
-import struct
-import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +12,7 @@ from collector.trace.model import ThreadInfo
 from collector.trace.table import Table, lookup, position_of
 from tests.helpers import node_names
 from tests.recordings import NAMES, Recording
-from tests.standins.gpu import LAUNCH_COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, LAUNCH_MEMSET, OtherProfiler, name_pointer
+from tests.standins.gpu import OtherProfiler
 
 
 @pytest.fixture(params=NAMES)
@@ -60,18 +58,6 @@ def replay(recording, gpu, stats):
         if record["correlation"] in recording.launches:
             groups[record["correlation"]].append(record)
 
-    def launch(records):
-        shift = time.monotonic_ns() - recording.launches[records[0]["correlation"]]["start"]
-        raw = []
-        for record in records:
-            data = bytearray(recording.buffers[record["buffer"]][record["offset"] :][: gpu.sizes[record["kind"]]])
-            struct.pack_into("<qq", data, 16, record["start"] + shift, record["end"] + shift)
-            if record["kind"] == 10:
-                struct.pack_into("<Q", data, 104, name_pointer(recording.kernel_name(record)).value)
-            raw.append(data)
-        ids = {10: LAUNCH_KERNEL, 1: LAUNCH_COPY, 2: LAUNCH_MEMSET}
-        gpu.launch(LAUNCH_GRAPH if len(raw) > 1 else ids[records[0]["kind"]], *raw)
-
     actions = []
     for index, span in enumerate(recording.host["spans"]):
         node = stats.node(str(index))
@@ -79,7 +65,7 @@ def replay(recording, gpu, stats):
         actions.append((span["end"], span["thread"], node.__exit__, (None, None, None)))
     for correlation, records in groups.items():
         call = recording.launches[correlation]
-        actions.append((call["start"], call["thread"], launch, (records,)))
+        actions.append((call["start"], call["thread"], recording.launch, (gpu, records)))
     for step in recording.host["steps"]:
         context = stats.step()
         actions += [(step["start"], 0, context.__enter__, ()), (step["host_end"], 0, context.__exit__, (None,) * 3)]

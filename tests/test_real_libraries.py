@@ -14,6 +14,10 @@ def test_tensorflow_shows_our_totals(first):
     run_python("-c", f"import {first}, tests.with_tensorflow as checks; checks.main()")
 
 
+def test_tfprof_reads_a_pytorch_step():
+    run_python("-c", "import torch._dynamo, tests.with_tensorflow as checks; checks.check_pytorch_step()")
+
+
 def test_scenario_3_torch_profiler_before_during_and_after():
     run_python("-m", "tests.with_torch")
 

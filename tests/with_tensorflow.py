@@ -86,6 +86,28 @@ def check_tfprof(metadata, nodes):
     assert scopes["input"].output_bytes == 256 * 256 * 4
 
 
+def check_pytorch_step():
+    """tfprof takes a PyTorch step's graph, op log and times."""
+    import torch
+    from tensorflow.core.profiler import tfprof_log_pb2
+    from tensorflow.python.util import _pywrap_tfprof as tfprof
+
+    from tests.frameworks.models import PRODUCTS, Net, record, trainer
+
+    check_schema(protos.OpLogProto.DESCRIPTOR, tfprof_log_pb2.OpLogProto.DESCRIPTOR, set())
+    stats = record(trainer(model := Net()))
+    graph, log = stats.graph().SerializeToString(), stats.op_log().SerializeToString()
+    profiler = tf.compat.v1.profiler.Profiler(tf.Graph())
+    tfprof.AddStep(0, graph, stats.run_metadata(2).SerializeToString(), log)
+    everything = {f"{kind}_regexes": [".*"] for kind in ("account_type", "start_name", "show_name")}
+    root = profiler.profile_name_scope(everything | {"output": "none", "max_depth": 9})
+    assert root.total_float_ops == 3 * sum(PRODUCTS.values())
+    trainable = profiler.profile_name_scope(everything | {"output": "none", "account_type_regexes": ["_trainable_.*"]})
+    assert trainable.total_parameters == torch.nn.utils.parameters_to_vector(model.parameters()).numel()
+    head = next(child for child in root.children if child.name == "head")
+    assert head.total_cpu_exec_micros > 0 and head.total_requested_bytes > 0
+
+
 def main():
     check_schema(protos.RunMetadata.DESCRIPTOR, tf.compat.v1.RunMetadata.DESCRIPTOR, set())
     stats = record()

@@ -23,7 +23,7 @@ _CALLS_LIBRARY = re.compile(
     r"custom-call|fft|cholesky|triangular-solve|send|recv|(ragged-|collective-|all-|reduce-sc).*"
 )
 
-_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|p?jit|pmap|custom_[jv][jv]p|shard_map|remat)\(|\)")
+_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|p?jit|pmap|shard_map|remat)\(((?:[^()]|\([^()]*\))*)\)")
 _CONTROL_FLOW = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map|")
 
 
@@ -45,7 +45,10 @@ def scope_of(op_name: str) -> NodeInfo:
         phase = Phase.BACKWARD
     elif "jvp(" in op_name:
         phase = Phase.FORWARD
-    *scopes, op = _TRANSFORM.sub("", op_name).split("/")
+    plain, unwrapped = op_name.replace("/jit(main)", ""), 1
+    while unwrapped:
+        plain, unwrapped = _TRANSFORM.subn(r"\1", plain)
+    *scopes, op = plain.split("/")
     function = scopes.pop(0) if scopes and op_name.startswith(("jit(", "pjit(", "pmap(")) else NO_SCOPE
     path = "/".join(scope for scope in scopes if not _CONTROL_FLOW.fullmatch(scope))
     return NodeInfo(f"{path or function}/{op}", op, within="", phase=phase, modules=(path,) if path else ())

@@ -4,6 +4,7 @@ A step opens with the first forward that needs gradients, counts from the arriva
 and ends with the optimizer. So micro-batches are in one step, and evaluation is in none.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -28,10 +29,6 @@ class FoundSteps:
         hooks.add(self, first=True)
         hooks.search()
         os.register_at_fork(after_in_child=self._reset)
-
-    def close(self) -> None:
-        hooks.remove(self)
-        self._driver.stop(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
 
     def enter(self, event: Event, subject: Any) -> None:
         if self._thread not in (None, threading.get_ident()):
@@ -88,7 +85,10 @@ class FoundSteps:
             self._stand_down()
             return
         self._thread = threading.get_ident()
+        is_first = self._driver.collector is None
         self._driver.begin(since=self._batch_came_at)
+        if is_first:
+            atexit.register(self._close)  # After the collector's own, and so before it.
 
     def _end(self) -> None:
         self._has_run_backward, self._has_updated, self._batch_came_at = False, False, None
@@ -109,6 +109,10 @@ class FoundSteps:
         if self._has_run_backward and not self._has_optimizer:
             self._has_optimizer = torch_private.any_optimizer_exists()
         return self._has_run_backward and not self._has_optimizer
+
+    def _close(self) -> None:
+        hooks.remove(self)
+        self._driver.stop(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
 
     def _stand_down(self) -> None:
         hooks.remove(self)

@@ -26,8 +26,6 @@ def start() -> None:
         found.append(FoundSteps(settings["folder"], settings["options"]))
 
     def finish() -> None:
-        for each in found:
-            each.close()
         if os.getpid() == settings["summary_pid"] and not any(each.has_stood_down for each in found):
             _show_summary(settings["folder"])
 

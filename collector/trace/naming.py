@@ -208,7 +208,10 @@ def _owners(sequence: Lesson, lessons: tuple[Lesson, ...], families: tuple[tuple
     """`sequence` has no nodes, and no phases either if its launches tell nothing."""
 
     def tokens(lesson: Lesson) -> tuple[int, ...]:
-        phases = lesson.phases if sequence.phases else itertools.repeat(0)
+        # Forward is not timed until the model has been found, so it cannot tell events apart.
+        phases = (
+            (0 if each == Phase.FORWARD else each for each in lesson.phases) if sequence.phases else itertools.repeat(0)
+        )
         return tuple(each << _PHASE_BITS | phase for each, phase in zip(lesson.activities, phases, strict=False))
 
     # Lessons that ran the same sequence but differ in its owners show that it does not settle them.

@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 LAUNCH_KERNEL, LAUNCH_COPY, LAUNCH_MEMSET, LAUNCH_GRAPH = 307, 306, 216, 514
+BEGIN_CAPTURE = 539
 KERNEL, COPY, MEMSET, PEER_COPY = 10, 1, 2, 22
 
 # API version: the sizes of kernel, copy and memset records.
@@ -72,6 +73,13 @@ class Gpu:
 
     def kernel(self, name="kernel", duration=1000, **options):
         self.launch(LAUNCH_KERNEL, self.kernel_record(name, duration, **options))
+
+    def graph(self, kernels):
+        """Replays one. `kernels` are (name, duration)."""
+        records = [self.kernel_record(*kernel) for kernel in kernels]
+        for node, record in enumerate(records):
+            struct.pack_into("<Q", record, 144, 2 << 32 | node)
+        self.launch(LAUNCH_GRAPH, *records)
 
     def transfer(self, kind, size, duration=1000, *, direction=1, device=0, stream=7):
         record = bytearray(self.sizes[kind])

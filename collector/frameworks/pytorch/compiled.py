@@ -1,6 +1,5 @@
 """The kernels of torch.compile: makes an op of each call, and finds its modules. Nothing is compiled differently."""
 
-import gc
 import re
 import sys
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import torch
 
 from collector import clock, torch_private
 from collector.frameworks.pytorch.inductor_code import NONE, GeneratedCode, Modules
-from collector.frameworks.pytorch.modules import Models, ModuleIndex, join
+from collector.frameworks.pytorch.modules import ModuleIndex, join, live_modules, outermost
 from collector.frameworks.pytorch.ops import OpObserver, OpType
 
 # In "L['self'].blocks[0]._modules['ln']", the names that follow the first.
@@ -63,8 +62,7 @@ class _Kernel:
 
 
 class CompiledNames:
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self) -> None:
         self._codes: dict[str, GeneratedCode] = {}  # By file.
         self._traced_nodes: dict[GeneratedCode, dict[str, list[str]]] = {}
         # By address, for each output of a forward graph: the modules that use it, and those of the graph's inputs.
@@ -76,6 +74,7 @@ class CompiledNames:
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 observer.storages.block_of(tensor, now)
+        observer.storages.mark_model((each for each in inputs if isinstance(each, torch.nn.Parameter)), now)
         for module in torch_private.Inductor().generated_modules(run.graph):
             file, names = str(module.__file__), vars(module)
             if file not in self._codes:
@@ -99,21 +98,20 @@ class CompiledNames:
     def forget_saved(self) -> None:
         self._saved.clear()
 
-    def find_models(self, runs: list[CompiledRun]) -> None:
+    def find_models(self, runs: list[CompiledRun]) -> list[Any]:
         """A compiled function calls its modules unseen. They are the ones whose parameters it takes."""
         new = [run for run in runs if run.code and not run.is_backward and run.code not in self._traced_nodes]
         if not new:
-            return
-        kinds = torch.nn.Module, torch.fx.GraphModule
-        modules = [each for each in gc.get_objects() if issubclass(type(each), kinds) and "training" in vars(each)]
-        graphs = [torch_private.Inductor.module_stacks(each) for each in modules if isinstance(each, kinds[1])]
+            return []
+        modules = live_modules()
+        traced = [each for each in modules if isinstance(each, torch.fx.GraphModule)]
+        graphs = list(map(torch_private.Inductor.module_stacks, traced))
         for run in new:
             assert run.code is not None
             self._traced_nodes[run.code] = _best_graph(run.code, graphs)
         wanted = {each for run in new if not run.chain for each in run.input_ids}
-        for module in modules:
-            if wanted and not isinstance(module, kinds[1]) and not wanted.isdisjoint(map(id, module.parameters())):
-                self._models.add(module)
+        candidates = (each for each in modules if wanted and not isinstance(each, torch.fx.GraphModule))
+        return outermost(each for each in candidates if not wanted.isdisjoint(map(id, each.parameters())))
 
     def label(self, run: CompiledRun, index: ModuleIndex, modules: Mapping[int, Any]) -> None:
         """In the order in which they ran."""

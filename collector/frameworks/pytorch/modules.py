@@ -1,9 +1,10 @@
 """The path of each module, and the module of each parameter."""
 
+import gc
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,37 +41,31 @@ class Models:
         return [(module, name) for reference, name in list(self._roots.values()) if (module := reference()) is not None]
 
     def index(self, also: Iterable[Any] = ()) -> "ModuleIndex":
-        """Of the known models and those around which nothing else was called."""
+        """Of the known models, and of these modules, around which nothing else was called."""
         for module in also:
             self.add(module)
-        roots = self.alive()
-        index = ModuleIndex()
+        index, roots = ModuleIndex(), self.alive()
         for module, name in roots:
             if name is not None:
                 index.add_root(module, name)
 
-        # The largest first, since it may hold the others.
-        unnamed = sorted(
-            (module for module, name in roots if name is None), key=lambda each: -len(list(each.modules()))
-        )
-        outermost = ModuleIndex()
-        unnamed = [module for module in unnamed if not index.adopt(module) and outermost.add_root(module, "")]
-        weighted = [module for module in unnamed if next(module.parameters(), None) is not None]
-        taken = {name for _, name in roots} | {path.partition("/")[0] for path in index.paths.values()}
-        for module in unnamed:
-            kind = type(unwrapped(module)).__name__
-            name = "" if "" not in taken and not index.paths and len(weighted) == 1 and module is weighted[0] else kind
-            if name in taken and module not in weighted:
-                index.add_root(module, name)  # Modules with nothing of their own are all alike.
-                continue
-            name = next(
-                each
-                for each in itertools.chain([name], (f"{kind}_{i}" for i in itertools.count(1)))
-                if each not in taken
-            )
-            taken.add(name)
-            self._roots[id(module)] = weakref.ref(module), name
+        unnamed = outermost(module for module, name in roots if name is None and not index.adopt(module))
+        weighted = list(filter(has_parameters, unnamed))
+        if len(weighted) > 1:  # They may be the parts of one model that is not called itself, as in Lightning.
+            parts = set(map(id, weighted))
+            holders = [each for each in live_modules() if len(parts.intersection(map(id, each.modules()))) > 1]
+            unnamed = outermost((*holders, *unnamed))
+            weighted = list(filter(has_parameters, unnamed))
+
+        is_only_model = len(weighted) == 1 and not any(name is not None for _, name in roots)
+        for module in sorted(unnamed, key=has_parameters, reverse=True):
+            name = type(unwrapped(module)).__name__
+            if has_parameters(module):
+                name = "" if is_only_model else _first_unused(name, index.modules)
+                self._roots[id(module)] = weakref.ref(module), name
             index.add_root(module, name)
+        for module, _ in roots:
+            index.adopt(module)
         return index
 
 
@@ -106,10 +101,12 @@ class ModuleIndex:
         """Of the last in a chain of calls. A module that is registered in several places is found under its caller."""
         if (path := self._chains.get(chain)) is None:
             caller = self.path_of(chain[:-1], modules) if len(chain) > 1 else ""
-            if chain[-1] not in self.paths:
-                self.add_root(modules[chain[-1]], join(caller, type(modules[chain[-1]]).__name__))
+            module = modules[chain[-1]]
+            # One that is registered nowhere and has no weights is only a function, which others may call too.
+            if chain[-1] not in self.paths and (len(chain) == 1 or has_parameters(module)):
+                self.add_root(module, _first_unused(join(caller, type(module).__name__), self.modules))
             nested = (each for each in self._all_paths.get(chain[-1], ()) if each.startswith(f"{caller}/"))
-            path = self._chains[chain] = next(nested, self.paths[chain[-1]])
+            path = self._chains[chain] = next(nested, self.paths.get(chain[-1], caller))
         return path
 
     def trainable_parameters(self) -> dict[str, int]:
@@ -146,8 +143,30 @@ def join(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
+def live_modules() -> list[Any]:
+    """All in the process. This takes a tenth of a second."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "training" in vars(each)]
+
+
+def has_parameters(module: Any) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def unwrapped(module: Any) -> Any:
     return list(_layers(module))[-1]
+
+
+def outermost(modules: Iterable[Any]) -> list[Any]:
+    """In their order, without those that are inside another or only wrap one."""
+    modules, seen = list(modules), ModuleIndex()
+    largest_first = sorted(modules, key=lambda each: -len(list(each.modules())))
+    kept = {id(module) for module in largest_first if seen.add_root(module, "")}
+    return list({id(module): module for module in modules if id(module) in kept}.values())
+
+
+def _first_unused(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}_{number}" for number in itertools.count(1))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 def _layers(module: Any) -> Iterator[Any]:

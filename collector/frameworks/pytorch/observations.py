@@ -34,7 +34,7 @@ class Observations:
     def __init__(self, host: Host, models: Models, on_missing: Callable[[str, Exception], None]) -> None:
         self.is_possible = True
         self._host, self._models, self._on_missing = host, models, on_missing
-        self._stacks, self._origins, self._compiled = Stacks(host.journal), Origins(), CompiledNames(models)
+        self._stacks, self._origins, self._compiled = Stacks(host.journal), Origins(), CompiledNames()
         self._can_name_compiled = True
         self._observer: OpObserver | None = None
         self._step: Step | None = None  # None while only a capture is being observed.
@@ -178,8 +178,7 @@ class Observations:
         modules = observer.places.modules
         chains = dict.fromkeys(op.place.chain[0] for op in observer.ops if op.place.chain and op.phase is Phase.FORWARD)
         outermost = [modules[each] for each in chains]
-        self._compiled.find_models(observer.runs)
-        index = self._models.index(outermost)
+        index = self._models.index((*outermost, *self._compiled.find_models(observer.runs)))
         for module in outermost:
             hooks.watch(module)
         if index.paths and not self._parameters and "" in index.modules:

@@ -63,7 +63,8 @@ class OpNamer:
 
     def _name_backward(self, op: Op) -> None:
         origin = op.origin
-        if op.collective and origin is None:  # DDP sends a whole bucket after whichever gradient fills it.
+        # DDP sends a bucket after whichever gradient fills it, and FSDP fetches one module's weights during another's.
+        if (op.collective and origin is None) or op.place.is_in_fsdp:
             home = "communication"
         elif origin is not None:
             if not origin.stem:  # It stands for the time between two ops.

@@ -17,7 +17,7 @@ from collector.frameworks.pytorch import collectives
 from collector.frameworks.pytorch.flops import Formula, formula_for
 from collector.frameworks.pytorch.hooks import hooks
 from collector.frameworks.pytorch.places import Place, Places
-from collector.frameworks.pytorch.storages import Block, Storages
+from collector.frameworks.pytorch.storages import Block, Kind, Storages
 from collector.frameworks.stacks import Stacks
 from collector.trace.model import INPUT_OP, Phase
 from collector.trace.naming import shared_start
@@ -261,6 +261,8 @@ class OpObserver:
                 op.origin = self._origins.find(dispatch.sequence_number(node), len(self._backwards) > 1)
             if op.place.chain or (op.place.checkpointed_from is not None and torch.is_grad_enabled()):
                 op.phase = Phase.RECOMPUTE
+        elif op.phase is Phase.OTHER and op.place.chain:
+            op.phase = Phase.FORWARD
 
         # Autograd makes an op's node just before the op runs, and for one that changes a view, more just after.
         number = dispatch.next_sequence_number()
@@ -285,8 +287,19 @@ class OpObserver:
             if block.writer is not None and block.writer.outputs:
                 slots = (slot for slot, output in enumerate(block.writer.outputs) if output[2] is block)
                 producer = block.writer, next(slots, -1)
+            elif op.run and block.views:  # Compiled code makes its views without an op too.
+                producer = next(iter(block.views.values()))
             else:
-                source = Op(SOURCE, op.place, Phase.OTHER, op.within, op.ident, now, now, parameter=id(tensor))
+                source = Op(
+                    SOURCE,
+                    op.place,
+                    Phase.OTHER,
+                    op.within,
+                    op.ident,
+                    now,
+                    now,
+                    parameter=block.owner if op.run and block.kind is Kind.PARAMETERS else id(tensor),
+                )
                 source.outputs.append((tensor.dtype, None if tensor.is_nested else tensor.shape, block))
                 self.ops.append(source)
                 producer = source, 0

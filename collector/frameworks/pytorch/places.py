@@ -11,7 +11,8 @@ from collector import torch_private
 from collector.frameworks.stacks import RawStack, Stacks, is_python_or_ours
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED = range(6)
+_SHARDING_FOLDER = os.path.join(_TORCH_FOLDER, "distributed", "fsdp", "")
+_LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED, _SHARDING = range(7)
 
 
 class Place(NamedTuple):
@@ -19,6 +20,7 @@ class Place(NamedTuple):
     checkpointed_from: int | None  # How many of those are outside the innermost checkpoint.
     stack: RawStack
     generated_line: int  # In the code that Inductor wrote, or 0.
+    is_in_fsdp: bool
 
 
 class Places:
@@ -34,7 +36,7 @@ class Places:
         kinds = self._kinds
         chain: list[int] = []
         stack: list[int] = []
-        inside_checkpoint, generated_line = None, 0
+        inside_checkpoint, generated_line, is_in_fsdp = None, 0, False
         frame: FrameType | None = sys._getframe(2)
         while frame:
             key = id(frame.f_code)
@@ -53,11 +55,13 @@ class Places:
                 break
             elif kind == _GENERATED:
                 generated_line = generated_line or frame.f_lineno
+            elif kind == _SHARDING:
+                is_in_fsdp = True
             elif inside_checkpoint is None:
                 inside_checkpoint = len(chain)
             frame = frame.f_back
         outside = None if inside_checkpoint is None else len(chain) - inside_checkpoint
-        return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line)
+        return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line, is_in_fsdp)
 
     def _classify(self, code: CodeType) -> int:
         self._codes[id(code)] = code
@@ -66,4 +70,6 @@ class Places:
             return _CHECKPOINT
         if file in self.generated_files:
             return _GENERATED
+        if file.startswith(_SHARDING_FOLDER):
+            return _SHARDING
         return _LIBRARY if file.startswith(_TORCH_FOLDER) or is_python_or_ours(file) else _PROGRAM

@@ -29,6 +29,7 @@ class TorchWatcher:
         self._timers: dict[Step, PhaseTimer] = {}
         self._waiting_since: dict[int, int] = {}  # For a DataLoader, by thread.
         self._evaluating: int | None = None  # The thread that has run a model since its last batch, outside steps.
+        self._has_stepped = False  # Since a loader last started.
         self._steps_to_search = _SEARCHED_STEPS
         self._has_seen_work = self._knows_rank = False
         self._cuda_memory: torch_private.CudaMemory | None = None
@@ -56,8 +57,10 @@ class TorchWatcher:
 
     def begin_step(self, step: Step) -> None:
         self._timers[step] = timer = PhaseTimer()
-        self._evaluating = None
+        self._evaluating, self._has_stepped = None, True
         hooks.follow_imports()
+        if step.level is Level.OPS:
+            self._steps_to_search = max(self._steps_to_search, 1)
         if self._steps_to_search > 0:
             hooks.search()
         if not self._knows_rank:
@@ -114,8 +117,10 @@ class TorchWatcher:
         if timer:
             timer.leave(now)
         if event in (Event.BATCH, Event.LOADER) and (since := self._waiting_since.pop(threading.get_ident(), 0)):
-            if result is FAILED and step is None:
-                self._host.forget_input_wait()  # The loader has run out, and no step used its last batches.
+            if event is Event.LOADER:
+                self._has_stepped = False
+            if result is FAILED and step is None and not self._has_stepped:
+                self._host.forget_input_wait()  # The loader has run out, and no step used its batches.
             else:
                 self._host.loader_waited(now - since)
         self._observations.leave(event, subject, result, step, timer)
