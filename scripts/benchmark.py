@@ -1,11 +1,10 @@
-"""What stepstats costs, beside its peers and its targets. No network, no install.
+"""What stepstats' own calls cost; scripts/overhead.py has whole training runs. No network, no install.
 
 Each benchmark runs in a fresh process; name some to run only those. Work that we put off until
 the collector closes is counted. Rows that need a GPU or PyTorch say so where there is none.
 """
 
 import contextlib
-import ctypes
 import importlib.util
 import mmap
 import statistics
@@ -20,6 +19,7 @@ from typing import Any, cast
 import numpy as np
 
 from collector import StepStatsCollector
+from scripts.contenders import CuptiFloor
 from scripts.native_build import ROOT, ensure_built
 
 BENCHMARKS: dict[str, Callable[[], None]] = {}
@@ -197,67 +197,6 @@ def kernels_step() -> None:
     for name, label in (("logged", "with a log"), ("in_memory", "memory only")):
         own = (times[name] - times["floor"]) / 1000
         row(f"own work for {LAUNCHES} launches, stand-in CUPTI, {label}", f"{own:.3f} ms", "under 0.25 ms", own < 0.25)
-
-
-class CuptiFloor:
-    """CUPTI recording kernels, copies and memsets into buffers that nobody decodes. Yields the flush."""
-
-    KINDS = (10, 1, 2)
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        from collector.cuda import native
-
-        self._cupti, self._bridge = library, native.load()
-
-    def __enter__(self) -> Callable[[], None]:
-        assert self._bridge
-        self._bridge.limit_memory(256 << 20)
-        self._cupti.cuptiActivityRegisterCallbacks(self._bridge.on_buffer_requested, self._bridge.on_buffer_completed)
-        for kind in self.KINDS:
-            assert self._cupti.cuptiActivityEnable(kind) == 0
-        return self._flush
-
-    def __exit__(self, *_: object) -> None:
-        for kind in self.KINDS:
-            self._cupti.cuptiActivityDisable(kind)
-        self._flush()
-
-    def _flush(self) -> None:
-        assert self._bridge
-        self._cupti.cuptiActivityFlushAll(0)
-        for _ in self._bridge.completed_buffers():
-            pass
-
-
-@benchmark
-def cupy_jacobi() -> None:
-    """Launch-bound: 100 sweeps of a five-point stencil, 500 launches a step."""
-    if (cupy := real_cupy()) is None:
-        row("cupy_jacobi at kernels, above the CUPTI floor", "no GPU")
-        return
-    from collector.cuda import cupti
-
-    grid, steps = cupy.ones((512, 512), cupy.float32), 100
-
-    def sweep(_: object = None) -> None:
-        for _ in range(100):
-            grid[1:-1, 1:-1] = 0.25 * (grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:])
-        cupy.cuda.runtime.deviceSynchronize()
-
-    def plain(after_step: Callable[[], object] = int) -> float:
-        return microseconds_each(steps, lambda: [(sweep(), after_step()) for _ in range(steps)])  # type: ignore[func-returns-value]
-
-    def floor() -> float:
-        with CuptiFloor(cupti.load(cupy.cuda.runtime.driverGetVersion() // 1000)._library) as flush:
-            return plain(flush)
-
-    never_attached = alternate(plain=plain)["plain"]
-    times = alternate(floor=floor, ours=lambda: run_steps(steps, sweep, level="kernels"))
-    added = {name: 100 * (value / never_attached - 1) for name, value in times.items()}
-    above = added["ours"] - added["floor"]
-    row("cupy_jacobi, never attached", f"{never_attached / 1000:.2f} ms")
-    row("cupy_jacobi, CUPTI floor", f"{added['floor']:+.1f}%")
-    row("cupy_jacobi at kernels, above the CUPTI floor", f"{above:+.1f} points", "within 3 points", above <= 3)
 
 
 @benchmark

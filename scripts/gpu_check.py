@@ -1,4 +1,4 @@
-"""Checks stepstats against a real GPU. Needs CuPy; uses PyTorch too if it is there. No network, no install.
+"""Checks stepstats against a real GPU. Needs CuPy; uses PyTorch and JAX too if they are there. No network, no install.
 
 Each check runs in a fresh process, because CUPTI's state outlives a collector.
 """
@@ -15,6 +15,7 @@ import numpy as np
 
 from collector import StepStatsCollector, summarize
 from collector.trace.model import GpuSource, Trace
+from scripts import gpu_check_naming
 from scripts.native_build import ROOT, ensure_built
 
 SPIN_SOURCE = r"""
@@ -29,7 +30,7 @@ extern "C" __global__ void spin(unsigned long long nanoseconds) {
 SPIN_LENGTHS_NS = (2_000, 10_000, 100_000, 1_000_000, 20_000_000)
 MIB = 1 << 20
 
-CHECKS: dict[str, Callable[[], None]] = {}
+CHECKS: dict[str, Callable[[], None]] = {each.__name__: each for each in gpu_check_naming.CHECKS}
 
 
 def check(function: Callable[[], None]) -> Callable[[], None]:
@@ -195,7 +196,7 @@ def torch_backward_and_torch_profiler() -> None:
             with stats.node("backward"):
                 loss.backward()
 
-    with StepStatsCollector(level="kernels") as stats:
+    with StepStatsCollector(level="kernels", frameworks=False) as stats:
         step()
         with torch.profiler.profile() as profile:
             step()
@@ -219,8 +220,8 @@ def main() -> None:
         sys.exit("CuPy is missing, or cannot reach a GPU: nothing was checked")
     failed = []
     for name in CHECKS:
-        if name.startswith("torch") and importlib.util.find_spec("torch") is None:
-            print(f"{name}: skipped, PyTorch is not installed")
+        if (package := name.partition("_")[0]) in ("torch", "jax") and importlib.util.find_spec(package) is None:
+            print(f"{name}: skipped, {package} is not installed")
             continue
         print(name, flush=True)
         if subprocess.run([sys.executable, "-m", "scripts.gpu_check", name], cwd=ROOT, check=False).returncode:

@@ -14,7 +14,9 @@ import torch
 
 from collector import clock, torch_private
 from collector.formats.runlog.journal import logger
-from collector.frameworks.pytorch.hooks import FAILED, Event, hooks
+from collector.frameworks.pytorch import events
+from collector.frameworks.pytorch.events import FAILED, Event
+from collector.frameworks.pytorch.hooks import hooks
 from collector.integrations.driver import StepDriver
 from collector.record.recorder import count_open_recorders
 
@@ -36,12 +38,12 @@ class FoundSteps:
         self._calls.depth += 1
         if self._calls.depth > 1:
             return
-        if event in (Event.LOADER, Event.BATCH):
+        if event in (events.LOADER, events.BATCH):
             if self._has_updated or self._has_updated_by_hand():
                 self._end()
             self._batch_came_at = None
         elif _is_training(event, subject):
-            if event is not Event.BACKWARD and self._has_updated_by_hand():
+            if event is not events.BACKWARD and self._has_updated_by_hand():
                 self._end()
             self._begin()
 
@@ -49,15 +51,15 @@ class FoundSteps:
         if self._thread not in (None, threading.get_ident()) or not self._calls.depth:
             return
         self._calls.depth -= 1
-        self._has_run_backward |= event is Event.BACKWARD and self._driver.is_in_step
+        self._has_run_backward |= event is events.BACKWARD and self._driver.is_in_step
         if self._calls.depth or result is FAILED:
             return
-        if event is Event.BATCH:
+        if event is events.BATCH:
             self._batch_came_at = clock.now()
             self._optimizers.clear()
-        elif event is Event.OPTIMIZER:
+        elif event is events.OPTIMIZER:
             self._leave_optimizer(id(subject[0]))
-        elif event is Event.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]):
+        elif event is events.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]):
             self._end()
 
     def on_error(self, error: Exception) -> None:
@@ -124,8 +126,8 @@ class _Calls(threading.local):
 
 
 def _is_training(event: Event, subject: Any) -> bool:
-    if event is Event.COMPILED:
+    if event is events.COMPILED:
         return not torch_private.Inductor.is_inference(subject[0])
-    if event is Event.OPTIMIZER:
+    if event is events.OPTIMIZER:
         return bool(subject[1])  # Its closure is about to run.
-    return event is Event.BACKWARD or (event is Event.FORWARD and torch.is_grad_enabled())
+    return event is events.BACKWARD or (event is events.FORWARD and torch.is_grad_enabled())

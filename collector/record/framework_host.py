@@ -30,8 +30,10 @@ class FrameworkHost:
         self._current, self._gpu, self._lock = recorder.current, recorder.gpu, recorder.lock
 
     def open_step(self) -> StepState | None:
-        step = open_frame(self._current)._step
-        return step if step.is_open else None
+        frame = self._current.get()
+        while not frame._is_open:  # This is open_frame().
+            frame = frame._parent
+        return frame._step if frame._step.is_open else None
 
     def enclosure(self) -> _Enclosure:
         return _Enclosure(open_frame(self._current))

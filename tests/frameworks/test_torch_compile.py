@@ -1,7 +1,10 @@
 """torch.compile is left as it is, and its kernels are named."""
 
+from collections import Counter
+
 import pytest
 import torch
+from torch._dynamo import convert_frame
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
@@ -49,10 +52,11 @@ def whole_step(model, compile):
 
 
 @seeded
-def train(arrange, attach_at, level):
+def train(traced, arrange, attach_at, level):
     """Returns the losses, how much was compiled, and how often compiled code ran."""
     torch._dynamo.reset()
     counters.clear()
+    traced.clear()
     runs, compiler = [], CompileCounterWithBackend("aot_eager")
 
     def backend(graph, inputs):
@@ -72,16 +76,20 @@ def train(arrange, attach_at, level):
         else:
             stats and stats.close()
             losses.append(step().item())
-    return losses, compiler.frame_count, dict(counters["frames"]), len(counters["graph_break"]), len(runs)
+    return losses, compiler.frame_count, Counter(traced), len(counters["graph_break"]), len(runs)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("arrange", [whole_model, in_place, function, hooked, blocks, whole_step])
-def test_scenario_10_no_graph_break_no_recompile_and_still_compiled(arrange):
-    plain = train(arrange, None, None)
-    assert plain[-1] >= 9
+def test_scenario_10_no_graph_break_no_recompile_and_still_compiled(arrange, monkeypatch):
+    traced, trace = [], convert_frame._compile
+    monkeypatch.setattr(
+        convert_frame, "_compile", lambda code, *a, **k: traced.append(code.co_name) or trace(code, *a, **k)
+    )
+    plain = train(traced, arrange, None, None)
+    assert plain[-1] >= 9 and plain[2]
     for attach_at, level in ((-1, "auto"), (0, "ops"), (2, "auto"), (2, "ops")):
-        assert train(arrange, attach_at, level) == plain, (attach_at, level)
+        assert train(traced, arrange, attach_at, level) == plain, (attach_at, level)
 
 
 def test_scenario_10_nodes_inside_compiled_code_change_nothing():

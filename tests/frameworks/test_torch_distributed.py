@@ -3,10 +3,13 @@
 import textwrap
 
 import pytest
+import torch
 
 from collector import load, summarize
 from tests.frameworks.models import PRODUCTS, Net, flops_by_module, scaled
 from tests.helpers import run_python
+
+fsdp_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.8", reason="it needs a GPU there")
 
 JOB = """
     import contextlib, sys
@@ -45,7 +48,7 @@ JOB = """
 """
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=fsdp_on_the_cpu)])
 def test_ranks_collectives_and_names(tmp_path, kind):
     (tmp_path / "job.py").write_text(textwrap.dedent(JOB))
     run_python(tmp_path / "job.py", tmp_path, kind, GLOO_SOCKET_IFNAME="lo")

@@ -5,71 +5,22 @@ of a module are pickled with it. Each place here is one that torch.compile does 
 """
 
 import contextlib
-import enum
 import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from collector import torch_private
-from collector.frameworks.phases import PhaseTimer
+from collector.frameworks.pytorch import events
+from collector.frameworks.pytorch.events import FAILED, Event, Listener
 from collector.patching import CallObserver, Patch
 from collector.torch_private import compiled_as
-from collector.trace.model import Phase
-
-FAILED = object()
 
 _ENTERING = object()
 _PLAIN_CALL = torch_private.ModuleCalls.plain_call
-
-
-class Event(enum.Enum):
-    """Each has a subject."""
-
-    LOADER = enum.auto()  # A DataLoader is starting its workers. The loader.
-    BATCH = enum.auto()  # Its iterator.
-    FORWARD = enum.auto()  # The outermost module that is being called.
-    BACKWARD = enum.auto()  # None.
-    OPTIMIZER = enum.auto()  # The optimizer, and whether it has a closure.
-    COMPILED = enum.auto()  # A graph of Inductor's, and its list of inputs.
-    CAPTURE_BEGIN = enum.auto()  # These three have a CUDAGraph.
-    CAPTURE_END = enum.auto()
-    REPLAY = enum.auto()
-
-
-_PHASES = {
-    Event.LOADER: Phase.INPUT,
-    Event.BATCH: Phase.INPUT,
-    Event.FORWARD: Phase.FORWARD,
-    Event.BACKWARD: Phase.BACKWARD,
-    Event.OPTIMIZER: Phase.OPTIMIZER,
-}
-
-
-def phase_of(event: Event, subject: Any, timer: PhaseTimer | None) -> Phase | None:
-    """None if the event leaves the phase as it is."""
-    if event is not Event.COMPILED:
-        return _PHASES.get(event)
-    # A compiled function calls no module and no optimizer that we can see.
-    if timer is None or timer.current is not Phase.OTHER or torch_private.Inductor.is_backward(subject[0]):
-        return None
-    if not (timer.has_run_backward and torch_private.Inductor.is_inference(subject[0])):
-        return Phase.FORWARD
-    return Phase.OPTIMIZER if torch_private.Inductor.is_update(subject[0]) else None
-
-
-class Listener(Protocol):
-    def enter(self, event: Event, subject: Any) -> None: ...
-
-    def leave(self, event: Event, subject: Any, result: Any) -> None:
-        """`result` is FAILED if the call raised."""
-
-    def on_error(self, error: Exception) -> None: ...
-
-    def on_missing(self, feature: str, error: Exception) -> None: ...
 
 
 class _ThreadState(threading.local):
@@ -86,6 +37,7 @@ class _Hooks:
         self._watched_classes: set[type] = set()
         self._search: list[Patch] = []
         self._watches_inductor = False
+        self._modules_imported = 0
         self._open_ranges: dict[int, tuple[Any, bool]] = {}
         self.switch_compiler: Callable[[object], object] = _no_compiler
 
@@ -107,7 +59,7 @@ class _Hooks:
                     self._patches.pop().remove()
                 self._watched_classes.clear()
                 self._open_ranges.clear()
-                self._watches_inductor = False
+                self._watches_inductor, self._modules_imported = False, 0
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -138,15 +90,16 @@ class _Hooks:
 
     def follow_imports(self) -> None:
         """The compiler is loaded only when it is first used."""
-        if self._watches_inductor or not self.listeners:
+        if self._watches_inductor or not self.listeners or self._modules_imported == len(sys.modules):
             return
+        self._modules_imported = len(sys.modules)
         with self._lock:
             if self._module_calls and (compiled_module := torch_private.Dynamo.compiled_module_class()):
                 self._watch_class(compiled_module)
             with self._feature("naming compiled kernels"):
                 self._watches_inductor = True
                 if graph_class := torch_private.Inductor.graph_class():
-                    self._surround(graph_class, "__call__", Event.COMPILED, lambda *graph_and_inputs: graph_and_inputs)
+                    self._surround(graph_class, "__call__", events.COMPILED, lambda *graph_and_inputs: graph_and_inputs)
                 else:
                     self._watches_inductor = False
 
@@ -176,15 +129,15 @@ class _Hooks:
         with self._feature("timing forward"):
             self._module_calls = torch_private.ModuleCalls()
         with self._feature("timing backward"):
-            self._surround(*torch_private.backward_function(), Event.BACKWARD, lambda *_: None)
+            self._surround(*torch_private.backward_function(), events.BACKWARD, lambda *_: None)
         with self._feature("timing DataLoaders"):
-            self._surround(torch_private.loader_iterator_class(), "__next__", Event.BATCH)
-            self._surround(torch.utils.data.DataLoader, "__iter__", Event.LOADER)
+            self._surround(torch_private.loader_iterator_class(), "__next__", events.BATCH)
+            self._surround(torch.utils.data.DataLoader, "__iter__", events.LOADER)
         self._watch_optimizers()
         for name, event in (
-            ("capture_begin", Event.CAPTURE_BEGIN),
-            ("capture_end", Event.CAPTURE_END),
-            ("replay", Event.REPLAY),
+            ("capture_begin", events.CAPTURE_BEGIN),
+            ("capture_end", events.CAPTURE_END),
+            ("replay", events.REPLAY),
         ):
             self._surround(torch.cuda.CUDAGraph, name, event)
 
@@ -216,7 +169,7 @@ class _Hooks:
         def enter_range(self: Any) -> Any:
             if isinstance(self.name, str) and self.name.startswith("Optimizer.step#"):
                 open_ranges[id(self)] = subject = torch_private.optimizer_call(sys._getframe(1))
-                _notify(Event.OPTIMIZER, subject, _ENTERING)
+                _notify(events.OPTIMIZER, subject, _ENTERING)
             return enter(self)
 
         def leave_range(self: Any, error_type: Any, error: Any, traceback: Any) -> Any:
@@ -224,7 +177,7 @@ class _Hooks:
                 return leave(self, error_type, error, traceback)
             finally:
                 if (subject := open_ranges.pop(id(self), None)) is not None:
-                    _notify(Event.OPTIMIZER, subject, None if error is None else FAILED)
+                    _notify(events.OPTIMIZER, subject, None if error is None else FAILED)
 
         self._dynamo.never_compile(enter_range, leave_range, torch_private.optimizer_call)
         self._patches += Patch(ranges, "__enter__", enter_range), Patch(ranges, "__exit__", leave_range)
@@ -245,7 +198,7 @@ def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(module, _PLAIN_CALL)(*args, **kwargs)
     _thread.is_in_forward = True
     try:
-        return _run(Event.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+        return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
     finally:
         _thread.is_in_forward = False
 

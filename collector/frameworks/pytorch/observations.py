@@ -11,8 +11,10 @@ from collector import clock, torch_private
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.frameworks.host import Host, Step
 from collector.frameworks.phases import PhaseTimer
+from collector.frameworks.pytorch import events
 from collector.frameworks.pytorch.compiled import CompiledNames, CompiledRun
-from collector.frameworks.pytorch.hooks import FAILED, Event, hooks
+from collector.frameworks.pytorch.events import FAILED, Event
+from collector.frameworks.pytorch.hooks import hooks
 from collector.frameworks.pytorch.modules import Models, ModuleIndex, unwrapped
 from collector.frameworks.pytorch.op_names import OpNamer
 from collector.frameworks.pytorch.op_rows import op_table, with_doubts, write_ops
@@ -36,7 +38,7 @@ class Observations:
         self._host, self._models, self._on_missing = host, models, on_missing
         self._stacks, self._origins, self._compiled = Stacks(host.journal), Origins(), CompiledNames()
         self._can_name_compiled = True
-        self._observer: OpObserver | None = None
+        self.observer: OpObserver | None = None
         self._step: Step | None = None  # None while only a capture is being observed.
         self._compile_watch: CallObserver | None = None
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -48,8 +50,12 @@ class Observations:
         self._capture_ids: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._replay_began: dict[int, int] = {}
 
+    def add_optimizer(self, optimizer: Any) -> None:
+        if optimizer is not None:
+            self._optimizers[id(optimizer)] = optimizer
+
     def begin_step(self, step: Step, timer: PhaseTimer) -> None:
-        if self._observer is None:
+        if self.observer is None:
             self._origins = Origins()
             self._compiled.forget_saved()
             if observer := self._start(timer):
@@ -58,7 +64,7 @@ class Observations:
                 observer.start()
 
     def end_step(self, step: Step) -> None:
-        if self._step is not step or (observer := self._observer) is None:
+        if self._step is not step or (observer := self.observer) is None:
             return
         try:
             observer.stop()
@@ -79,7 +85,7 @@ class Observations:
             self.abandon()
 
     def abandon(self) -> None:
-        observer, self._observer, self._step = self._observer, None, None
+        observer, self.observer, self._step = self.observer, None, None
         self._captured.clear()
         if self._compile_watch:
             self._compile_watch.remove()
@@ -93,25 +99,24 @@ class Observations:
     # Events
 
     def enter(self, event: Event, subject: Any, phase: Phase | None, step_timer: PhaseTimer | None) -> None:
-        observer = self._observer
+        observer = self.observer
         if observer and not observer.is_here():
             observer = None
         if observer and observer.timer is not step_timer and threading.get_ident() == observer.ident:
             observer.timer.enter(phase, 0)
 
-        if event is Event.BACKWARD:
+        if event is events.BACKWARD:
             if observer:
                 observer.enter_backward()
-        elif event is Event.OPTIMIZER:
-            if id(subject[0]) not in self._optimizers and subject[0] is not None:
-                self._optimizers[id(subject[0])] = subject[0]
-            if observer:
+        elif event is events.OPTIMIZER:
+            if observer and subject[0] is not None:
+                self.add_optimizer(subject[0])
                 observer.storages.mark_optimizer(subject[0], clock.now())
-        elif event is Event.COMPILED:
+        elif event is events.COMPILED:
             self._enter_compiled(subject[0], subject[1], observer)
-        elif event is Event.REPLAY:
+        elif event is events.REPLAY:
             self._replay_began[threading.get_ident()] = clock.now()
-        elif event is Event.CAPTURE_BEGIN:
+        elif event is events.CAPTURE_BEGIN:
             self._host.saw_graph()
             self._capture_ids.pop(subject, None)
             is_wanted = self.is_possible and len(self._host.journal.names.captures) < _MAX_CAPTURES
@@ -119,27 +124,27 @@ class Observations:
                 self._capture_began = clock.now()
 
     def leave(self, event: Event, subject: Any, result: Any, step: Step | None, step_timer: PhaseTimer | None) -> None:
-        observer = self._observer
+        observer = self.observer
         if observer and not observer.is_here():
             observer = None
         if observer and observer.timer is not step_timer and threading.get_ident() == observer.ident:
             observer.timer.leave(0)
 
-        if event is Event.BACKWARD:
+        if event is events.BACKWARD:
             if observer:
                 observer.leave_backward()
                 self._mark_kinds(observer)
-        elif event is Event.COMPILED:
+        elif event is events.COMPILED:
             if run := self._runs.pop(threading.get_ident(), None):
                 self._compiled.end(run, result)
             if observer:
                 observer.thread().run = None
-        elif event is Event.REPLAY:
+        elif event is events.REPLAY:
             self._leave_replay(subject, step, observer)
         elif self._capture_began is not None:
-            if event is Event.CAPTURE_END or (event is Event.CAPTURE_BEGIN and result is FAILED):
+            if event is events.CAPTURE_END or (event is events.CAPTURE_BEGIN and result is FAILED):
                 self._end_capture(subject if result is not FAILED else None, self._capture_began)
-            elif event is Event.CAPTURE_BEGIN:
+            elif event is events.CAPTURE_BEGIN:
                 self._begin_capture()
 
     # Observing
@@ -153,16 +158,16 @@ class Observations:
                 if torch_private.Dynamo.is_in_use():
                     raise AttributeError("its dispatch modes would change compiled code")
                 self._compile_watch = CallObserver(*dispatch.compile_switch(), before=self._on_compile_switch)
-            self._observer = OpObserver(self._host, dispatch, self._stacks, timer, self._origins)
+            self.observer = OpObserver(self._host, dispatch, self._stacks, timer, self._origins)
         except torch_private.MISSING as error:
             self.is_possible = False
             self._on_missing("naming ops", error)
-        return self._observer
+        return self.observer
 
     def _on_compile_switch(self, compiler: object) -> None:
-        if compiler is not None and self._observer:
-            self._observer.stop()
-            self._observer.was_cut_short = True
+        if compiler is not None and self.observer:
+            self.observer.stop()
+            self.observer.was_cut_short = True
 
     def _mark_kinds(self, observer: OpObserver) -> None:
         now = clock.now()
@@ -216,14 +221,14 @@ class Observations:
 
     def _begin_capture(self) -> None:
         self._capture_began = clock.now()  # What capture_begin() launched itself is not in the graph.
-        if self._observer is None and (observer := self._start(PhaseTimer())):
+        if self.observer is None and (observer := self._start(PhaseTimer())):
             observer.start()
             if run := self._runs.get(threading.get_ident()):
                 self._compiled.begin(run, [], observer)
 
     def _end_capture(self, graph: Any, since: int) -> None:
         self._capture_began = None
-        launches, observer = self._host.end_capture(since), self._observer
+        launches, observer = self._host.end_capture(since), self.observer
         if observer and graph is not None and launches is not None and not observer.was_cut_short:
             self._captured.append((graph, launches))
         if observer and self._step is None:

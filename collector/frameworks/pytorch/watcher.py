@@ -2,19 +2,24 @@
 
 import os
 import threading
+from time import monotonic_ns
 from typing import Any
 
 import torch
 
 from collector import clock, torch_private
+from collector.clock import EPOCH_OFFSET_NS
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.frameworks.host import Host, Step
 from collector.frameworks.phases import PhaseTimer
-from collector.frameworks.pytorch.hooks import FAILED, Event, hooks, phase_of
+from collector.frameworks.pytorch import events
+from collector.frameworks.pytorch.events import FAILED, Event
+from collector.frameworks.pytorch.hooks import hooks
 from collector.frameworks.pytorch.modules import Models
 from collector.frameworks.pytorch.observations import Observations
 from collector.trace.model import NO_STEP, Level, Phase
 
+_OPS = Level.OPS
 _SEARCHED_STEPS = 2
 _MIN_STEP_FOR_TWO_READINGS_NS = 50_000_000
 
@@ -26,12 +31,14 @@ class TorchWatcher:
         self._host = host
         self._models = Models(model)
         self._observations = Observations(host, self._models, self.on_missing)
-        self._timers: dict[Step, PhaseTimer] = {}
+        self._timers: dict[Step | None, PhaseTimer] = {}
         self._waiting_since: dict[int, int] = {}  # For a DataLoader, by thread.
         self._evaluating: int | None = None  # The thread that has run a model since its last batch, outside steps.
         self._has_stepped = False  # Since a loader last started.
+        self._latest_optimizer = 0
+        self._phase_rows = host.journal.pending[Section.PHASES]
         self._steps_to_search = _SEARCHED_STEPS
-        self._has_seen_work = self._knows_rank = False
+        self._has_seen_model = self._knows_rank = False
         self._cuda_memory: torch_private.CudaMemory | None = None
         self._highest: dict[int, int] = {}  # By device: PyTorch's own peak when we last read it.
         try:
@@ -47,7 +54,7 @@ class TorchWatcher:
 
     @property
     def can_name_ops(self) -> bool:
-        return (self._has_seen_work or torch.cuda.is_initialized()) and self._observations.is_possible
+        return (self._has_seen_model or torch.cuda.is_initialized()) and self._observations.is_possible
 
     def close(self, *, may_wait: bool) -> None:
         hooks.remove(self)
@@ -59,13 +66,12 @@ class TorchWatcher:
         self._timers[step] = timer = PhaseTimer()
         self._evaluating, self._has_stepped = None, True
         hooks.follow_imports()
-        if step.level is Level.OPS:
+        is_observed = step.level is _OPS
+        if self._steps_to_search or is_observed:
             self._steps_to_search = max(self._steps_to_search, 1)
-        if self._steps_to_search > 0:
             hooks.search()
-        if not self._knows_rank:
             self._find_rank()
-        if step.level is Level.OPS:
+        if is_observed:
             self._observations.begin_step(step, timer)
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
@@ -73,63 +79,84 @@ class TorchWatcher:
             return
         timer.finish(end)
         for start, stop, own_ns, phase in timer.rows:
-            self._host.journal.add(Section.PHASES, _pack_phase(start, stop, own_ns, step.number, phase))
-        if step.level is Level.OPS:
+            self._phase_rows.append(_pack_phase(start, stop, own_ns, step.number, phase))
+        if step.level is _OPS:
             self._observations.end_step(step)
         if self._steps_to_search > 0:
             self._steps_to_search -= 1
             if not self._steps_to_search:
                 hooks.stop_searching()
-        elif timer.has_run_backward and all(row[3] != Phase.FORWARD for row in timer.rows):
+        elif timer.has_run_backward and not timer.has_run_forward:
             self._steps_to_search = 1  # The program has moved on to another model.
-        is_short = timer.rows and end - timer.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
-        if step.level or has_failed or not (is_short and timer.has_run_backward):
-            self._read_memory(step)
+        if self._cuda_memory:
+            is_read = timer.has_run_backward and end - timer.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
+            if step.level or has_failed or not is_read:
+                self._read_memory(step)
 
     # Events
 
     def enter(self, event: Event, subject: Any) -> None:
+        """This runs a few times a step on cold caches, so the common case touches little."""
         step = self._host.open_step()
-        timer = self._timers.get(step) if step else None
-        phase = phase_of(event, subject, timer)
-        if phase is Phase.INPUT:
-            self._waiting_since.setdefault(ident := threading.get_ident(), clock.now())
-            if step is None and self._evaluating == ident:
-                self._host.forget_input_wait()  # The last batch was for evaluation.
-                self._evaluating = None
-        elif phase is Phase.FORWARD and step is None and not torch.is_grad_enabled():
-            if threading.get_ident() not in self._waiting_since:
-                self._evaluating = threading.get_ident()
-        elif step and timer and phase:
-            self._has_seen_work = True
-            if event is Event.FORWARD and self._steps_to_search and timer.current in (Phase.OTHER, Phase.OPTIMIZER):
-                hooks.watch(subject)
-                self._models.add(subject)
-            elif event is Event.BACKWARD and not timer.has_run_backward:
+        timer, phase, is_waiting = self._timers.get(step), event.phase, False
+        if event is events.FORWARD:
+            if self._steps_to_search or timer is None:
+                self._note_model(subject, timer)
+        elif event is events.BACKWARD:
+            if self._cuda_memory and step and timer and not timer.has_run_backward:
                 self._read_memory(step)  # Activations are at their highest.
-        self._observations.enter(event, subject, phase, timer)
+        elif event is events.OPTIMIZER:
+            is_waiting = subject[1]
+            if self._latest_optimizer != id(subject[0]):
+                self._latest_optimizer = id(subject[0])
+                self._observations.add_optimizer(subject[0])
+        elif phase is not None:
+            self._begin_waiting(step)
+        elif event is events.COMPILED and timer:
+            phase = _phase_of_compiled(subject[0], timer)
+
+        if self._observations.observer or event.phase is None:
+            self._observations.enter(event, subject, phase, timer)
         if timer:
-            timer.enter(phase, clock.now(), is_waiting=event is Event.OPTIMIZER and subject[1])
+            timer.enter(phase, monotonic_ns() + EPOCH_OFFSET_NS, is_waiting)
 
     def leave(self, event: Event, subject: Any, result: Any) -> None:
-        now, step = clock.now(), self._host.open_step()
-        timer = self._timers.get(step) if step else None
-        if timer:
+        now, step = monotonic_ns() + EPOCH_OFFSET_NS, self._host.open_step()
+        if timer := self._timers.get(step):
             timer.leave(now)
-        if event in (Event.BATCH, Event.LOADER) and (since := self._waiting_since.pop(threading.get_ident(), 0)):
-            if event is Event.LOADER:
-                self._has_stepped = False
-            if result is FAILED and step is None and not self._has_stepped:
-                self._host.forget_input_wait()  # The loader has run out, and no step used its batches.
-            else:
-                self._host.loader_waited(now - since)
-        self._observations.leave(event, subject, result, step, timer)
+        if self._waiting_since and event.phase is Phase.INPUT:
+            self._end_waiting(event, now, has_run_out=result is FAILED and step is None)
+        if self._observations.observer or event.phase is None:
+            self._observations.leave(event, subject, result, step, timer)
 
     def on_error(self, error: Exception) -> None:
         self._host.report_failure(error)
 
     def on_missing(self, feature: str, error: Exception) -> None:
         self._host.journal.report(feature, f"{feature} is off with PyTorch {torch.__version__}: {error}")
+
+    def _note_model(self, module: Any, timer: PhaseTimer | None) -> None:
+        if timer is None:
+            if not torch.is_grad_enabled() and threading.get_ident() not in self._waiting_since:
+                self._evaluating = threading.get_ident()
+        elif timer.current in (Phase.OTHER, Phase.OPTIMIZER):
+            self._has_seen_model = True
+            hooks.watch(module)
+            self._models.add(module)
+
+    def _begin_waiting(self, step: Step | None) -> None:
+        self._waiting_since.setdefault(ident := threading.get_ident(), clock.now())
+        if step is None and self._evaluating == ident:
+            self._host.forget_input_wait()  # The last batch was for evaluation.
+            self._evaluating = None
+
+    def _end_waiting(self, event: Event, now: int, *, has_run_out: bool) -> None:
+        since = self._waiting_since.pop(threading.get_ident(), None)
+        self._has_stepped &= event is not events.LOADER
+        if has_run_out and not self._has_stepped:
+            self._host.forget_input_wait()  # No step used its batches.
+        elif since is not None:
+            self._host.loader_waited(now - since)
 
     def _read_memory(self, step: Step) -> None:
         """Resetting PyTorch's peak would change what the program reads, so that counts only when it has moved."""
@@ -143,10 +170,20 @@ class TorchWatcher:
 
     def _find_rank(self) -> None:
         distributed = torch.distributed
-        if distributed.is_available() and distributed.is_initialized():
+        if not self._knows_rank and distributed.is_available() and distributed.is_initialized():
             self._knows_rank = True
             self._host.set_rank(distributed.get_rank())
             self._host.journal.note("world_size", NO_STEP, distributed.get_world_size())
+
+
+def _phase_of_compiled(graph: Any, timer: PhaseTimer) -> Phase | None:
+    """A compiled function calls no module and no optimizer that we can see."""
+    inductor = torch_private.Inductor
+    if timer.current is not Phase.OTHER or inductor.is_backward(graph):
+        return None
+    if not (timer.has_run_backward and inductor.is_inference(graph)):
+        return Phase.FORWARD
+    return Phase.OPTIMIZER if inductor.is_update(graph) else None
 
 
 os.register_at_fork(after_in_child=hooks.after_fork)
