@@ -21,10 +21,9 @@ def record(build: Callable[[], Any], **options: Any) -> Summary:
                 sync()
     trace = stats.trace()
     summary = summarize(trace.select_steps(np.arange(2, 10)))
-    print(
-        f"    {summary.unattributed_ns / summary.busy_ns:.2%} unnamed, {summary.learned_ns / summary.busy_ns:.0%} learned"
-    )
-    assert summary.learned_ns and summary.unattributed_ns < summary.busy_ns / 100
+    unnamed, learned = summary.unattributed_ns / summary.busy_ns, summary.learned_ns / summary.busy_ns
+    print(f"    {unnamed:.2%} unnamed, {learned:.0%} learned")
+    assert learned and unnamed < 0.01
     assert not summarize(trace).messages
     return summary
 

@@ -154,6 +154,7 @@ def test_copies_of_the_model_are_untouched_and_closing_puts_everything_back():
     assert (torch.compile, gc.callbacks) == (compile_before, callbacks)
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")  # From JAX, if its tests have run.
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_workers_started_in_an_ops_step_record_nothing(tmp_path, context):
     model = Slow()
