@@ -4,11 +4,18 @@ import ast
 import pickle
 import re
 
+import pytest
+
 from collector.protos import RunMetadata
 from tests.helpers import DATA, ROOT, run_code
 
 # Each package may import only the ones before it.
 LAYERS = ["protos", "trace", "formats", "analysis", "cuda", "frameworks", "record", "integrations", "ui", "cli"]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def marks_of(page):
+    return [pytest.mark.extras] if re.search(r"^import (torch|jax)$", page.read_text(), re.MULTILINE) else []
 
 
 def test_imports_point_one_way():
@@ -36,9 +43,13 @@ def test_messages_know_every_field_that_tensorflow_wrote_and_pickle():
         assert pickle.loads(pickle.dumps(message)) == message
 
 
-def test_the_python_in_the_manual_runs(tmp_path):
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    snippets = [re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in pages]
-    assert snippets[0]
-    for page in filter(None, snippets):
-        run_code(f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(page))
+def test_private_names_of_pytorch_stay_in_one_module():
+    for source in (ROOT / "collector").rglob("*.py"):
+        private = re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", source.read_text())
+        assert not private or source.name == "torch_private.py", (source, private)
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
+def test_the_python_in_the_manual_runs(tmp_path, page):
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    run_code(f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(snippets))
