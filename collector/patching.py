@@ -35,7 +35,8 @@ class CallObserver(Patch):
         before: Callable[..., None] | None = None,
         after: Callable[..., None] | None = None,
     ) -> None:
-        original = getattr(owner, name)
+        attribute = getattr(owner, name)
+        original: Any = attribute.fget if isinstance(attribute, property) else attribute
         callbacks = {"before": before, "after": after}
 
         def notify(moment: str, args: tuple[Any, ...]) -> None:
@@ -43,7 +44,6 @@ class CallObserver(Patch):
                 with contextlib.suppress(Exception):
                     callback(*args)
 
-        @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
             notify("before", args)
             try:
@@ -51,8 +51,10 @@ class CallObserver(Patch):
             finally:
                 notify("after", args)
 
+        with contextlib.suppress(TypeError):  # Not every method that is written in C++ has a name to copy.
+            functools.update_wrapper(observed, original)
         self._callbacks = callbacks
-        super().__init__(owner, name, observed)
+        super().__init__(owner, name, property(observed) if isinstance(attribute, property) else observed)
 
     def remove(self) -> None:
         self._callbacks.clear()

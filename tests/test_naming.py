@@ -144,6 +144,42 @@ def test_equal_sequences_with_other_owners_keep_only_what_they_share(gpu):
     assert names_in_step(stats.trace(), 2)[4:6] == ["layers/0/contract/op", "layers/*/norm/op"]
 
 
+def test_a_step_that_equals_one_lesson_is_doubted_by_another(gpu):
+    with StepStatsCollector(level="steps") as stats:
+        for numbers in (range(4), [0, 1, 3]):
+            play(stats, layers(gpu, numbers), "ops")
+        play(stats, layers(gpu, [0, 2, 3]))
+    assert names_in_step(stats.trace(), 2)[5] == "layers/*/norm/op"
+
+
+def test_a_streams_own_lesson_comes_before_an_equal_one_from_another(gpu):
+    def tower(name, size, stream):
+        kernels = [
+            (f"{name}/{i}/{kernel[:4]}", kernel) for i in range(4) for kernel in ("norm", f"gemm_{size}", "gelu")
+        ]
+        return [(owner, Phase.OTHER, lambda k=k: gpu.kernel(k, times=(1, 2), stream=stream)) for owner, k in kernels]
+
+    with StepStatsCollector(level="steps") as stats:
+        play(stats, tower("query", 64, 1) + tower("text", 128, 2), "ops")
+        play(stats, launches := tower("query", 128, 1) + tower("text", 128, 2))
+    assert names_in_step(stats.trace(), 1) == [owner for owner, _, _ in launches]
+
+
+def test_a_graph_in_a_node_does_not_take_the_names_of_ops_outside_it(gpu):
+    kernels = ["lookup", *["norm", "attend", "expand", "contract"] * 3, "head", "loss"]
+    with StepStatsCollector(level="steps") as stats:
+        play(stats, layers(gpu, range(3)), "ops")
+        with stats.step("kernels"), stats.node("teacher"):
+            gpu.graph([(name, 10) for name in kernels])
+    assert set(names_in_step(stats.trace(), 1)) == {"teacher"}
+
+
+def test_a_long_sequence_is_still_aligned():
+    known = np.arange(20_000) % 7
+    first, _ = align(Tokens(*[np.append(known, 9)] * 2), Tokens(known, known))
+    assert (first[:-1] == np.arange(20_000)).all()
+
+
 def test_variants_are_kept_apart_and_outlive_the_window(gpu):
     variants = layers(gpu, range(3)), layers(gpu, range(3), tail=("metric", "count"))
     with StepStatsCollector(level="steps", window=2) as stats:
@@ -226,6 +262,10 @@ def test_every_jax_kernel_gets_its_own_scope(gpu, tmp_path):
     assert [names_in_step(trace, number) for number in range(3)] == [truth] * 3
     assert trace.device_events["phase"][:13].tolist() == [Phase.FORWARD] * 5 + [Phase.BACKWARD] * 8
     assert sorted(names_in_step(trace, 3)) == sorted(f"twice/{name}" for name in truth * 2)
+    model = stats.build_cost_model()
+    assert (model["layer0/mul"].count, model["layer0/mul"].may_lack_gpu_time) == (3, False)
+    own = trace.device_events.take(trace.device_events["step"] == 3)
+    assert (model["twice"].source, model["twice"].time.total_ns) == ("stream:all", (own["end"] - own["start"]).sum())
 
 
 def instruction(name, opcode, scope, rest=""):
@@ -288,7 +328,15 @@ def test_kernels_are_followed_through_loops_branches_libraries_and_programs(kern
         ("jit(up)/jvp()/reduce_sum", "up/reduce_sum", Phase.FORWARD),
         ("jit(up)/jit(main)/vmap(adam)/sub;jit(up)/other/mul", "adam/sub", Phase.OTHER),
         ("jit(up)/block (left)/add", "block (left)/add", Phase.OTHER),
+        ("jit(f)/jvp(Net)/body/cond/cond/branch_1_fun/a;b/add", "Net/body/cond/a;b/add", Phase.FORWARD),
+        ("jit(f)/top/transpose(jvp(N))/a/top/jvp(N)/a/checkpoint/r/mul", "top/N/a/r/mul", Phase.BACKWARD),
     ],
 )
 def test_scopes(op_name, name, phase):
     assert (scope_of(op_name).name, scope_of(op_name).phase) == (name, phase)
+
+
+def test_escapes_in_a_scope_are_undone():
+    nodes = []
+    read_program(computation("ENTRY %main", instruction("a", "fusion", r"\345\261\202\"")), nodes.append)
+    assert nodes[0].name == '层"/op'

@@ -73,17 +73,18 @@ def test_steps_too_fast_for_the_log_limit_are_still_raised_now_and_then():
 
 
 @pytest.mark.parametrize("least", [Level.STEPS, Level.KERNELS])
-def test_relearning_lands_on_a_recurring_step_stays_in_the_budget_and_thins_out(least):
+@pytest.mark.parametrize("period", [4, 10])
+def test_relearning_lands_on_a_recurring_step_stays_in_the_budget_and_thins_out(least, period):
     schedule, now, relearned = Schedule(0.01, 0, least), 0, []
     for number in range(20_000):
-        waiting = schedule._novel_step is not None
+        waiting = schedule._wants_lesson
         level = schedule.level_of(number, True, lambda: True)
         if level is Level.OPS and waiting:
             relearned.append(number)
         now += (duration := 26 * MS * (3 if level is Level.OPS else 1))
         schedule.step_ended(level, duration, 20_000, (0, 0, 0, 0), now)
-        if level is Level.KERNELS and number % 4 == 3:  # No lesson ever covers these.
+        if level is Level.KERNELS and number % period == 3:  # No lesson ever covers these.
             schedule.relearn(number)
-    assert 5 < len(relearned) < 20 and relearned[0] < 600
-    assert {number % 4 for number in relearned} == {3}
+    assert 5 < len(relearned) < 20 and relearned[0] < 1000
+    assert {number % period for number in relearned[1:]} == {3}
     assert now < 20_000 * 26 * MS * 1.01

@@ -51,6 +51,7 @@ class CostTotals:
         self._add_spans(trace, span_rows)
         if is_owned.any():
             self._add_device_events(trace, row_of_node[events["node"]], is_owned)
+            self._add_ops_events(trace, row_of_node, used)
         if len(trace.memory):
             self._add_memory(trace, span_rows[trace.memory["span"]])
         if len(trace.outputs):
@@ -160,6 +161,21 @@ class CostTotals:
         sources = np.where(events["kind"][compute] == DeviceKind.INTERVAL, _CUDA_EVENTS, _HARDWARE)
         sources[_may_be_partial(trace, steps, events["span"][compute])] = _PARTIAL_HARDWARE
         self._add_times(rows[compute], sources, steps, events["span"][compute], durations[compute])
+
+    def _add_ops_events(self, trace: Trace, row_of_node: Array, used: Array) -> None:
+        """A node of the program's keeps the kernels that ran in it, as it keeps its ops' time on the host."""
+        events, enclosing_rows = trace.device_events, np.full(len(row_of_node), -1)
+        for node in used.tolist():
+            if within := trace.names.nodes[node].within:
+                key = NodeKey(within, "", trace.process.rank)
+                enclosing_rows[node] = self.rows[key] if key in self.rows else self._row(key, NodeInfo(within))
+        if ((rows := enclosing_rows[events["node"]]) >= 0).any():
+            self._add_device_events(trace, rows, rows >= 0)
+
+        learned = events.take(events["learned"])  # They have no spans to count.
+        executions = row_of_node[Groups(learned["node"], learned["step"]).first(learned["node"])]
+        for column in (_COUNT, _TRACED_COUNT):
+            np.add.at(self._sums[:, column], executions, 1)
 
     def _add_times(self, rows: Array, sources: Array, steps: Array, spans: Array, durations: Array) -> None:
         series = rows * len(_SOURCES) + sources

@@ -40,7 +40,7 @@ def summarize_phases(traces: Sequence[Trace], measured: MeasuredSteps) -> list[P
             round(gpu[phase] / measured.gpu.total) if gpu[phase] else None,
         )
         for phase in Phase
-        if phase is not Phase.OTHER and (host[phase] or gpu[phase])
+        if phase not in (Phase.OTHER, Phase.CATCHING_UP) and (host[phase] or gpu[phase])
     ]
 
 

@@ -84,6 +84,7 @@ class Summary(DeviceFigures):
     steps_by_gpu_source: dict[str, int]
     steps_by_error: dict[str, int]
     step_time: Spread | None
+    step_time_is_upper_bound: bool
     step_time_is_inflated: bool
     steps_outlasted_by_jax: int
     gpu_step_time: Spread | None
@@ -111,7 +112,7 @@ class Summary(DeviceFigures):
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     traces = [traces] if isinstance(traces, Trace) else traces
     steps = Table({name: np.concatenate([trace.steps[name] for trace in traces]) for name in Trace().steps.columns})
-    steps["time"] = np.concatenate([step_times(trace) for trace in traces])
+    steps["time"], steps["longest_time"] = map(np.concatenate, zip(*map(step_times, traces), strict=True))
     devices = [device for trace in traces for device in _devices(trace)]
 
     steps_of_rank: Counter[int] = Counter()
@@ -122,6 +123,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     is_plain = is_whole & (steps["level"] != Level.OPS)
     timed = steps.take(is_plain if is_plain.any() else is_whole)
 
+    step_time = _spread(timed["time"])
     measured = measured_steps(traces)
     nodes, time_in_no_node = nodes_in_steps(traces, measured)
     ops = summarize_ops(traces, measured)
@@ -137,7 +139,8 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         steps_by_error=dict(
             Counter(trace.names.strings[error] for trace in traces for error in trace.steps["error"].tolist() if error)
         ),
-        step_time=_spread(timed["time"]),
+        step_time=step_time or _spread(timed["longest_time"]),
+        step_time_is_upper_bound=step_time is None and bool(len(timed)),
         step_time_is_inflated=bool(len(timed) and not is_plain.any()),
         steps_outlasted_by_jax=int(steps["ended_behind"].sum()),
         gpu_step_time=_spread(timed["gpu_ns"]),

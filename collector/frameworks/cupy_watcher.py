@@ -24,7 +24,7 @@ from collector.trace.model import LINE_OP, Level, NodeInfo
 from collector.trace.table import Table
 
 _LIBRARIES = frozenset({"cupy", "cupyx", "cupy_backends", "cuda", "numpy", "scipy", "nvmath"})
-_MAX_EVENTS = 2_000_000  # About a second of tracing.
+_MAX_EVENTS = 100_000  # Tracing them takes about a second.
 _SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("ident", "u4"), ("node", "i8")])
 
 
@@ -72,7 +72,7 @@ class _LineTracer:
         self._within = host.enclosure().path
         self._ident = threading.get_ident()
         self._is_program: dict[int, bool] = {}
-        self._events_left = _MAX_EVENTS
+        self._events_left, self._is_cut_short = _MAX_EVENTS, False
         self._launches, self._since = counter.value, clock.now()
         self._line: tuple[FrameType, int] | None = None  # The one that is running, by its offset.
         self._spans: list[tuple[int, int, tuple[int, ...]]] = []
@@ -100,6 +100,9 @@ class _LineTracer:
         self._line = None
 
     def write(self) -> None:
+        if self._is_cut_short:
+            message = f"a step ran over {_MAX_EVENTS:,} lines and calls; CuPy's later kernels are not named"
+            self._host.journal.report("lines", message)
         journal, step, ident = self._host.journal, self.step, self._ident & 0xFFFFFFFF
         node_of = functools.cache(self._node)
         rows = [(start, end, ident, node_of(stack)) for start, end, stack in self._spans]
@@ -119,6 +122,7 @@ class _LineTracer:
         try:
             self._events_left -= 1
             if self._events_left < 0:
+                self._is_cut_short = True
                 self.stop()
                 return None
             if event == "call":

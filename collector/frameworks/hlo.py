@@ -1,5 +1,6 @@
 """Reads the schedule of a compiled XLA module, and each instruction's scope, from its text."""
 
+import codecs
 import re
 from collections.abc import Callable
 
@@ -24,7 +25,10 @@ _CALLS_LIBRARY = re.compile(
 )
 
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|p?jit|pmap|shard_map|remat)\(((?:[^()]|\([^()]*\))*)\)")
-_CONTROL_FLOW = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map|")
+_CONTROL_FLOW = re.compile(
+    r"/(?:while/(?:body|cond)|cond/branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map|)(?=/)"
+)
+_REPEATED_BY_REMAT = re.compile(r"^([^/]*)(/.+)\2(?=/checkpoint/)")
 
 
 def read_program(text: str, node_id: Callable[[NodeInfo], int]) -> Program:
@@ -37,7 +41,7 @@ def read_program(text: str, node_id: Callable[[NodeInfo], int]) -> Program:
 
 def scope_of(op_name: str) -> NodeInfo:
     """From "jit(update)/transpose(jvp(Net))/dense/dot_general", the node "Net/dense/dot_general" in backward."""
-    op_name = op_name.partition(";")[0]  # XLA joins the names of instructions that it merges.
+    op_name = re.split(r";p?(?:jit|map)\(", op_name)[0]  # XLA joins the names of instructions that it merges.
     phase = Phase.OTHER
     if "rematted_computation" in op_name:
         phase = Phase.RECOMPUTE
@@ -48,9 +52,9 @@ def scope_of(op_name: str) -> NodeInfo:
     plain, unwrapped = op_name.replace("/jit(main)", ""), 1
     while unwrapped:
         plain, unwrapped = _TRANSFORM.subn(r"\1", plain)
-    *scopes, op = plain.split("/")
+    *scopes, op = _CONTROL_FLOW.sub("", _REPEATED_BY_REMAT.sub(r"\1\2", plain)).split("/")
     function = scopes.pop(0) if scopes and op_name.startswith(("jit(", "pjit(", "pmap(")) else NO_SCOPE
-    path = "/".join(scope for scope in scopes if not _CONTROL_FLOW.fullmatch(scope))
+    path = "/".join(scopes)
     return NodeInfo(f"{path or function}/{op}", op, within="", phase=phase, modules=(path,) if path else ())
 
 
@@ -100,5 +104,6 @@ class _Reader:
         op_names = _OP_NAME.findall(rest)
         if not op_names and (callee := _CALLEE.search(rest)):
             op_names = _OP_NAME.findall(self._bodies.get(callee[1], ""))
-        self.nodes.append(self._node_id(scope_of(op_names[-1] if op_names else opcode)))
+        op_name = codecs.escape_decode(op_names[-1])[0].decode(errors="replace") if op_names else opcode
+        self.nodes.append(self._node_id(scope_of(op_name)))
         return index

@@ -1,5 +1,7 @@
 """Chooses which steps to raise, from what the raised steps have really cost."""
 
+import itertools
+import math
 import operator
 from collections import deque
 from collections.abc import Callable
@@ -11,8 +13,9 @@ _KERNELS_STEPS_PER_OPS_STEP = 8
 # Steps repeat, so each `ops` step tells less than the last, and its host times are unusable. They thin out.
 _OPS_STEP_SPACING = 20
 _OPS_STEP_GROWTH = 1.5
-# A kind of step that comes back every 2, 3, 4, 6, 8, 12 or 16 steps also does after this many.
-_RECURRENCE = 48
+# For a kind of step that has been seen once. One that comes every 2, 3, 4, 6, 8, 12 or 16 steps is there again then.
+_USUAL_RECURRENCE = 48
+_MAX_RECURRENCE = 10_000
 
 _LOG_BYTES_PER_NS = 0.95e9 / 86_400e9  # 1 GB a day, less a margin for the step that overshoots.
 _MAX_BYTE_CREDIT = 1 << 20
@@ -32,7 +35,8 @@ class Schedule:
 
     def __init__(self, budget: float, now: int, least: Level = Level.STEPS) -> None:
         self._budget, self._least = budget, least
-        self._novel_step: int | None = None
+        self._novel_steps: deque[int] = deque(maxlen=4)
+        self._wants_lesson = False
         self._relearn_from = self._relearnings = 0
         self._last_end = now
         self._time_credit = self._byte_credit = 0.0
@@ -44,8 +48,8 @@ class Schedule:
 
     def relearn(self, novel_step: int) -> None:
         """That step's kernels were unlike those of any `ops` step."""
-        if self._novel_step is None and novel_step >= self._relearn_from:
-            self._novel_step = novel_step
+        self._novel_steps.append(novel_step)
+        self._wants_lesson |= novel_step >= self._relearn_from
 
     def level_of(self, step: int, has_gpu: bool, can_name_ops: Callable[[], bool] = bool) -> Level:
         if step < WARM_UP_STEPS:
@@ -54,25 +58,24 @@ class Schedule:
         if self._last_ops_step is None:
             is_wanted = self._least is Level.STEPS or (has_gpu and can_name_ops())
             return self._raise(step, Level.OPS) if is_wanted else self._least
-        if self._novel_step is not None and ((has_gpu and self._kernels_steps >= _FIRST_KERNELS_STEPS) or self._least):
-            if (step - self._novel_step) % _RECURRENCE or not self._can_afford(Level.OPS):
-                return self._least  # Saving up.
-            # Where every step is novel, these thin out too.
-            self._novel_step, self._relearnings = None, self._relearnings + 1
-            self._relearn_from = step + int(_OPS_STEP_SPACING * (_OPS_STEP_GROWTH**self._relearnings - 1))
-            return self._raise(step, Level.OPS)
-        if self._least is Level.KERNELS:
-            return self._least
-        if has_gpu and self._kernels_steps < _FIRST_KERNELS_STEPS:
+        if has_gpu and self._kernels_steps < _FIRST_KERNELS_STEPS and self._least is Level.STEPS:
             return self._raise(step, Level.KERNELS)
 
-        level = Level.KERNELS
-        if not has_gpu or self._kernels_steps - self._kernels_steps_at_ops >= _KERNELS_STEPS_PER_OPS_STEP:
-            if step >= self._last_ops_step * _OPS_STEP_GROWTH + _OPS_STEP_SPACING:
-                level = Level.OPS
-            elif not has_gpu:
-                return Level.STEPS
-        return self._raise(step, level) if self._can_afford(level) else Level.STEPS
+        if self._wants_lesson:
+            if self._is_like_novel_steps(step) and self._can_afford(Level.OPS):
+                # Where every step is novel, these thin out too.
+                self._wants_lesson, self._relearnings = False, self._relearnings + 1
+                self._relearn_from = step + int(_OPS_STEP_SPACING * (_OPS_STEP_GROWTH**self._relearnings - 1))
+                return self._raise(step, Level.OPS)
+            if not self._can_afford(Level.OPS, Level.KERNELS):
+                return self._least  # Saving up.
+        elif step >= self._last_ops_step * _OPS_STEP_GROWTH + _OPS_STEP_SPACING:
+            since_ops_step = self._kernels_steps - self._kernels_steps_at_ops
+            if self._least or not has_gpu or since_ops_step >= _KERNELS_STEPS_PER_OPS_STEP:
+                return self._raise(step, Level.OPS) if self._can_afford(Level.OPS) else self._least
+        if has_gpu and self._least is Level.STEPS and self._can_afford(Level.KERNELS):
+            return self._raise(step, Level.KERNELS)
+        return self._least
 
     def step_ended(self, level: Level, duration: int, overhead: int, usage: Usage, now: int) -> None:
         """`overhead` is our own work outside `duration`."""
@@ -101,8 +104,14 @@ class Schedule:
         if self._time_credit > earned:
             self._time_credit = min(self._time_credit, earned + 2 * max(self._costs.values(), default=0))
 
-    def _can_afford(self, level: Level) -> bool:
-        return self._time_credit > self._costs.get(level, 0) and (self._byte_credit >= 0 or self._least > Level.STEPS)
+    def _is_like_novel_steps(self, step: int) -> bool:
+        gaps = [later - earlier for earlier, later in itertools.pairwise(self._novel_steps)]
+        recurrence = (math.gcd(*gaps) if math.gcd(*gaps) > 1 else gaps[-1]) if gaps else _USUAL_RECURRENCE
+        return not 0 < recurrence <= _MAX_RECURRENCE or (step - self._novel_steps[-1]) % recurrence == 0
+
+    def _can_afford(self, *levels: Level) -> bool:
+        has_bytes = self._byte_credit >= 0 or self._least > Level.STEPS
+        return has_bytes and self._time_credit > sum(self._costs.get(level, 0) for level in levels)
 
     def _raise(self, step: int, level: Level) -> Level:
         if level is Level.OPS:

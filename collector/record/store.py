@@ -41,6 +41,7 @@ class _Fold:
         duplicate = object.__new__(_Fold)
         duplicate.frames, duplicate._totals, duplicate.batches = (self.frames, CostTotals(), self.batches.copy())
         duplicate._totals.merge(self._totals)
+        duplicate.batches.may_align = True
         return duplicate
 
     def finish(self) -> CostTotals:
@@ -65,6 +66,7 @@ class Store:
         # the others are only read back, into `_logged`, when someone asks.
         self._logged_frames = 0
         self._logged, self._unlogged = _Fold(process, journal.names), _Fold(process, journal.names)
+        self._unlogged.batches.may_align = False  # It works between the program's steps.
         self._reading = threading.RLock()
         self.log: LogFile | None = None
         self._is_logging = False

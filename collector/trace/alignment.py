@@ -8,7 +8,7 @@ from collector.trace.table import Array
 
 _SUBSTITUTION, _GAP_OPENING, _GAP_STEP = 3, 3, 1
 _IMPOSSIBLE = 1 << 28
-_MIN_BAND = 64
+_BAND, _MIN_BAND = 64, 16  # How far an alignment may stray, beyond the difference in length.
 _MAX_CELLS = 1 << 24
 
 _MIN_EQUAL_SHARE = 0.5
@@ -28,9 +28,9 @@ def align(sequence: Tokens, known: Tokens) -> tuple[Array, Array]:
     Both are -1 if any best alignment leaves it out, or if too little around it is equal.
     """
     length, surplus = len(sequence.values), len(known.values) - len(sequence.values)
-    margin = _MIN_BAND + length // 50
+    margin = min(_BAND + length // 50, (_MAX_CELLS // length - abs(surplus) - 1) // 2)
     lowest, width = min(surplus, 0) - margin, abs(surplus) + 2 * margin + 1
-    if length * width > _MAX_CELLS:
+    if margin < _MIN_BAND:
         return np.full(length, -1), np.full(length, -1)
 
     # Row i and column k stand for sequence[i] and known[i + k + lowest]. Reversing both mirrors this band.

@@ -52,6 +52,7 @@ class Phase(enum.IntEnum):
     RECOMPUTE = 4  # The forward work that activation checkpointing repeats during backward.
     OPTIMIZER = 5
     GARBAGE_COLLECTION = 6
+    CATCHING_UP = 7  # From a step's end until JAX had done the work that it left.
 
 
 # In the order of CUPTI's CUpti_ActivityMemcpyKind.

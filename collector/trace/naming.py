@@ -3,15 +3,14 @@
 import functools
 import itertools
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from collector.trace.alignment import Tokens, align
 from collector.trace.intervals import innermost
+from collector.trace.lessons import match_lessons
 from collector.trace.model import NO_NODE, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
 from collector.trace.programs import match_programs
 from collector.trace.table import Array, Groups, Table, lookup
@@ -20,7 +19,6 @@ ANY = "*"  # In a path: one of several, and the evidence does not say which.
 OPTIMIZER = "optimizer"
 
 _MIN_EVENTS_ON_ANOTHER_STREAM = 8
-_PHASE_BITS = 3
 # A mangled name up to its template arguments, or the first word of another.
 _FAMILY = re.compile(r"_Z.*?[a-z_]I|[A-Za-z]*")
 
@@ -37,7 +35,7 @@ def activities(events: Table) -> Array:
 
 
 def phases_at(times: Array, phases: Table) -> Array:
-    phases = phases.take(phases["phase"] != Phase.GARBAGE_COLLECTION)
+    phases = phases.take(phases["phase"] < Phase.GARBAGE_COLLECTION)
     found = innermost(np.zeros(len(phases)), phases["start"], phases["end"], np.zeros(len(times)), times)
     return lookup(phases["phase"], found, Phase.OTHER)
 
@@ -51,13 +49,13 @@ def is_in_graph(events: Table) -> Array:
     return np.isin(events["correlation"], events["correlation"][events["graph_node"] > 0])
 
 
-def name_events(trace: Trace, captures: Array) -> None:
+def name_events(trace: Trace, captures: Array, *, may_align: bool) -> None:
     """Fill in `phase`, and `node` where it can be learned. `captures` has the one that each event replays, or 0."""
     events, names = trace.device_events, trace.names
     if len(trace.phases):
         events["phase"][:] = phases_at(events["launch"], trace.phases)
     if names.lessons or names.captures or names.programs:
-        namer = _Namer(names)
+        namer = _Namer(names, may_align)
         namer.name(trace, captures)
         trace.names = names = namer.names
         own_phases = names.of_nodes("phase").astype(np.uint8)[events["node"]]
@@ -65,7 +63,8 @@ def name_events(trace: Trace, captures: Array) -> None:
 
 
 class _Namer:
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, may_align: bool) -> None:
+        self._may_align = may_align
         self.names = replace(names, nodes=list(names.nodes))  # The writer's own must not get our additions.
         self._node_ids: dict[NodeInfo, int] = {}
         self._merged: dict[_Owners, int] = {}
@@ -89,8 +88,11 @@ class _Namer:
         in_graph = is_in_graph(events)
         for own in split_rows(rows[in_graph[rows]], events["correlation"]):
             capture, kinds = self.names.captures.get(int(captures[own[0]])), tuple(events["kind"][own].tolist())
-            found = np.array(capture.nodes) if capture and capture.kinds == kinds else self._match(None, tokens[own])
-            nodes[own] = np.where(found == NO_NODE, nodes[own], found)
+            launcher = int(nodes[own[0]])
+            if capture and capture.kinds == kinds:
+                nodes[own] = self._all_nested(capture.nodes, launcher)
+            else:
+                nodes[own] = self._checked(self._match(None, tokens[own]), nodes[own], phases[own])
 
         was_not_observed = ~in_graph & (trace.of_steps("level", events["step"], Level.OPS) != Level.OPS)
         for own in split_rows(rows[was_not_observed[rows]], events["step"], events["device"], events["stream"]):
@@ -113,19 +115,18 @@ class _Namer:
     def _match(self, stream: tuple[int, int] | None, tokens: Array, phases: Array | None = None) -> Array:
         key = stream, tokens.tobytes(), None if phases is None else phases.tobytes()
         if key not in self._results:
-            lessons = tuple(
-                lesson
-                for lesson in self.names.lessons.values()
-                if lesson[:2] == stream or len(tokens) >= _MIN_EVENTS_ON_ANOTHER_STREAM
-            )
-            used = {*tokens.tolist(), *itertools.chain.from_iterable(lesson.activities for lesson in lessons)}
-            strings = self.names.strings
-            families = tuple((token, _family(strings[token])) for token in sorted(used) if 0 <= token < len(strings))
-            sequence = Lesson(
-                *(stream or (-1, -1)), tuple(tokens.tolist()), () if phases is None else tuple(phases.tolist()), ()
-            )
-            self._results[key] = np.array([self._merge(owners) for owners in _owners(sequence, lessons, families)])
+            sequence = tuple(tokens.tolist()), () if phases is None else tuple(phases.tolist())
+            lessons = tuple(self.names.lessons.values())
+            owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] == stream))
+            if not any(owners) and len(tokens) >= _MIN_EVENTS_ON_ANOTHER_STREAM:
+                owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] != stream))
+            self._results[key] = np.array(list(map(self._merge, owners)))
         return self._results[key]
+
+    def _owners(self, tokens: tuple[int, ...], phases: tuple[int, ...], lessons: tuple[Lesson, ...]) -> list[_Owners]:
+        used, strings = set(tokens).union(*(lesson.activities for lesson in lessons)), self.names.strings
+        families = tuple((token, _family(strings[token])) for token in sorted(used) if 0 <= token < len(strings))
+        return match_lessons(tokens, phases, lessons, families, self._may_align)
 
     def _checked(self, found: Array, launchers: Array, phases: Array) -> Array:
         """A learned op stands only if it ran in the node that this event was launched in."""
@@ -159,11 +160,18 @@ class _Namer:
                 self._merged[owners] = self._node_id(NodeInfo(path, op, within=first.within, phase=phase))
         return self._merged[owners]
 
+    def _all_nested(self, nodes: tuple[int, ...], launcher: int) -> Array:
+        if (key := (id(nodes), launcher)) not in self._results:
+            self._results[key] = np.array([self._nested(node, launcher) for node in nodes])
+        return self._results[key]
+
     def _nested(self, node: int, launcher: int) -> int:
-        if node == NO_NODE or launcher == NO_NODE:
-            return node or launcher
+        """The op, moved into the node of the program's that launched it."""
         info, within = self.names.nodes[node], self.names.nodes[launcher].name
-        return self._node_id(info._replace(name=f"{within}/{info.name}", within=within))
+        if node == NO_NODE or launcher == NO_NODE or within == info.within:
+            return node or launcher
+        name = info.name.removeprefix(f"{info.within}/")
+        return self._node_id(info._replace(name=f"{within}/{name}", inputs=(), within=within))
 
     def _node_id(self, info: NodeInfo) -> int:
         if info not in self._node_ids:
@@ -201,41 +209,3 @@ def _family(kernel: str) -> str:
     """Libraries choose among variants of a kernel by shape. Only those can stand in for each other."""
     found = _FAMILY.match(kernel)
     return found[0] if found else ""
-
-
-@functools.lru_cache(maxsize=256)
-def _owners(sequence: Lesson, lessons: tuple[Lesson, ...], families: tuple[tuple[int, str], ...]) -> list[_Owners]:
-    """`sequence` has no nodes, and no phases either if its launches tell nothing."""
-
-    def tokens(lesson: Lesson) -> tuple[int, ...]:
-        # Forward is not timed until the model has been found, so it cannot tell events apart.
-        phases = (
-            (0 if each == Phase.FORWARD else each for each in lesson.phases) if sequence.phases else itertools.repeat(0)
-        )
-        return tuple(each << _PHASE_BITS | phase for each, phase in zip(lesson.activities, phases, strict=False))
-
-    # Lessons that ran the same sequence but differ in its owners show that it does not settle them.
-    alike: defaultdict[tuple[int, ...], list[Lesson]] = defaultdict(list)
-    for lesson in lessons:
-        alike[tokens(lesson)].append(lesson)
-    own = tokens(sequence)
-    if not alike:
-        return [()] * len(own)
-    counts = Counter(own)
-    closest = own if own in alike else max(alike, key=lambda known: 4 * (counts & Counter(known)).total() - len(known))
-    teachers = [lesson for lesson in alike[closest] if lesson[:2] == sequence[:2]] or alike[closest]
-    owners = [tuple(sorted(set(nodes))) for nodes in zip(*(lesson.nodes for lesson in teachers), strict=True)]
-    if closest == own:
-        return owners
-
-    family_of, numbers = dict(families), defaultdict[object, int](itertools.count().__next__)
-
-    def with_classes(values: tuple[int, ...]) -> Tokens:
-        pairs = (divmod(value, 1 << _PHASE_BITS) for value in values)
-        return Tokens(np.array(values), np.array([numbers[family_of.get(each, each), phase] for each, phase in pairs]))
-
-    firsts, lasts = align(with_classes(own), with_classes(closest))
-    return [
-        () if first < 0 else tuple(sorted({*owners[first], *owners[last]}))
-        for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)
-    ]

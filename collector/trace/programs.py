@@ -49,14 +49,14 @@ class _Walker:
     def __init__(self, programs: tuple[Program, ...]) -> None:
         self._programs = programs
         self._reachable: dict[tuple[int, int], dict[tuple[int, int], int]] = {}
-        self.sources: dict[str, set[tuple[int, int]]] = {}  # The instructions that a kernel's name fits.
+        self.sources: dict[str, list[set[tuple[int, int]]]] = {}  # The instructions that a kernel's name fits.
         for number, program in enumerate(programs):
             twins = defaultdict(set)
             for index, twin in enumerate(program.twins):
                 twins[twin].add((number, index))
             for kernel, twin in zip(program.kernels, program.twins, strict=True):
-                if kernel:
-                    self.sources.setdefault(kernel, set()).update(twins[twin])
+                if kernel:  # Twins share one set, since there can be thousands.
+                    self.sources.setdefault(kernel, []).append(twins[twin])
 
     def advance(self, layer: _Layer, kernel: str) -> _Layer:
         following: _Layer = {}
@@ -70,7 +70,9 @@ class _Walker:
         least = min(cost for cost, _ in layer.values())
         if kernel in self.sources and all(cost >= least + _JUMP for cost, _ in following.values()):
             leaders = [state for state, (cost, _) in layer.items() if cost == least]
-            following = {(*source, True): (least + _JUMP, leaders) for source in self.sources[kernel]}
+            following = {
+                (*source, True): (least + _JUMP, leaders) for twins in self.sources[kernel] for source in twins
+            }
         limit = min(cost for cost, _ in following.values()) + _BEAM
         return {state: entry for state, entry in following.items() if entry[0] <= limit}
 
@@ -81,7 +83,11 @@ class _Walker:
         number, index, has_run = state
         reachable = self._next(number, index)
         if kernel in self.sources:
-            yield from (((*place, True), reachable[place]) for place in self.sources[kernel] & reachable.keys())
+            yield from (
+                ((*place, True), reachable[place])
+                for twins in self.sources[kernel]
+                for place in twins & reachable.keys()
+            )
             return
         # One call to a library can run several kernels.
         is_in_library = has_run and not self._programs[number].kernels[index]

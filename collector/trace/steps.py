@@ -1,31 +1,56 @@
 """How long steps really took."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from collector.trace.model import UNKNOWN, Trace
-from collector.trace.table import Array
+from collector.trace.model import UNKNOWN, Phase, Trace
+from collector.trace.table import Array, lookup, position_of
 
 _MAX_CALLS_IN_FLIGHT = 32  # JAX makes the host wait only beyond this.
 
 
-def step_times(trace: Trace) -> Array:
-    """From each step's start to its end, unless JAX was still working then.
+class StepTimes(NamedTuple):
+    known: Array  # UNKNOWN if JAX finished the step's work while no one was waiting for it.
+    at_most: Array  # The same, but then counting until the next step began.
 
-    Such a step lasts until the next begins, or until JAX catches up after the last. While the host runs further
-    and further ahead, those times are too short, and the one in which JAX catches up is too long, so they share
-    their total. It is UNKNOWN if JAX was never seen to catch up.
-    """
+
+def step_times(trace: Trace) -> StepTimes:
+    """From each step's start to its end, unless JAX was still working then."""
     steps = trace.steps
-    times: Array = steps["end"] - steps["start"]
+    own: Array = steps["end"] - steps["start"]
     if not steps["ended_behind"].any():
-        return times
-    following = np.append(steps["start"][1:], max(trace.bodies("caught_up"), default=0))
-    periods = np.where(steps["ended_behind"], np.maximum(following - steps["start"], times), times)
+        return StepTimes(own, own)
+    waits = trace.phases.take(trace.phases["phase"] == Phase.CATCHING_UP)
+    caught_up = lookup(waits["end"], position_of(steps["number"], waits["step"]), UNKNOWN)
+    following = np.append(steps["start"][1:], UNKNOWN)
+    is_followed_while_busy = np.append(steps["began_behind"][1:], False)
 
-    chain = np.cumsum(~steps["began_behind"] | (np.arange(len(steps)) == 0)) - 1
-    firsts = np.flatnonzero(np.diff(chain, prepend=-1))
-    is_shared = (np.arange(len(steps)) - firsts[chain] < _MAX_CALLS_IN_FLIGHT) | (np.diff(chain, append=-1) != 0)
-    shares = (np.bincount(chain, periods * is_shared) / np.bincount(chain, is_shared)).round().astype(np.int64)
-    if steps["ended_behind"][-1] and not following[-1]:
-        shares[-1] = UNKNOWN
-    return np.where(is_shared, shares[chain], periods)
+    def until(ends: Array) -> Array:
+        ends = np.where(is_followed_while_busy, following, ends)
+        return _shared(own, np.where(steps["ended_behind"], ends, steps["end"]), steps["start"], is_followed_while_busy)
+
+    return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, following, caught_up)))
+
+
+def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Array) -> Array:
+    """A chain is a run of steps through which JAX was busy.
+
+    While the host gets further and further ahead, the times between steps are too short, and the last, in which
+    JAX catches up, is too long. So those share their total, apart from any that the host took longer over.
+    """
+    periods = np.where(ends == UNKNOWN, UNKNOWN, np.maximum(ends - starts, own))
+    is_first = np.append(True, ~is_followed_while_busy[:-1])
+    chain = np.cumsum(is_first) - 1
+    is_in_ramp = (
+        np.arange(len(own)) - np.flatnonzero(is_first)[chain] < _MAX_CALLS_IN_FLIGHT
+    ) | ~is_followed_while_busy
+
+    def shares(is_sharing: Array) -> Array:
+        counts = np.maximum(np.bincount(chain, is_sharing), 1)
+        result: Array = (np.bincount(chain, periods * is_sharing) / counts).round().astype(np.int64)[chain]
+        return result
+
+    is_sharing = is_in_ramp & (own <= 2 * shares(is_in_ramp))
+    is_unknown = is_in_ramp & (np.bincount(chain, periods == UNKNOWN) > 0)[chain]
+    return np.where(is_unknown, UNKNOWN, np.where(is_sharing, shares(is_sharing), periods))

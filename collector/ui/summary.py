@@ -69,7 +69,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if model:
         yield "Model", ", ".join(model)
     for label, spread in (
-        ("Step time", summary.step_time),
+        ("Step time" + ", at most" * summary.step_time_is_upper_bound, summary.step_time),
         ("GPU step time", summary.gpu_step_time),
         ("Input wait", summary.input_wait),
     ):
@@ -223,5 +223,5 @@ def _caveats(summary: Summary) -> Iterator[str]:
         yield f"GPU time whose names are inferred from the order of kernels: {text.duration(summary.learned_ns)}"
     if summary.steps_outlasted_by_jax:
         count = summary.steps_outlasted_by_jax
-        yield f"steps that ended while JAX was still working, and so are timed until the next began: {count:,}"
+        yield f"steps that ended while JAX was still working, and so are timed until it had caught up: {count:,}"
     yield from summary.messages

@@ -40,6 +40,38 @@ def test_asynchronous_dispatch_is_not_taken_for_a_fast_step(waits, steps):
     assert bool(summary.steps_outlasted_by_jax) == (waits != "in the step")
 
 
+@pytest.mark.parametrize("wait", [jax.block_until_ready, lambda x: x.block_until_ready(), float, lambda x: x.item()])
+def test_pauses_and_a_slow_first_step_are_not_spread_over_the_steps(wait):
+    x = work(jnp.ones((400, 400))).block_until_ready()
+    update, busy_ns = jax.jit(lambda x: (y := work(x), y.sum())), 0
+    jax.block_until_ready(update(x))
+    with StepStatsCollector(level="steps") as stats:
+        for epoch in range(2):
+            started = time.monotonic_ns()
+            for number in range(10):
+                with stats.step():
+                    if not epoch and not number:
+                        time.sleep(1)
+                        started = time.monotonic_ns()
+                    x, loss = update(x)
+            wait(loss)
+            busy_ns += time.monotonic_ns() - started
+            time.sleep(0.5)
+    step_time = summarize(stats.trace()).step_time
+    assert step_time.samples == 20 and step_time.p50_ns == pytest.approx(busy_ns / 20, rel=0.5)
+
+
+def test_work_that_ends_unseen_gives_only_a_bound():
+    x = work(jnp.ones((300, 300))).block_until_ready()
+    with StepStatsCollector(level="steps") as stats:
+        for _ in range(3):
+            with stats.step():
+                x = work(x)
+            time.sleep(0.3)
+    summary = summarize(stats.trace())
+    assert summary.step_time_is_upper_bound and summary.step_time.p50_ns > 0.3e9
+
+
 def test_donated_arrays_are_no_trouble_and_none_is_kept():
     update, x = jax.jit(lambda x: x @ x / 300, donate_argnums=0), jnp.ones((300, 300))
     with StepStatsCollector() as stats:

@@ -104,7 +104,7 @@ def test_a_new_kind_of_step_is_learned_later(device):
                 first() if number < 5 else other(torch.ones(2, 3)).sqrt()
                 threading.Event().wait(0.001)
     trace = stats.trace()
-    assert (trace.steps["level"] == Level.OPS).sum() == 2
+    assert 2 <= (trace.steps["level"] == Level.OPS).sum() <= 5
     assert node_names(trace, trace.device_events)[-2:] == ["Sequential/0/aten.addmm", "(outside model)/aten.sqrt"]
 
 

@@ -29,6 +29,7 @@ class Batches:
 
     def __init__(self, process: Process, names: Names) -> None:
         self.process = process
+        self.may_align = True  # That can take a second, for a long step that is unlike the lessons.
         self._names = names
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0
@@ -57,7 +58,7 @@ class Batches:
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)
-        trace = build_trace(records, self.process, self._names)
+        trace = build_trace(records, self.process, self._names, may_align=self.may_align)
         # A span is written when it ends, so an event with no span may belong to a node that is still open.
         trace.orphans_until = self._orphans_until
         orphans = trace.device_events["launch"][trace.device_events["span"] < 0]

@@ -53,7 +53,7 @@ def read_log(path: Path) -> Trace:
     return trace
 
 
-def build_trace(records: Records, process: Process, names: Names) -> Trace:
+def build_trace(records: Records, process: Process, names: Names, *, may_align: bool = True) -> Trace:
     """Link the rows of a log to the spans and steps that they belong to."""
     tables = {section: records.table(section) for section in records.rows}
     trace = Trace(process, names, notes=records.notes)
@@ -70,7 +70,9 @@ def build_trace(records: Records, process: Process, names: Names) -> Trace:
         trace.device_events = _device_events(tables, names)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     if len(trace.device_events):
-        name_events(trace, _captures_replayed(tables[Section.DEVICE_EVENTS], tables[Section.REPLAYS]))
+        name_events(
+            trace, _captures_replayed(tables[Section.DEVICE_EVENTS], tables[Section.REPLAYS]), may_align=may_align
+        )
     trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
     if records.saved:
         from collector.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
