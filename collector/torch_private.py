@@ -4,10 +4,13 @@ Each class serves one feature, and looks its names up when it is made. If a rele
 one of MISSING, and the caller turns the feature off.
 """
 
+import functools
 import gc
 import importlib
+import operator
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
@@ -131,6 +134,19 @@ class CudaMemory:
         return allocated["current"], allocated["peak"]
 
 
+# Ops whose kernels call others that autocast changes, and the op through which programs reach each.
+_OUTER_OPS = {
+    "aten::_trilinear": "aten::bilinear",
+    "aten::_euclidean_dist": "aten::cdist",
+    "aten::_cdist_forward": "aten::cdist",
+    "aten::affine_grid_generator": "aten::affine_grid_generator",
+    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
+    "aten::linalg_matrix_exp": "aten::linalg_matrix_exp",
+    "aten::linalg_pinv.atol_rtol_tensor": "aten::pinverse",
+}
+
+
 class Dispatch:
     """For seeing each op."""
 
@@ -149,6 +165,12 @@ class Dispatch:
         self._tracing_keys = c._TorchDispatchModeKey.FAKE, c._TorchDispatchModeKey.PROXY
         self._composite = c.DispatchKey.CompositeImplicitAutograd
         self._no_dispatch = c._disabled_torch_dispatch_impl
+        keys = c.DispatchKey
+        self._force_keys, self._keys_at_call = c._ForceDispatchKeyGuard, c._RestorePythonTLSSnapshot
+        self._included, self._excluded = c._dispatch_tls_local_include_set, c._dispatch_tls_local_exclude_set
+        self._has_kernel, self._key_set = c._dispatch_has_kernel_for_dispatch_key, c.DispatchKeySet
+        self._lazy_views = keys.Conjugate, keys.Negative, keys.ZeroTensor
+        self._versioning, self._autocasts = keys.ADInplaceOrView, (keys.AutocastCPU, keys.AutocastCUDA)
         # Before this, a mode made compiled code run eagerly or compile again.
         self.suits_compiled_code = hasattr(c._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 
@@ -175,6 +197,46 @@ class Dispatch:
         if not self._depth():
             return False
         return any(self._infrastructure_mode(key) is not None for key in self._tracing_keys)
+
+    def surroundings_of(self, op: Any) -> Callable[[], AbstractContextManager[object]]:
+        """A mode runs with all that came before it switched off. The op's own calls to other ops need some of that.
+
+        They must still see conjugation, and bump versions if the op does not. They are under autocast unless
+        it has dealt with the op already, or with a composite op around it, which we cannot see.
+        """
+        if not isinstance(op, self.op_class):
+            return nullcontext
+
+        def has_kernel(name: str, key: object) -> bool:
+            try:
+                return bool(self._has_kernel(name, key))
+            except RuntimeError:  # Only TorchScript knows the op.
+                return True
+
+        name, needed = op.name(), list(self._lazy_views)
+        if name.startswith("aten::_foreach") and not has_kernel(name, self._versioning):
+            needed.append(self._versioning)
+        outer = _OUTER_OPS.get(name, name)
+        # A composite op comes here whole only under inference_mode, where any around it has come first.
+        may_cast = op.namespace != "aten" or name in _OUTER_OPS or has_kernel(name, self._composite)
+        casts = [
+            key for key in self._autocasts if may_cast and not has_kernel(outer, key) and not has_kernel(name, key)
+        ]
+        always = functools.reduce(operator.or_, map(self._key_set, needed))
+
+        def restore() -> AbstractContextManager[object]:
+            excluded = self._excluded() - always
+            if casts and (
+                op.namespace != "aten" or name in _OUTER_OPS or sys.modules["torch"].is_inference_mode_enabled()
+            ):
+                with self._keys_at_call():
+                    excluded_at_call = self._excluded()
+                for key in casts:
+                    excluded = excluded if excluded_at_call.has(key) else excluded.remove(key)
+            guard: AbstractContextManager[object] = self._force_keys(self._included(), excluded)
+            return guard
+
+        return restore
 
     def run_in_parts(self, mode: object, op: Any, args: Any, kwargs: Any) -> Any:
         """Run a composite op as it would have run anyway, but with the mode seeing what it is made of."""

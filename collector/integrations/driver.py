@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from collector import clock
+from collector.formats.runlog.rows import WITHDRAWN
 from collector.record.collector import StepStatsCollector, check_options
 from collector.record.step import Step
 
@@ -40,6 +41,12 @@ class StepDriver:
         step, self._step = self._step, None
         if step is not None:
             step.__exit__(None if error is None else type(error), error, None)
+
+    def withdraw(self) -> None:
+        """End the step, which was not one after all."""
+        if self._step is not None and self._step._step.is_open:
+            self._step._step.flags |= WITHDRAWN
+        self.end()
 
     def stop(self, error: BaseException | None = None) -> None:
         """A step that is still open, with no error to end it, is kept as incomplete."""

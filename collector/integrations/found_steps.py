@@ -8,6 +8,7 @@ import atexit
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -18,22 +19,35 @@ from collector.frameworks.pytorch import events
 from collector.frameworks.pytorch.events import FAILED, Event
 from collector.frameworks.pytorch.hooks import hooks
 from collector.integrations.driver import StepDriver
+from collector.patching import CallObserver
 from collector.record.recorder import count_open_recorders
 
 
 class FoundSteps:
-    _batch_came_at: int | None
-
     def __init__(self, folder: str, options: dict[str, Any]) -> None:
         self._folder, self._options = folder, options
         self.has_stood_down = False  # For the script's own collector.
         self._reset()
         hooks.add(self, first=True)
         hooks.search()
+        self._scaler_watch = CallObserver(torch.amp.GradScaler, "update", after=self._on_scaler_update)
         os.register_at_fork(after_in_child=self._reset)
 
+    def _reset(self) -> None:
+        self._driver = StepDriver(self._folder, self._options)
+        self._trainer: int | None = None  # The first thread to run backward.
+        self._opener: int | None = None  # The thread that began the step.
+        self._graphs: weakref.WeakKeyDictionary[Any, set[Event]] = weakref.WeakKeyDictionary()  # What each captured.
+        self._capture: set[Event] = set()
+        self._calls = _Calls()
+        self._has_run_backward = self._has_updated = self._has_optimizer = self._is_in_backward = False
+        self._batch_came_at: int | None = None
+        self._optimizers: list[int] = []  # That have stepped since the latest batch, or since one of them repeated.
+        self._followed: set[int] = set()  # By another of those, as in a GAN.
+
     def enter(self, event: Event, subject: Any) -> None:
-        if self._thread not in (None, threading.get_ident()):
+        self._has_updated |= event is events.OPTIMIZER and self._is_in_backward
+        if self._trainer not in (None, threading.get_ident()):
             return
         self._calls.depth += 1
         if self._calls.depth > 1:
@@ -42,24 +56,40 @@ class FoundSteps:
             if self._has_updated or self._has_updated_by_hand():
                 self._end()
             self._batch_came_at = None
-        elif _is_training(event, subject):
+        elif event is events.CAPTURE_BEGIN:
+            self._capture = self._graphs[subject] = set()
+        elif _is_training(event, subject) or (
+            event is events.REPLAY and events.BACKWARD in self._graphs.get(subject, ())
+        ):
             if event is not events.BACKWARD and self._has_updated_by_hand():
                 self._end()
             self._begin()
+            self._is_in_backward = event is events.BACKWARD
 
     def leave(self, event: Event, subject: Any, result: Any) -> None:
-        if self._thread not in (None, threading.get_ident()) or not self._calls.depth:
+        if self._trainer not in (None, threading.get_ident()) or not self._calls.depth:
             return
         self._calls.depth -= 1
-        self._has_run_backward |= event is events.BACKWARD and self._driver.is_in_step
-        if self._calls.depth or result is FAILED:
+        self._capture.add(event)
+        done = self._graphs.get(subject, set()) if event is events.REPLAY else {event}
+        if events.BACKWARD in done and self._driver.is_in_step:
+            self._has_run_backward, self._trainer = True, threading.get_ident()
+        if self._calls.depth:
             return
+        was_in_backward, self._is_in_backward = self._is_in_backward, False
         if event is events.BATCH:
-            self._batch_came_at = clock.now()
-            self._optimizers.clear()
+            self._leave_batch(has_run_out=result is FAILED)
+        elif event is events.CAPTURE_END:
+            self._capture = set()
+        elif result is FAILED:
+            return
         elif event is events.OPTIMIZER:
             self._leave_optimizer(id(subject[0]))
-        elif event is events.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]):
+        elif (
+            events.OPTIMIZER in done
+            or (was_in_backward and self._has_updated and not self._optimizers)
+            or (event is events.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]))
+        ):
             self._end()
 
     def on_error(self, error: Exception) -> None:
@@ -69,16 +99,9 @@ class FoundSteps:
     def on_missing(self, feature: str, error: Exception) -> None:
         """The collector says so, if it gets as far as a step."""
 
-    def _reset(self) -> None:
-        self._driver = StepDriver(self._folder, self._options)
-        self._thread: int | None = None  # The one that trains.
-        self._calls = _Calls()
-        self._has_run_backward = self._has_updated = self._has_optimizer = False
-        self._batch_came_at = None
-        self._optimizers: list[int] = []  # That have stepped since the latest batch, or since one of them repeated.
-        self._followed: set[int] = set()  # By another of those, as in a GAN.
-
     def _begin(self) -> None:
+        if self._opener != threading.get_ident():
+            self._driver.withdraw()
         if self._driver.is_in_step or torch.utils.data.get_worker_info() is not None:
             return
         if count_open_recorders() > (self._driver.collector is not None):
@@ -86,7 +109,7 @@ class FoundSteps:
             self.has_stood_down = True
             self._stand_down()
             return
-        self._thread = threading.get_ident()
+        self._opener = threading.get_ident()
         is_first = self._driver.collector is None
         self._driver.begin(since=self._batch_came_at)
         if is_first:
@@ -95,6 +118,18 @@ class FoundSteps:
     def _end(self) -> None:
         self._has_run_backward, self._has_updated, self._batch_came_at = False, False, None
         self._driver.end()
+
+    def _leave_batch(self, *, has_run_out: bool) -> None:
+        if not has_run_out:
+            self._batch_came_at = clock.now()
+            self._optimizers.clear()
+        elif not self._has_run_backward:
+            self._driver.withdraw()  # It was evaluation, without no_grad.
+
+    def _on_scaler_update(self, *_: object) -> None:
+        """If the gradients overflowed, the scaler has skipped the optimizer."""
+        if self._has_run_backward and not self._calls.depth and not self._has_updated:
+            self._end()
 
     def _leave_optimizer(self, optimizer: int) -> None:
         if optimizer in self._optimizers:
@@ -113,12 +148,15 @@ class FoundSteps:
         return self._has_run_backward and not self._has_optimizer
 
     def _close(self) -> None:
-        hooks.remove(self)
-        self._driver.stop(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
+        error = getattr(sys, "last_value", None)  # That is set if nothing caught an exception.
+        if error is None and not self._has_run_backward:
+            self._driver.withdraw()
+        self._stand_down(error)
 
-    def _stand_down(self) -> None:
+    def _stand_down(self, error: BaseException | None = None) -> None:
         hooks.remove(self)
-        self._driver.stop()
+        self._scaler_watch.remove()
+        self._driver.stop(error)
 
 
 class _Calls(threading.local):

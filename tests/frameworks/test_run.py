@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from collector import load, summarize
+from collector.trace.model import Phase
 from tests.helpers import MS, ROOT, environment, run_python, stepstats
 
 PRELUDE = """
@@ -71,6 +72,57 @@ LOOPS = {  # The steps, and the forward products in step 2.
                 model[0].weight -= model[0].weight.grad
         """,
     ),
+    "skipped updates, and evaluation with gradients": (
+        12,
+        1,
+        """
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 2.0**127)
+        for epoch in range(2):
+            for batch in loader:
+                scaler.scale(model(batch).sum() * 16).backward()
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            for batch in loader:
+                model(batch)
+            time.sleep(1)
+        model(batch), time.sleep(1)
+        """,
+    ),
+    "an optimizer inside backward, in a second thread": (
+        6,
+        1,
+        """
+        import threading
+        model(torch.ones(4))
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(lambda _, own=torch.optim.SGD([weight]): own.step())
+        thread = threading.Thread(target=lambda: [model(batch).sum().backward() for batch in loader])
+        thread.start(), thread.join()
+        """,
+    ),
+    "no loader, beside torch.compile": (
+        6,
+        1,
+        """
+        unused, optimizer = torch.compile(lambda x: x), torch.optim.SGD(model.parameters())
+        for _ in range(6):
+            model(torch.ones(1, 4)).sum().backward()
+            optimizer.step()
+        """,
+    ),
+    "no loader, and a replayed graph": (
+        6,
+        None,
+        """
+        optimizer, graph = torch.optim.SGD(model.parameters()), type("Graph", (), {})()
+        from collector.frameworks.pytorch import events, hooks as calls
+        call = lambda event: calls._run(event, graph, int, (), {})  # A CPU build cannot make a CUDAGraph.
+        call(events.CAPTURE_BEGIN)
+        model(torch.ones(1, 4)).sum().backward(), optimizer.step()
+        call(events.CAPTURE_END)
+        for _ in range(5):
+            call(events.REPLAY)
+        """,
+    ),
     "a closure": (
         6,
         1,
@@ -104,10 +156,23 @@ def test_the_steps_are_found(tmp_path, shape):
     result = stepstats("run", "-o", tmp_path / "run", script(tmp_path, code))
     [trace] = load(tmp_path / "run")
     summary = summarize(trace)
-    assert (summary.steps, {op.op: op.calls for op in summary.ops}["aten.addmm"]) == (steps, products)
+    assert (summary.steps, {op.op: op.calls for op in summary.ops}.get("aten.addmm")) == (steps, products)
     assert (trace.steps["end"] - trace.steps["start"])[3:].max() < 900 * MS
     assert (summary.input_wait is None) == ("no loader" in shape)
     assert not result.stdout and "Step time" in result.stderr and not summary.messages
+
+
+def test_a_second_model_is_found(tmp_path):
+    code = """
+        for model in (model, nn.Linear(4, 4)):
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(5):
+                model(torch.ones(4)).sum().backward()
+                optimizer.step()
+    """
+    stepstats("run", "-o", tmp_path / "run", script(tmp_path, code))
+    [trace] = load(tmp_path / "run")
+    assert trace.phases["step"][trace.phases["phase"] == Phase.FORWARD].tolist() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
 
 
 def test_arguments_streams_and_the_exit_status_are_the_scripts(tmp_path):

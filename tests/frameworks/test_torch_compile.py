@@ -149,3 +149,15 @@ def test_an_old_pytorch_says_once_that_it_cannot_name_ops_beside_compiled_code(m
     summary = summarize(record(trainer(model, torch.compile(model, backend="eager")), level="ops").trace())
     assert [message.partition(" with")[0] for message in summary.messages] == ["naming ops is off"]
     assert not summary.ops and summary.phases
+
+
+@can_see_compiled_code
+def test_two_like_models_in_one_graph_and_a_graph_called_twice():
+    models = {name: torch.nn.Sequential(torch.nn.Linear(8, size)) for name, size in (("first", 8), ("second", 2))}
+    first, second = models.values()
+    compiled = torch.compile(lambda x: second(first(x).tanh()), fullgraph=True)
+    inputs = torch.ones(4, 8, requires_grad=True)
+    trace = record(lambda: (compiled(inputs) + compiled(inputs)).sum().backward(), model=models).trace()
+    forward = {"first/0": 2 * 512, "second/0": 2 * 128}
+    assert flops_by_module(trace) == {"forward": forward, "backward": scaled(forward, 2)}
+    assert not [op.name for op, _, _ in ops_of(trace) if "aten.addmm/" in op.name]

@@ -1,6 +1,8 @@
 """What an `ops` step records."""
 
+import asyncio
 import contextlib
+import copy
 import gc
 import inspect
 import io
@@ -146,7 +148,8 @@ def test_scenario_8_tied_weights_and_a_module_in_two_places():
         def forward(self, x):
             return self.out(self.right(self.left(x)[:2])[:1])
 
-    trace = observe(lambda: Tied()(torch.ones(3, 4, requires_grad=True)).sum().backward())
+    model = Tied()
+    trace = observe(lambda: model(torch.ones(3, 4, requires_grad=True)).sum().backward())
     forward = {"left/0": 96, "right/0": 64, "out": 32}
     assert flops_by_module(trace) == {"forward": forward, "backward": scaled(forward, 2)}
     assert summarize(trace).trainable_parameters[""] == 16
@@ -192,6 +195,67 @@ def test_inference_mode_has_the_same_results_and_flops():
         assert torch.equal(results[0], model(inputs))
     expected = {f"0/{module}": flops for module, flops in PRODUCTS.items()} | {"2": 2 * 9 * results[0].numel()}
     assert flops_by_module(trace) == {"forward": expected}
+
+
+@torch.library.custom_op("stepstats_test::project", mutates_args=())
+def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return functional.linear(x, weight)
+
+
+def inner_calls():
+    """Ops whose kernels call other ops, which must find things as they would without a mode."""
+    torch.manual_seed(0)
+    x, half, cell = torch.randn(3, 8), torch.randn(3, 8).bfloat16(), nn.GRUCell(8, 8)
+    layer, lstm = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval(), nn.LSTM(8, 8)
+    yield torch.linalg.pinv(torch.randn(4, 3, dtype=torch.complex64))
+    with torch.autocast("cpu"), torch.no_grad():
+        yield from (project(half, x), nn.Bilinear(8, 8, 2)(x, x), layer(x[None]), lstm(x)[0], torch.cdist(x, x))
+        yield functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        with torch.inference_mode():
+            yield from (torch.einsum("ab,cb->ac", x, half), cell(half), torch.tensordot(x, x.T, 1))
+    torch._foreach_add_([x], 1)
+    yield torch.tensor(x._version)
+
+
+def test_autocast_conjugation_and_versions_work_inside_ops():
+    observed = []
+    observe(lambda: observed.extend(inner_calls()))
+    assert [torch.equal(a, b) and a.dtype == b.dtype for a, b in zip(observed, inner_calls(), strict=True)] == [
+        True
+    ] * 11
+
+
+def test_copies_of_a_model_do_not_pile_up_in_a_step():
+    model, copies = Net(), []
+
+    def work():
+        for _ in range(3):
+            (twin := copy.deepcopy(model))(torch.ones(BATCH, 16)).sum().backward()
+            copies.append(weakref.ref(twin))
+        del twin
+        assert [each() for each in copies] == [None] * 3
+
+    trace = observe(work, model=model)
+    summary = summarize(trace)
+    assert flops_by_module(trace)["forward"] == {f"Net/{module}": 3 * flops for module, flops in PRODUCTS.items()}
+    assert summary.trainable_parameters[""] == sum(each.numel() for each in model.parameters())
+
+
+def test_another_tasks_ops_are_not_the_steps():
+    async def train():
+        with stats.step():
+            torch.ones(1)
+            await asyncio.sleep(0)
+
+    async def other():
+        torch.zeros(1)
+
+    async def both():
+        await asyncio.gather(train(), other())
+
+    with StepStatsCollector(level="ops") as stats:
+        asyncio.run(both())
+    assert [op.op for op, _, _ in ops_of(stats.trace())] == ["aten.ones"]
 
 
 def test_memory_at_the_peak_by_kind_and_module():

@@ -9,7 +9,7 @@ import numpy as np
 from collector.errors import InputError
 from collector.formats.runlog.frames import FrameReader
 from collector.formats.runlog.records import Records
-from collector.formats.runlog.rows import AWAITS_GPU, BEGAN_BEHIND, ENDED_BEHIND, INCOMPLETE, Section
+from collector.formats.runlog.rows import AWAITS_GPU, BEGAN_BEHIND, ENDED_BEHIND, INCOMPLETE, WITHDRAWN, Section
 from collector.trace.attribution import attribute
 from collector.trace.intervals import innermost
 from collector.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
@@ -139,6 +139,7 @@ def _captures_replayed(events: Table, replays: Table) -> Array:
 
 
 def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
+    rows = rows.take(rows["flags"] & WITHDRAWN == 0)
     rows = rows.take(np.argsort(rows["number"], kind="stable"))
     gpu = position_of(rows["number"], gpu_rows["step"])
     flags = rows["flags"] | lookup(gpu_rows["flags"], gpu, 0)

@@ -27,6 +27,7 @@ class Section(enum.IntEnum):
 INCOMPLETE = 1
 AWAITS_GPU = 2  # A GPU_STEPS row will follow, once the step's device events have all been written.
 BEGAN_BEHIND, ENDED_BEHIND = 4, 8
+WITHDRAWN = 16  # It turned out to be no training step.
 
 # No name's id reaches this, which bounds the memory of both the writer and the reader.
 MAX_NAMES = 1 << 20

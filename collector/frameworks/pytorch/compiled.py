@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import torch
 
 from collector import clock, torch_private
 from collector.frameworks.pytorch.inductor_code import NONE, GeneratedCode, Modules
-from collector.frameworks.pytorch.modules import ModuleIndex, join, live_modules, outermost
-from collector.frameworks.pytorch.ops import OpObserver, OpType
+from collector.frameworks.pytorch.mode import OpType
+from collector.frameworks.pytorch.modules import CalledModules, ModuleIndex, join, live_modules, outermost
+from collector.frameworks.pytorch.ops import OpObserver
 
-# In "L['self'].blocks[0]._modules['ln']", the names that follow the first.
+# In "L['self'].blocks[0]._modules['ln']", the names.
 _ATTRIBUTE = re.compile(r"\['?([^\]']+)'?\]|\.(?!_modules\b)(\w+)|, '(\w+)'\)")
 
 
@@ -31,6 +32,9 @@ class CompiledRun:
     chain: tuple[int, ...] = ()
     replaced: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     modules_by_line: dict[int, Modules] | None = None
+    forward: "CompiledRun | None" = None  # The run that this is the backward of.
+    owners: list[Modules] = field(default_factory=list)  # Of each input.
+    users: dict[int, Modules] = field(default_factory=dict)  # Of each output, by address.
 
 
 class _Kernel:
@@ -65,8 +69,6 @@ class CompiledNames:
     def __init__(self) -> None:
         self._codes: dict[str, GeneratedCode] = {}  # By file.
         self._traced_nodes: dict[GeneratedCode, dict[str, list[str]]] = {}
-        # By address, for each output of a forward graph: the modules that use it, and those of the graph's inputs.
-        self._saved: dict[int, tuple[Modules, list[Modules]]] = {}
 
     def begin(self, run: CompiledRun, inputs: list[Any], observer: OpObserver) -> None:
         now = clock.now()
@@ -95,9 +97,6 @@ class CompiledNames:
         if isinstance(outputs, (list, tuple)):
             run.output_addresses = list(map(_address, outputs))
 
-    def forget_saved(self) -> None:
-        self._saved.clear()
-
     def find_models(self, runs: list[CompiledRun]) -> list[Any]:
         """A compiled function calls its modules unseen. They are the ones whose parameters it takes."""
         new = [run for run in runs if run.code and not run.is_backward and run.code not in self._traced_nodes]
@@ -113,22 +112,21 @@ class CompiledNames:
         candidates = (each for each in modules if wanted and not isinstance(each, torch.fx.GraphModule))
         return outermost(each for each in candidates if not wanted.isdisjoint(map(id, each.parameters())))
 
-    def label(self, run: CompiledRun, index: ModuleIndex, modules: Mapping[int, Any]) -> None:
+    def label(self, run: CompiledRun, index: ModuleIndex, modules: CalledModules) -> None:
         """In the order in which they ran."""
         if run.code is None:
             return
         if run.is_backward:
-            saved = [self._saved.get(address, (NONE, [])) for address in run.input_addresses]
-            owners = next((each for _, each in saved if len(each) == len(run.code.outputs)), [])
-            run.modules_by_line = run.code.backward([users for users, _ in saved], owners)
+            if forward := run.forward:
+                saved = [forward.users.get(address, NONE) for address in run.input_addresses]
+                has_gradient_for_each = len(forward.owners) == len(run.code.outputs)
+                run.modules_by_line = run.code.backward(saved, forward.owners if has_gradient_for_each else [])
             return
         owners = [frozenset(index.tensors[each][:1]) if each in index.tensors else NONE for each in run.input_ids]
         caller = index.path_of(run.chain, modules) if run.chain else None
         nodes = _resolved(self._traced_nodes.get(run.code, {}), caller, NONE.union(*owners), index)
         run.modules_by_line, users = run.code.forward(owners, nodes)
-        self._saved |= {
-            address: (each, owners) for address, each in zip(run.output_addresses, users, strict=False) if address
-        }
+        run.owners, run.users = owners, dict(zip(run.output_addresses, users, strict=False)) | {0: NONE}
 
 
 def _address(value: Any) -> int:
@@ -141,22 +139,26 @@ def _best_graph(code: GeneratedCode, graphs: list[dict[str, str]]) -> dict[str, 
     fits = [(len(named & graph.keys()), -len(graph)) for graph in graphs]
     best = [graph for graph, fit in zip(graphs, fits, strict=True) if fit == max(fits)]
     return {
-        node: ["".join(parts) for parts in _ATTRIBUTE.findall(best[0][node])][1:]
+        node: ["".join(parts) for parts in _ATTRIBUTE.findall(best[0][node])]
         for node in named
         if best and node in best[0] and all(graph.get(node) == best[0][node] for graph in best)
     }
 
 
 def _resolved(nodes: dict[str, list[str]], caller: str | None, weighted: Modules, index: ModuleIndex) -> dict[str, str]:
-    """The attributes start from some variable: the module under which they reach most of the graph's weights."""
-    relative = {
-        node: "/".join(each for each in names if each not in torch_private.WRAPPED_CHILDREN)
-        for node, names in nodes.items()
-    }
-    distinct = set(relative.values())
+    """Each list starts with a variable: the one module, if any, under which they reach most of the graph's weights."""
+    by_variable: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for node, names in nodes.items():
+        attributes = (name for name in names[1:] if name not in torch_private.WRAPPED_CHILDREN)
+        by_variable[names[0] if names else ""][node] = "/".join(attributes)
     above = {"/".join(path.split("/")[:depth]) for path in weighted for depth in range(path.count("/") + 2)}
-    bases = [*([] if caller is None else [caller]), *sorted(above)]
-    base = max(bases, key=lambda base: sum(join(base, path) in weighted for path in distinct), default=None)
-    found = {} if base is None else {node: join(base, path) for node, path in relative.items()}
-    # A node in no module belongs to the module whose forward was compiled, if there is one.
-    return {node: path for node, path in found.items() if path in index.modules and (relative[node] or base == caller)}
+
+    found: dict[str, str] = {}
+    for variable, relative in by_variable.items():
+        fits = {base: sum(join(base, path) in weighted for path in set(relative.values())) for base in above}
+        best = [base for base, fit in fits.items() if fit and fit == max(fits.values())]
+        if caller is not None and (variable in ("", "self") or caller in best):
+            best = [caller]
+        if len(best) == 1:
+            found |= {node: join(best[0], path) for node, path in relative.items()}
+    return {node: path for node, path in found.items() if path in index.modules}

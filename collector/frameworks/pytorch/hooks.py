@@ -16,6 +16,7 @@ import torch
 from collector import torch_private
 from collector.frameworks.pytorch import events
 from collector.frameworks.pytorch.events import FAILED, Event, Listener
+from collector.frameworks.pytorch.modules import has_parameters, live_modules, outermost
 from collector.patching import CallObserver, Patch
 from collector.torch_private import compiled_as
 
@@ -82,6 +83,12 @@ class _Hooks:
                 return
             self._search.append(CallObserver(torch, "compile", after=self._on_compile))
             self._search.append(Patch(torch.nn.Module, self._module_calls.attribute, _call_module))
+
+    def watch_all(self) -> None:
+        """Beside torch.compile, which would notice a search, models are looked for among Python's objects."""
+        if not self._search:
+            for module in outermost(filter(has_parameters, live_modules())):
+                self.watch(module)
 
     def stop_searching(self) -> None:
         while self._search:
@@ -216,7 +223,7 @@ def _run(event: Event, subject: Any, function: Callable[..., Any], args: Any, kw
 def _notify(event: Event, subject: Any, result: Any) -> None:
     compiler = hooks.switch_compiler(None)
     try:
-        for listener in hooks.listeners if result is _ENTERING else hooks.listeners[::-1]:
+        for listener in _with_newcomers() if result is _ENTERING else hooks.listeners[::-1]:
             try:
                 if result is _ENTERING:
                     listener.enter(event, subject)
@@ -227,6 +234,13 @@ def _notify(event: Event, subject: Any, result: Any) -> None:
     finally:
         if compiler is not None:
             hooks.switch_compiler(compiler)
+
+
+def _with_newcomers() -> Iterator[Listener]:
+    """`stepstats run` makes its collector on hearing of the first forward, which that must hear of too."""
+    yield from (told := hooks.listeners)
+    if hooks.listeners is not told:
+        yield from (listener for listener in hooks.listeners if listener not in told)
 
 
 _thread = _ThreadState()

@@ -14,6 +14,40 @@ from collector import torch_private
 _WRAPPERS = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 _MAX_ROOTS = 256
 
+_module_keys = itertools.count()
+
+
+class CalledModules:
+    """Keys for modules, which are held weakly: a program may make and drop copies of its model within a step."""
+
+    def __init__(self) -> None:
+        self._keys: dict[int, int] = {}
+        self._paths: dict[int, str] = {}
+        self._modules: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def key_of(self, module: Any) -> int:
+        key = self._keys.get(id(module))
+        if key is None or self._modules[key][0]() is not module:
+            key = self._keys[id(module)] = next(_module_keys)
+            self._modules[key] = weakref.ref(module), type(module).__name__
+        return key
+
+    def note_outermost(self, key: int) -> None:
+        """Its modules get paths now, in case it is gone by the end of the step."""
+        if key not in self._paths:
+            for root in self.alive([key]):
+                for name, module in root.named_modules():
+                    self._paths.setdefault(self.key_of(module), join(type(root).__name__, name.replace(".", "/")))
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._modules
+
+    def alive(self, keys: Iterable[int]) -> list[Any]:
+        return [module for key in dict.fromkeys(keys) if (module := self._modules[key][0]()) is not None]
+
+    def path_if_gone(self, key: int, caller: str) -> str:
+        return self._paths.get(key) or join(caller, self._modules[key][1])
+
 
 class Models:
     """The outermost modules that we know of, held weakly. Each keeps the name that it is first given."""
@@ -97,16 +131,18 @@ class ModuleIndex:
         self._held += layers
         return True
 
-    def path_of(self, chain: tuple[int, ...], modules: Mapping[int, Any]) -> str:
+    def path_of(self, chain: tuple[int, ...], modules: CalledModules) -> str:
         """Of the last in a chain of calls. A module that is registered in several places is found under its caller."""
         if (path := self._chains.get(chain)) is None:
             caller = self.path_of(chain[:-1], modules) if len(chain) > 1 else ""
-            module = modules[chain[-1]]
-            # One that is registered nowhere and has no weights is only a function, which others may call too.
-            if chain[-1] not in self.paths and (len(chain) == 1 or has_parameters(module)):
-                self.add_root(module, _first_unused(join(caller, type(module).__name__), self.modules))
-            nested = (each for each in self._all_paths.get(chain[-1], ()) if each.startswith(f"{caller}/"))
-            path = self._chains[chain] = next(nested, self.paths.get(chain[-1], caller))
+            path = modules.path_if_gone(chain[-1], caller)
+            for module in modules.alive(chain[-1:]):
+                # One that is registered nowhere and has no weights is only a function, which others may call too.
+                if id(module) not in self.paths and (len(chain) == 1 or has_parameters(module)):
+                    self.add_root(module, _first_unused(join(caller, type(module).__name__), self.modules))
+                nested = (each for each in self._all_paths.get(id(module), ()) if each.startswith(f"{caller}/"))
+                path = next(nested, self.paths.get(id(module), caller))
+            self._chains[chain] = path
         return path
 
     def trainable_parameters(self) -> dict[str, int]:

@@ -39,7 +39,6 @@ class Observations:
         self._stacks, self._origins, self._compiled = Stacks(host.journal), Origins(), CompiledNames()
         self._can_name_compiled = True
         self.observer: OpObserver | None = None
-        self._step: Step | None = None  # None while only a capture is being observed.
         self._compile_watch: CallObserver | None = None
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._parameters: dict[str, int] = {}
@@ -57,14 +56,13 @@ class Observations:
     def begin_step(self, step: Step, timer: PhaseTimer) -> None:
         if self.observer is None:
             self._origins = Origins()
-            self._compiled.forget_saved()
             if observer := self._start(timer):
-                self._step = step
+                observer.step = step
                 self._mark_kinds(observer)
                 observer.start()
 
     def end_step(self, step: Step) -> None:
-        if self._step is not step or (observer := self.observer) is None:
+        if (observer := self.observer) is None or observer.step is not step:
             return
         try:
             observer.stop()
@@ -85,7 +83,7 @@ class Observations:
             self.abandon()
 
     def abandon(self) -> None:
-        observer, self.observer, self._step = self.observer, None, None
+        observer, self.observer = self.observer, None
         self._captured.clear()
         if self._compile_watch:
             self._compile_watch.remove()
@@ -171,9 +169,7 @@ class Observations:
 
     def _mark_kinds(self, observer: OpObserver) -> None:
         now = clock.now()
-        called = (
-            observer.places.modules[each] for each in {op.place.chain[0] for op in observer.ops if op.place.chain}
-        )
+        called = observer.places.modules.alive(op.place.chain[0] for op in observer.ops if op.place.chain)
         for model in {id(each): each for each in (*called, *(module for module, _ in self._models.alive()))}.values():
             observer.storages.mark_model((*model.parameters(), *model.buffers()), now)
         for optimizer in list(self._optimizers.values()):
@@ -181,8 +177,9 @@ class Observations:
 
     def _name(self, observer: OpObserver) -> ModuleIndex:
         modules = observer.places.modules
-        chains = dict.fromkeys(op.place.chain[0] for op in observer.ops if op.place.chain and op.phase is Phase.FORWARD)
-        outermost = [modules[each] for each in chains]
+        outermost = modules.alive(
+            op.place.chain[0] for op in observer.ops if op.place.chain and op.phase is Phase.FORWARD
+        )
         index = self._models.index((*outermost, *self._compiled.find_models(observer.runs)))
         for module in outermost:
             hooks.watch(module)
@@ -231,7 +228,7 @@ class Observations:
         launches, observer = self._host.end_capture(since), self.observer
         if observer and graph is not None and launches is not None and not observer.was_cut_short:
             self._captured.append((graph, launches))
-        if observer and self._step is None:
+        if observer and observer.step is None:
             try:
                 observer.stop()
                 self._name(observer)

@@ -1,11 +1,9 @@
 """Names the ops that an observer saw, so that each has a node of its own in the step's graph."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
 from collector.formats.runlog.journal import Journal
-from collector.frameworks.pytorch.modules import ModuleIndex, join
+from collector.frameworks.pytorch.modules import CalledModules, ModuleIndex, join
 from collector.frameworks.pytorch.ops import SOURCE, Op
 from collector.frameworks.stacks import Stacks
 from collector.trace.model import BUFFER_OP, PARAMETER_OP, NodeInfo, Phase
@@ -19,7 +17,7 @@ _MAX_MODULES_IN_NAME = 3
 
 
 class OpNamer:
-    def __init__(self, index: ModuleIndex, modules: Mapping[int, Any], journal: Journal, stacks: Stacks) -> None:
+    def __init__(self, index: ModuleIndex, modules: CalledModules, journal: Journal, stacks: Stacks) -> None:
         self._index, self._modules, self._journal, self._stacks = index, modules, journal, stacks
         self._parameter_names: dict[int, str] = {}
         self._counts: Counter[str] = Counter()
@@ -66,6 +64,9 @@ class OpNamer:
         # DDP sends a bucket after whichever gradient fills it, and FSDP fetches one module's weights during another's.
         if (op.collective and origin is None) or op.place.is_in_fsdp:
             home = "communication"
+        elif origin is not None and origin.run:  # Any of a whole compiled graph's ops may be the true one.
+            op.module, op.forward_within = self._module_of(origin.place.chain), origin.forward_within
+            home = self._home(op)
         elif origin is not None:
             if not origin.stem:  # It stands for the time between two ops.
                 origin.module = self._module_of(origin.place.chain)
@@ -112,7 +113,7 @@ class OpNamer:
         return modules
 
     def _module_of(self, chain: tuple[int, ...]) -> str | None:
-        # The origin of an op can be from an earlier capture, whose modules we have let go of.
+        # The origin of an op can be from an earlier capture, whose modules we no longer know.
         is_known = chain and all(each in self._modules for each in chain)
         return self._index.path_of(chain, self._modules) if is_known else None
 

@@ -1,6 +1,5 @@
 """Sees each op of an `ops` step, through a dispatch mode. Naming them waits until the step has ended."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +10,10 @@ import torch
 
 from collector import torch_private
 from collector.clock import EPOCH_OFFSET_NS
-from collector.frameworks.host import Enclosure, Host
+from collector.frameworks.host import Enclosure, Host, Step
 from collector.frameworks.phases import PhaseTimer
 from collector.frameworks.pytorch import collectives
-from collector.frameworks.pytorch.flops import Formula, formula_for
-from collector.frameworks.pytorch.hooks import hooks
+from collector.frameworks.pytorch.mode import OpType, new_mode
 from collector.frameworks.pytorch.places import Place, Places
 from collector.frameworks.pytorch.storages import Block, Kind, Storages
 from collector.frameworks.stacks import Stacks
@@ -32,18 +30,6 @@ _COMPOSITES = frozenset(
     f"aten.{name}"
     for name in ("linear", "matmul", "einsum", "scaled_dot_product_attention", "conv1d", "conv2d", "conv3d")
 )
-_IGNORED_NAMESPACES = ("profiler", "prim")
-
-
-@dataclass(frozen=True, slots=True)
-class OpType:
-    name: str
-    formula: Formula | None = None
-    written_arguments: tuple[tuple[int, str], ...] = ()
-    collective_arguments: list[str] | None = None
-    is_passing: bool = False
-    is_ignored: bool = False
-
 
 SOURCE = OpType(INPUT_OP)  # It stands for a tensor that is older than the step.
 OTHER_KERNELS = OpType("(other kernels)")  # Launched between two ops, by Triton or an extension.
@@ -79,16 +65,22 @@ class Op:
 
 
 class Origins:
-    """The forward op behind each autograd node, by the node's sequence number. Each thread counts on its own."""
+    """The forward op behind each autograd node, by the node's sequence number.
+
+    Each thread counts on its own, and a node does not say whose number it has. Those that recomputing makes are
+    for a nested backward. Among the others, a number that two threads have used has no known origin.
+    """
 
     def __init__(self) -> None:
-        self._made: tuple[dict[int, Op], dict[int, Op]] = {}, {}  # Outside backward, and during it.
+        self._made: tuple[dict[int, Op | None], dict[int, Op | None]] = {}, {}
 
-    def claim(self, numbers: range, op: Op, is_in_backward: bool) -> None:
-        self._made[is_in_backward].update(dict.fromkeys(numbers, op))
+    def claim(self, numbers: range, op: Op) -> None:
+        made = self._made[op.phase is Phase.RECOMPUTE]
+        for number in numbers:
+            made[number] = None if number in made else op
 
     def find(self, number: int, is_nested: bool) -> Op | None:
-        return self._made[is_nested].get(number) or self._made[not is_nested].get(number)
+        return self._made[is_nested].get(number, self._made[not is_nested].get(number))
 
 
 @dataclass(slots=True)
@@ -107,16 +99,16 @@ class OpObserver:
     ) -> None:
         self.ops: list[Op] = []
         self.places, self.storages, self.timer = Places(stacks, dispatch), Storages(dispatch), timer
+        self.step: Step | None = None  # None if only a capture is being observed.
         self.runs: list[CompiledRun] = []
         self.threads: dict[int, _Thread] = {}
         self.is_on = self.was_cut_short = False
         self.ident = threading.get_ident()
         self._host, self._dispatch, self._origins = host, dispatch, origins
         self._backwards: list[Enclosure] = []  # Autograd's threads do not see what the program has open.
-        self._types: dict[int, OpType] = {}
         self._counter = host.launch_counter()
         self._launches = 0
-        self._mode = _mode_class(dispatch.mode_class)(self)
+        self._mode = new_mode(dispatch, self)
 
     def start(self) -> None:
         self.thread()
@@ -134,11 +126,9 @@ class OpObserver:
         for op in self.ops:
             op.inputs.clear()  # Freeing a long chain would recurse.
             op.outputs.clear()
-            op.run = None
         self.runs.clear()
         self.threads.clear()
         self.storages.release()
-        self.places.modules.clear()
 
     def thread(self) -> _Thread:
         if (thread := self.threads.get(ident := threading.get_ident())) is None:
@@ -164,9 +154,8 @@ class OpObserver:
 
     # Ops
 
-    def dispatch(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        kind = self._types.get(id(function)) or self._type_of(function)
-        if kind.is_ignored or self._dispatch.is_tracing():
+    def dispatch(self, kind: OpType, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not self.is_on or self._dispatch.is_tracing():
             return function(*args, **kwargs)
         if types and any(each.__name__ in ("DTensor", "AsyncCollectiveTensor") for each in types):
             return NotImplemented  # They come back here with this rank's ops and collectives.
@@ -198,13 +187,16 @@ class OpObserver:
         if len(self.ops) >= MAX_OPS:
             self._host.journal.report("ops", f"a step ran over {MAX_OPS:,} ops; only the first of them are named")
             self._give_up(None)
-        if not self.is_on:
+        # Other tasks share the step's thread.
+        if not self.is_on or (self.step and not self._backwards and self._host.open_step() is None):
             return None
         now, thread = monotonic_ns() + EPOCH_OFFSET_NS, self.thread()
         self.storages.note_frees(now)
         enclosure = self._backwards[-1] if self._backwards else self._host.enclosure()
         op = Op(kind, self.places.here(), self.timer.current, enclosure.path, threading.get_ident(), run=thread.run)
         self._place_in_autograd(op, thread, args)
+        if op.run and op.origin:
+            op.run.forward = op.origin.run
         if self._counter is not None and self._counter.value != self._launches:
             self._add_other_kernels(thread.last_op, op, now)
 
@@ -272,12 +264,12 @@ class OpObserver:
             if last and last.type.written_arguments:
                 is_differentiable = any(tensor.requires_grad for tensor in _tensors(args))
                 split = len(numbers) - (is_differentiable or not torch.is_grad_enabled())
-                self._origins.claim(numbers[:split], last, node is not None)
+                self._origins.claim(numbers[:split], last)
                 numbers = numbers[split:]
             elif last and len(numbers) > 1:  # A custom Function that ran no op.
-                self._origins.claim(numbers[:-1], _between(last, op), node is not None)
+                self._origins.claim(numbers[:-1], _between(last, op))
                 numbers = numbers[-1:]
-            self._origins.claim(numbers, op, node is not None)
+            self._origins.claim(numbers, op)
             if op.phase is Phase.OTHER and numbers:
                 op.phase = Phase.FORWARD  # A loss, say.
 
@@ -314,23 +306,6 @@ class OpObserver:
             between.type, between.start, between.end = OTHER_KERNELS, last.end + 1, now
             self.ops.append(between)
 
-    def _type_of(self, function: Any) -> OpType:
-        if not isinstance(function, self._dispatch.op_class):  # A higher-order op, such as cond.
-            kind = OpType(f"higher_order.{function.name()}")
-        else:
-            name = str(function.overloadpacket)
-            is_collective = function.namespace in torch_private.COLLECTIVE_NAMESPACES
-            kind = OpType(
-                name,
-                formula_for(function, name),
-                tuple(self._dispatch.written_arguments(function)),
-                self._dispatch.argument_names(function) if is_collective else None,
-                is_passing=name in torch_private.PASSING_OPS,
-                is_ignored=function.namespace in _IGNORED_NAMESPACES,
-            )
-        self._types[id(function)] = kind  # PyTorch keeps its ops for ever.
-        return kind
-
     def _give_up(self, error: Exception | None) -> None:
         self.is_on, self.was_cut_short = False, True
         if error:
@@ -354,32 +329,3 @@ def _tensors(values: Any) -> Iterator[Any]:
             yield value
         elif type(value) in (list, tuple) and value and type(value[0]) is not int:
             yield from _tensors(value)
-
-
-@functools.cache
-def _mode_class(base: type) -> Any:
-    class Mode(base):  # type: ignore[misc]
-        supports_higher_order_operators = True
-
-        def __init__(self, observer: OpObserver) -> None:
-            super().__init__()
-            self.observer: OpObserver | None = observer
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:
-            return True
-
-    def on_op(mode: Mode, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        compiler = hooks.switch_compiler(None)
-        try:
-            if (observer := mode.observer) is None or not observer.is_on:
-                return function(*args, **(kwargs or {}))
-            return observer.dispatch(function, types, args, kwargs or {})
-        finally:
-            if compiler is not None:
-                hooks.switch_compiler(compiler)
-
-    # Set afterwards, or PyTorch would wrap it in something that imports the compiler, which takes seconds.
-    Mode.__torch_dispatch__ = on_op
-    torch_private.Dynamo().never_compile(on_op)
-    return Mode

@@ -3,11 +3,12 @@
 import os
 import sys
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from collector import torch_private
+from collector.frameworks.pytorch.modules import CalledModules
 from collector.frameworks.stacks import RawStack, Stacks, is_python_or_ours
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -16,7 +17,7 @@ _LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED, _SHARDING 
 
 
 class Place(NamedTuple):
-    chain: tuple[int, ...]  # The ids of the modules being called, outermost first.
+    chain: tuple[int, ...]  # The keys of the modules being called, outermost first.
     checkpointed_from: int | None  # How many of those are outside the innermost checkpoint.
     stack: RawStack
     generated_line: int  # In the code that Inductor wrote, or 0.
@@ -25,7 +26,7 @@ class Place(NamedTuple):
 
 class Places:
     def __init__(self, stacks: Stacks, dispatch: torch_private.Dispatch) -> None:
-        self.modules: dict[int, Any] = {}  # Whatever a chain refers to.
+        self.modules = CalledModules()
         self.generated_files: set[str] = set()
         self._codes = stacks.codes
         self._checkpoint_file = dispatch.checkpoint_file
@@ -48,9 +49,7 @@ class Places:
             elif kind == _PROGRAM:
                 stack += key, frame.f_lasti
             elif kind == _MODULE_CALL:
-                module = frame.f_locals["self"]
-                self.modules[id(module)] = module
-                chain.append(id(module))
+                chain.append(self.modules.key_of(frame.f_locals["self"]))
             elif kind == _BACKWARD:
                 break
             elif kind == _GENERATED:
@@ -60,6 +59,8 @@ class Places:
             elif inside_checkpoint is None:
                 inside_checkpoint = len(chain)
             frame = frame.f_back
+        if chain:
+            self.modules.note_outermost(chain[-1])
         outside = None if inside_checkpoint is None else len(chain) - inside_checkpoint
         return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line, is_in_fsdp)
 

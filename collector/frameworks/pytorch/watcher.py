@@ -35,7 +35,7 @@ class TorchWatcher:
         self._waiting_since: dict[int, int] = {}  # For a DataLoader, by thread.
         self._evaluating: int | None = None  # The thread that has run a model since its last batch, outside steps.
         self._has_stepped = False  # Since a loader last started.
-        self._latest_optimizer = 0
+        self._latest_optimizer = self._next_scan = 0
         self._phase_rows = host.journal.pending[Section.PHASES]
         self._steps_to_search = _SEARCHED_STEPS
         self._has_seen_model = self._knows_rank = False
@@ -75,19 +75,25 @@ class TorchWatcher:
             self._observations.begin_step(step, timer)
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
-        if (timer := self._timers.pop(step, None)) is None:
-            return
-        timer.finish(end)
-        for start, stop, own_ns, phase in timer.rows:
-            self._phase_rows.append(_pack_phase(start, stop, own_ns, step.number, phase))
-        if step.level is _OPS:
-            self._observations.end_step(step)
-        if self._steps_to_search > 0:
+        try:
+            if (timer := self._timers.pop(step, None)) is None:
+                return
+            timer.finish(end)
+            for start, stop, own_ns, phase in timer.rows:
+                self._phase_rows.append(_pack_phase(start, stop, own_ns, step.number, phase))
+        finally:  # No interrupt may leave the dispatch mode on.
+            if step.level is _OPS:
+                self._observations.end_step(step)
+        if timer.has_run_backward and not timer.has_run_forward:  # The model is not one that we are watching.
+            self._steps_to_search = 1
+            hooks.search()
+            if step.number >= self._next_scan:
+                self._next_scan = 2 * step.number + 4
+                hooks.watch_all()
+        elif self._steps_to_search:
             self._steps_to_search -= 1
             if not self._steps_to_search:
                 hooks.stop_searching()
-        elif timer.has_run_backward and not timer.has_run_forward:
-            self._steps_to_search = 1  # The program has moved on to another model.
         if self._cuda_memory:
             is_read = timer.has_run_backward and end - timer.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
             if step.level or has_failed or not is_read:
