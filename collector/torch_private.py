@@ -9,6 +9,7 @@ import gc
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FrameType, ModuleType
@@ -147,6 +148,10 @@ _OUTER_OPS = {
 }
 
 
+class _Parts(threading.local):
+    excluded: Any = None  # What is switched off for the parts of the composite op that is running.
+
+
 class Dispatch:
     """For seeing each op."""
 
@@ -171,6 +176,7 @@ class Dispatch:
         self._has_kernel, self._key_set = c._dispatch_has_kernel_for_dispatch_key, c.DispatchKeySet
         self._lazy_views = keys.Conjugate, keys.Negative, keys.ZeroTensor
         self._versioning, self._autocasts = keys.ADInplaceOrView, (keys.AutocastCPU, keys.AutocastCUDA)
+        self._parts = _Parts()
         # Before this, a mode made compiled code run eagerly or compile again.
         self.suits_compiled_code = hasattr(c._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 
@@ -229,8 +235,9 @@ class Dispatch:
             if casts and (
                 op.namespace != "aten" or name in _OUTER_OPS or sys.modules["torch"].is_inference_mode_enabled()
             ):
-                with self._keys_at_call():
-                    excluded_at_call = self._excluded()
+                if (excluded_at_call := self._parts.excluded) is None:
+                    with self._keys_at_call():
+                        excluded_at_call = self._excluded()
                 for key in casts:
                     excluded = excluded if excluded_at_call.has(key) else excluded.remove(key)
             guard: AbstractContextManager[object] = self._force_keys(self._included(), excluded)
@@ -241,9 +248,11 @@ class Dispatch:
     def run_in_parts(self, mode: object, op: Any, args: Any, kwargs: Any) -> Any:
         """Run a composite op as it would have run anyway, but with the mode seeing what it is made of."""
         self._push(mode)
+        outer, self._parts.excluded = self._parts.excluded, self._excluded()
         try:
             return op._op_dk(self._composite, *args, **kwargs)
         finally:
+            self._parts.excluded = outer
             self._pop(None)
 
     def is_wrapper(self, tensor_class: Any) -> bool:

@@ -213,6 +213,7 @@ def inner_calls():
         yield functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
         with torch.inference_mode():
             yield from (torch.einsum("ab,cb->ac", x, half), cell(half), torch.tensordot(x, x.T, 1))
+            yield functional.scaled_dot_product_attention(x, x, x)
     torch._foreach_add_([x], 1)
     yield torch.tensor(x._version)
 
@@ -222,7 +223,7 @@ def test_autocast_conjugation_and_versions_work_inside_ops():
     observe(lambda: observed.extend(inner_calls()))
     assert [torch.equal(a, b) and a.dtype == b.dtype for a, b in zip(observed, inner_calls(), strict=True)] == [
         True
-    ] * 11
+    ] * 12
 
 
 def test_copies_of_a_model_do_not_pile_up_in_a_step():
