@@ -200,6 +200,36 @@ def kernels_step() -> None:
 
 
 @benchmark
+def named_step() -> None:
+    """A `kernels` step whose every launch has an op of its own, learned from real PyTorch on the stand-in GPU."""
+    if importlib.util.find_spec("torch") is None:
+        row("a named step", "no PyTorch")
+        return
+    import torch
+
+    gpu, tensor = simulated_gpu(), torch.ones(1)
+    launch_one, launch_all = gpu.burst(1, names=1), gpu.burst(LAUNCHES, names=1)
+    library = torch.library.Library("benchmark", "DEF")
+    library.define("launch(Tensor x) -> Tensor")
+    library.impl("launch", lambda x: (launch_one(), x.clone())[1], "CPU")
+
+    exits, tables = [], []
+    with tempfile.TemporaryDirectory() as folder, StepStatsCollector(folder, level="kernels") as stats:
+        with stats.step("ops"):
+            for _ in range(LAUNCHES):
+                torch.ops.benchmark.launch(tensor)
+        for _ in range(200):
+            with stats.step():
+                launch_all()
+                ended_at = time.perf_counter()
+            exits.append(time.perf_counter() - ended_at)
+            assert stats.op_table()[0].gpu_ns == LAUNCHES * 1000
+            tables.append(time.perf_counter() - ended_at)
+    row(f"leaving a named step of {LAUNCHES} launches, stand-in CUPTI", f"{statistics.median(exits) * 1000:.2f} ms")
+    row("  and its op_table()", f"{statistics.median(tables) * 1000:.1f} ms")
+
+
+@benchmark
 def memory() -> None:
     def resident() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -34,6 +34,9 @@ class Host(Protocol):
 
     def enclosure(self) -> Enclosure: ...
 
+    def paused_ns(self, start: int, end: int) -> int:
+        """For garbage collection."""
+
     def loader_waited(self, nanoseconds: int) -> None: ...
 
     def forget_input_wait(self) -> None: ...

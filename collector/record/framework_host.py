@@ -27,6 +27,7 @@ class FrameworkHost:
     def __init__(self, recorder: "Recorder") -> None:
         self.journal = recorder.journal
         self._recorder: Recorder = weakref.proxy(recorder)  # It holds us, and the garbage collector may be off.
+        self._pauses = recorder.pauses
         self._current, self._gpu, self._lock = recorder.current, recorder.gpu, recorder.lock
 
     def open_step(self) -> StepState | None:
@@ -34,6 +35,9 @@ class FrameworkHost:
         while not frame._is_open:  # This is open_frame().
             frame = frame._parent
         return frame._step if frame._step.is_open else None
+
+    def paused_ns(self, start: int, end: int) -> int:
+        return self._pauses.within(start, end)
 
     def enclosure(self) -> _Enclosure:
         return _Enclosure(open_frame(self._current))

@@ -43,6 +43,13 @@ class GcPauses:
                 total += last - start
         return (first, last, total) if total else None
 
+    def within(self, start: int, end: int) -> int:
+        """Their total in a time that has only just ended."""
+        total, start, end = 0, start - EPOCH_OFFSET_NS, end - EPOCH_OFFSET_NS
+        if self.stamps and abs(self.stamps[-1]) > start:
+            total = sum(stamp for stamp in list(self.stamps) if start < abs(stamp) < end)
+        return total if 0 < total < end - start else 0  # Another thread's pause can reach past either end.
+
     def close(self) -> None:
         if self._callback in gc.callbacks:
             gc.callbacks.remove(self._callback)

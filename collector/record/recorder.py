@@ -91,7 +91,7 @@ class Recorder:
         self.journal.add(Section.NAMES, encode_line(**process._asdict()))
         self.store = Store(folder, process, self.journal, self.lock, settings.window)
         self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)
-        self._pauses = GcPauses()
+        self.pauses = GcPauses()
         self._watchers = Watchers(FrameworkHost(self), model, is_on=settings.frameworks)
         _recorders.add(self)
         with self.lock:
@@ -179,7 +179,7 @@ class Recorder:
         else:
             self.latest_step, self.guards = OUTSIDE_STEPS, _GUARDS_PER_PERIOD
         gpu = self.gpu
-        if self._pauses.stamps and (pauses := self._pauses.take(step.start)):
+        if self.pauses.stamps and (pauses := self.pauses.take(step.start)):
             self.journal.add(Section.PHASES, _pack_phase(*pauses, step.number, Phase.GARBAGE_COLLECTION))
         self._watchers.end_step(step, end, has_failed=error is not None)
         flags |= step.flags
@@ -319,7 +319,7 @@ class Recorder:
             except Exception as error:
                 self.report_failure(error)
             try:
-                self._pauses.close()
+                self.pauses.close()
                 self._watchers.close()
                 self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
@@ -335,7 +335,7 @@ class Recorder:
             step.is_open = False
         if self.gpu.monitor:
             self.gpu.monitor.unwatch_torch_profiler()
-        self._pauses.close()
+        self.pauses.close()
         self._watchers.close(may_wait=False)
         self.memory.release()
         self.store.abandon()

@@ -82,6 +82,8 @@ class Schedule:
         nodes, launches, written, device_bytes = map(operator.sub, usage, self._usage)
         raised_bytes = written if level is Level.OPS else device_bytes if self._least is Level.STEPS else 0
         plain_bytes = written - raised_bytes
+        if level is Level.OPS and level not in self._costs:
+            raised_bytes = 0  # Mostly names, which are written once.
         self._usage = usage
         allowance = (now - self._last_end) * _LOG_BYTES_PER_NS
         earned_bytes = max(allowance - plain_bytes, allowance * _MIN_SHARE_OF_LOG)

@@ -226,6 +226,19 @@ def test_autocast_conjugation_and_versions_work_inside_ops():
     ] * 12
 
 
+@torch.library.custom_op("stepstats_test::collect", mutates_args=())
+def collect(x: torch.Tensor) -> torch.Tensor:
+    gc.collect()
+    return x.clone()
+
+
+def test_a_garbage_collection_is_not_an_ops_time():
+    collect(torch.ones(1))
+    trace = observe(lambda: collect(torch.ones(1)))
+    [pause] = summarize(trace).phases
+    assert max(time for _, time, _ in ops_of(trace)) < pause.host_ns / 2
+
+
 def test_copies_of_a_model_do_not_pile_up_in_a_step():
     model, copies = Net(), []
 

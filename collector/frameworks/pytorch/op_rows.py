@@ -27,7 +27,7 @@ def write_ops(observer: OpObserver, step: Step, index: ModuleIndex, journal: Jou
     spans, flops, outputs, collectives = [], [], [], []
     for op in observer.ops:
         node, start = op.node, op.start
-        spans.append(_pack_span(start, op.end, op.end - start, number, node, *lanes[op.ident]))
+        spans.append(_pack_span(start, op.end, op.end - start - op.paused_ns, number, node, *lanes[op.ident]))
         if op.flops is not None:
             flops.append(_pack_flops(number, node, start, op.flops))
         for slot, (dtype, shape, block) in enumerate(op.outputs):

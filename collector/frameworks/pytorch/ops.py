@@ -44,6 +44,7 @@ class Op:
     ident: int
     start: int = 0
     end: int = 0
+    paused_ns: int = 0  # Our own objects bring on garbage collections, which are not the op's doing.
     forward_within: str = ""  # In backward, `within` as it was for the forward op.
     has_autograd_node: bool = False
     origin: "Op | None" = None  # In backward, the forward op that this is for.
@@ -217,6 +218,7 @@ class OpObserver:
     def _after(self, op: Op, args: Any, kwargs: Any, result: Any, written: Any) -> None:
         kind, identity = op.type, self._dispatch.identity
         self.skip_launches()
+        op.paused_ns = self._host.paused_ns(op.start, op.end)
         if kind.is_passing:
             if op.inputs and (block := self.storages.block_of(result, op.end)):
                 block.views[identity(result)] = op.inputs[0]
