@@ -22,6 +22,7 @@ _MAX_BYTE_CREDIT = 1 << 20
 _MIN_SHARE_OF_LOG = 0.1  # For raised steps, even if the others, which cannot be skipped, use it all.
 _CUPTI_NS_PER_LAUNCH = 2000  # Smaller than the noise of a step, so it cannot be measured there.
 _NS_PER_NODE = 1500
+_WHOLE_COST = 1.5  # Of a plain step, against the part that we time. The rest is inside the step, as its phases are.
 # More than this is the program's own doing, such as a checkpoint, and must not use up hours of credit.
 _MAX_SLOWDOWN = {Level.KERNELS: 0.5, Level.OPS: 20.0}
 
@@ -93,7 +94,9 @@ class Schedule:
         if level is self._least:
             self._plain_durations.append(duration)
             # At a fixed level, the budget is for the `ops` steps alone.
-            self._time_credit += earned if self._least else max(earned - overhead - nodes * _NS_PER_NODE, 0)
+            self._time_credit += (
+                earned if self._least else max(earned - overhead * _WHOLE_COST - nodes * _NS_PER_NODE, 0)
+            )
         else:
             # The low median, because the warm-up steps are slow and would hide the cost.
             plain = sorted(self._plain_durations) or [duration]
