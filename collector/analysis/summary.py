@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from collector.analysis.machine import GpuSummary, summarize_gpus
 from collector.analysis.measured_steps import measured_steps
 from collector.analysis.node_summary import (
     NodeSummary,
@@ -104,6 +105,8 @@ class Summary(DeviceFigures):
     trainable_parameters: dict[str, int]
     memory_at_peak: list[dict[str, Any]]
     collectives: list[dict[str, Any]]
+    gpus: list[GpuSummary]
+    alerts: list[dict[str, Any]]
     kernels: list[KernelSummary]
     messages: list[str]
     memory_reports: list[dict[str, Any]]
@@ -124,6 +127,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     timed = steps.take(is_plain if is_plain.any() else is_whole)
 
     step_time = _spread(timed["time"])
+    daemons = {id(samples): samples for trace in traces for samples in trace.samples}
     measured = measured_steps(traces)
     nodes, time_in_no_node = nodes_in_steps(traces, measured)
     ops = summarize_ops(traces, measured)
@@ -169,6 +173,8 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
         trainable_parameters=_parameters(traces),
         memory_at_peak=_of_last_ops_step(traces, "peaks"),
         collectives=_of_last_ops_step(traces, "collectives"),
+        gpus=summarize_gpus(traces),
+        alerts=[note.body for samples in daemons.values() for note in samples.notes if note.kind == "alert"],
         kernels=_kernels(traces),
         messages=list(dict.fromkeys(message for trace in traces for message in trace.bodies("message"))),
         memory_reports=[

@@ -5,16 +5,21 @@ import sys
 import click
 
 from collector import text
+from collector.cli.daemon import daemon
 from collector.cli.demo import demo
 from collector.cli.export import export
 from collector.cli.run import run
 from collector.cli.summary import summary
+from collector.cli.top import top
+from collector.cli.trace import trace
 from collector.errors import InputError
 
 BAD_INPUT = 2
 
 
-@click.group(commands=[demo, run, summary, export], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[demo, run, top, daemon, trace, summary, export], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="stepstats")
 def stepstats() -> None:
     """See where each training step's time and memory go."""

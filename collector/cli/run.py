@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 @click.option("--level", type=click.Choice(["auto", "steps", "kernels", "ops"]), default="auto", show_default=True)
 @click.option("--budget", type=click.FloatRange(0, 1), default=0.01, show_default=True, help="A share of wall time.")
 @click.option("--detach", is_flag=True, help="Unload CUPTI between raised steps, where that is safe.")
+@click.option("--daemon/--no-daemon", default=True, show_default=True, help="Sample, alert and serve the live page.")
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -28,6 +29,7 @@ def run(
     level: str,
     budget: float,
     detach: bool,
+    daemon: bool,
     script: str,
     arguments: tuple[str, ...],
 ) -> None:
@@ -44,7 +46,7 @@ def run(
     is_first_rank = os.environ.get("RANK", "0") == "0"
     settings = {
         "folder": str(folder.absolute()),
-        "options": {"level": level, "budget": budget, "detach": detach},
+        "options": {"level": level, "budget": budget, "detach": detach, "daemon": daemon},
         "summary_pid": os.getpid() if is_first_rank else None,
     }
     variables = {
@@ -53,7 +55,9 @@ def run(
         "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
     }
     if is_first_rank:
-        click.echo(f"stepstats: recording to {text.printable(str(folder))}", err=True)
+        click.echo(
+            f"stepstats: recording to {text.printable(str(folder))}; `stepstats top` on it shows the run", err=True
+        )
     # The script takes this process's place, so its signals, streams and exit status need no passing on.
     command = [sys.executable, *(["-m", script] if is_module else ["--", script]), *arguments]
     os.execve(sys.executable, command, os.environ | variables)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -42,6 +43,13 @@ class Driver:
         version = ctypes.c_int()
         self._library.cuDriverGetVersion(ctypes.byref(version))
         return version.value // 1000
+
+    def device_uuid(self) -> str | None:
+        """Of this thread's device. An ordinal depends on CUDA_VISIBLE_DEVICES, and NVML has an order of its own."""
+        device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+        if self._library.cuCtxGetDevice(ctypes.byref(device)) or self._library.cuDeviceGetUuid_v2(raw, device):
+            return None
+        return "-".join(raw.raw[start:end].hex() for start, end in itertools.pairwise((0, 4, 6, 8, 10, 16)))
 
     def has_context(self) -> bool:
         """Whether this thread has one. Without it, any call through CuPy would create one on GPU 0."""

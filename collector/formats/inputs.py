@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from collector.errors import InputError
+from collector.formats.runlog.board import SAMPLES_SUFFIX
 from collector.formats.runlog.frames import MAGIC, SUFFIX
 from collector.formats.runlog.reader import read_log
+from collector.formats.runlog.samples import SamplesReader
 from collector.trace.model import Trace
 
 
@@ -21,6 +23,10 @@ def load(*inputs: str | os.PathLike[str]) -> list[Trace]:
         # A log that is named twice, alone and by its folder, still happened once.
         logs = {file.resolve(): file for file in files if is_log[file]}
         traces = [read_log(file) for file in logs.values()]
+        for folder in dict.fromkeys(file.parent for file in logs.values() if Path(file.parent) in map(Path, inputs)):
+            samples = [SamplesReader(file).read() for file in _visible(folder, SAMPLES_SUFFIX)]
+            for file, trace in zip(logs.values(), traces, strict=True):
+                trace.samples += samples if file.parent == folder else ()
         if others := [file for file in files if not is_log[file]]:
             from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
 
@@ -40,11 +46,15 @@ def _expand(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    # Hidden files are skipped because macOS leaves a "._name" beside each file that it copies.
-    logs = sorted(file for file in path.iterdir() if file.suffix == SUFFIX and not file.name.startswith("."))
+    logs = _visible(path, SUFFIX)
     if not logs:
         raise InputError(f"{path}: no run log (*{SUFFIX}) in this folder")
     yield from logs
+
+
+def _visible(folder: Path, suffix: str) -> list[Path]:
+    """macOS leaves a hidden "._name" beside each file that it copies."""
+    return sorted(file for file in folder.iterdir() if file.suffix == suffix and not file.name.startswith("."))
 
 
 def _is_log(path: Path) -> bool:

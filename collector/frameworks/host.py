@@ -41,6 +41,9 @@ class Host(Protocol):
 
     def forget_input_wait(self) -> None: ...
 
+    def show_progress(self) -> None:
+        """Work outside steps is no hang."""
+
     def set_rank(self, rank: int) -> None: ...
 
     def has_gpu_context(self) -> bool: ...

@@ -12,7 +12,8 @@ import numpy as np
 
 from collector.record.frames import open_frame
 from collector.record.node import CompiledNode, GuardedNode, Node, describe_node
-from collector.record.recorder import Recorder, Settings
+from collector.record.recorder import Recorder
+from collector.record.settings import Settings
 from collector.record.step import Step, TimedInput
 from collector.torch_private import compiled_as
 from collector.trace.memory_report import MemoryReport
@@ -45,6 +46,7 @@ class StepStatsCollector:
         gpu_buffer_bytes: The most memory for CUPTI's records between the ends of two steps.
         detach: Unload CUPTI between raised steps, unless CUDA graphs or another profiler make that unsafe.
         frameworks: Whether to time the phases and name the ops of PyTorch, JAX and CuPy.
+        daemon: Start `stepstats daemon` for the folder, for as long as the run has a job on this machine.
     """
 
     def __init__(
@@ -59,14 +61,17 @@ class StepStatsCollector:
         gpu_buffer_bytes: int = 256 << 20,
         detach: bool = False,
         frameworks: bool = True,
+        daemon: bool = False,
     ) -> None:
+        if daemon and folder is None:
+            raise ValueError("daemon=True needs a folder")
         check_options(level=level, budget=budget, rank=rank, window=window, gpu_buffer_bytes=gpu_buffer_bytes)
         fixed_level = _LEVELS.get(level)
         if _is_importing_main_in_worker():
             self._recorder = recorder = Recorder(None, Settings())
             recorder.silence()
         else:
-            settings = Settings(fixed_level, budget, rank, window, gpu_buffer_bytes, detach, frameworks)
+            settings = Settings(fixed_level, budget, rank, window, gpu_buffer_bytes, detach, frameworks, daemon)
             self._recorder = recorder = Recorder(None if folder is None else Path(folder).expanduser(), settings, model)
             if model is not None:
                 recorder.journal.note("model", NO_STEP, type(model).__name__)
@@ -277,6 +282,7 @@ def check_options(
     model: object = None,
     detach: bool = False,
     frameworks: bool = True,
+    daemon: bool = False,
 ) -> None:
     """Raises what StepStatsCollector would, for a caller that will make one only later."""
     if level != "auto":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from collector import clock
 from collector.cuda import detaching
+from collector.formats.runlog import board
 from collector.record.frames import Frame, StepState, open_frame
 from collector.trace.table import Table
 
@@ -48,6 +49,10 @@ class FrameworkHost:
 
     def forget_input_wait(self) -> None:
         self._recorder.forget_input_wait()
+
+    def show_progress(self) -> None:
+        if shared := self._recorder.watched.board:
+            shared[board.TICKS] += 1
 
     def set_rank(self, rank: int) -> None:
         self._recorder.set_rank(rank)

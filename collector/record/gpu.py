@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from collector.cuda.driver import Driver, initialized_driver
 from collector.cuda.options import Options
 from collector.formats.runlog.journal import Journal, logger
+from collector.trace.model import NO_STEP
 
 if TYPE_CHECKING:
     from collector.cuda.monitor import GpuMonitor
@@ -29,7 +30,7 @@ class GpuConnection:
         self.probe_at: float = 0  # When to call find() next.
         self._journal, self._lock = journal, lock
         self._options, self._on_novel_step = options, on_novel_step
-        self._probes = 0
+        self._probes, self._uuid = 0, ""
 
     def find(self, now: int) -> None:
         self._probes += 1
@@ -51,6 +52,12 @@ class GpuConnection:
             except Exception:
                 logger.debug("could not release the GPU", exc_info=True)
             return None
+
+    def note_device(self) -> None:
+        """A program may choose its device after CUDA is up, so this is asked again now and then."""
+        if self.driver and (uuid := self.driver.device_uuid()) and uuid != self._uuid:
+            self._uuid = uuid
+            self._journal.note("gpu", NO_STEP, uuid)
 
     def close(self) -> None:
         if self.monitor:

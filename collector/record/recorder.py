@@ -7,11 +7,11 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
-from typing import NamedTuple
 
 from collector import clock
 from collector.cuda.options import Options
 from collector.cuda.tasks import current_task
+from collector.formats.runlog import board
 from collector.formats.runlog.journal import Journal, logger
 from collector.formats.runlog.records import encode_line, encode_saved
 from collector.formats.runlog.rows import AWAITS_GPU, DTYPES, INCOMPLETE, PACKERS, Section
@@ -22,29 +22,20 @@ from collector.record.gc_pauses import GcPauses
 from collector.record.gpu import GpuConnection
 from collector.record.memory.monitor import MemoryMonitor
 from collector.record.schedule import Schedule
+from collector.record.settings import Settings, launcher_rank
 from collector.record.store import Store
-from collector.trace.model import UNKNOWN, GpuSource, Level, Phase, Process, Saved
+from collector.record.watched import Watched
+from collector.trace.model import NO_STEP, UNKNOWN, GpuSource, Level, Phase, Process, Saved
 
 _HOUSEKEEPING_PERIOD_NS = 20_000_000
 _GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
 _SPILL_ROWS = 4096
 _STEPLESS_COMMIT_NS = 500_000_000
 _MAX_STEPS = (1 << 31) - 1
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _SPAN_BYTES = DTYPES[Section.SPANS].itemsize
 
 _pack_step, _pack_phase = PACKERS[Section.STEPS], PACKERS[Section.PHASES]
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
-
-
-class Settings(NamedTuple):
-    level: Level | None = Level.STEPS  # None for `auto`.
-    budget: float = 0
-    rank: int | None = 0  # None for the launcher's, or torch.distributed's once there is one.
-    window: int = 1
-    gpu_buffer_bytes: int = 1
-    detach: bool = False
-    frameworks: bool = False
 
 
 class _ThreadState(threading.local):
@@ -78,7 +69,7 @@ class Recorder:
         self.may_trace = level is not Level.STEPS
         self._open_steps: list[StepState] = []
         self._committed_at, self._housekeeping_at, self._commit_ns = clock.now(), 0, 0
-        self._needs_only_tasks = False
+        self._needs_no_lock = self._needs_tasks = False
         is_scheduled = level is None or (level is Level.KERNELS and settings.frameworks)
         self._schedule = Schedule(settings.budget, self._committed_at, self._least_level) if is_scheduled else None
         always_trace = self._least_level >= Level.KERNELS
@@ -87,11 +78,18 @@ class Recorder:
 
         self._is_rank_given = settings.rank is not None
         rank = launcher_rank() if settings.rank is None else settings.rank
-        process = Process(rank, os.getpid(), "auto" if level is None else level.name.lower())
+        process = Process(
+            rank,
+            os.getpid(),
+            "auto" if level is None else level.name.lower(),
+            board.machine_id(),
+            clock.EPOCH_OFFSET_NS,
+        )
         self.journal.add(Section.NAMES, encode_line(**process._asdict()))
         self.store = Store(folder, process, self.journal, self.lock, settings.window)
         self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)
         self.pauses = GcPauses()
+        self.watched = Watched(folder if self.store.log else None, self.journal)
         self._watchers = Watchers(FrameworkHost(self), model, is_on=settings.frameworks)
         _recorders.add(self)
         with self.lock:
@@ -101,6 +99,8 @@ class Recorder:
                 self.memory.start()
             except Exception as error:
                 self.report_failure(error)
+            if settings.daemon:
+                self.watched.start_daemon()
             self._commit(self._committed_at)
 
     def set_rank(self, rank: int) -> None:
@@ -147,6 +147,14 @@ class Recorder:
         if now >= gpu.probe_at:
             gpu.find(now)
         self._watchers.find()
+        watched = self.watched
+        if now >= watched.check_at:
+            watched.check(now)
+            gpu.note_device()
+        if watched.requested and level is None:
+            level = watched.requested.pop() or (Level.KERNELS if gpu.monitor else Level.OPS)
+        if watched.board:
+            watched.board[board.STEP] = step.number
         if level is None and self._schedule:
             level = self._schedule.level_of(step.number, gpu.monitor is not None, self._watchers.can_name_ops)
         if level and level > step.level:
@@ -192,6 +200,8 @@ class Recorder:
         except Exception as failure:
             self.report_failure(failure)
         step.is_open = False
+        if shared := self.watched.board:
+            shared[board.STEP] = self.latest_step.number
         self._update_attention()
 
         # The cost of a commit is known only after it, so it counts towards the next step.
@@ -225,8 +235,11 @@ class Recorder:
 
     def attend(self, left: Frame, entered: Frame, now: int) -> int:
         """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
-        if self._needs_only_tasks and now < self._housekeeping_at:
-            if left._is_open:
+        if shared := self.watched.board:
+            shared[board.NODE] = entered._scope.id
+            shared[board.TICKS] += 1
+        if self._needs_no_lock and now < self._housekeeping_at:
+            if self._needs_tasks and left._is_open:
                 entered._task = current_task()
             return now
         with self.lock:
@@ -278,8 +291,9 @@ class Recorder:
     def _update_attention(self) -> None:
         source = self.gpu.monitor.source if self.gpu.monitor else GpuSource.NONE
         needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
-        self._needs_only_tasks = source is GpuSource.CUPTI and not needs_more
-        self.attention_at = 0 if source or needs_more else self._housekeeping_at
+        self._needs_tasks = source is GpuSource.CUPTI
+        self._needs_no_lock = not needs_more and source is not GpuSource.CUDA_EVENTS
+        self.attention_at = 0 if source or needs_more or self.watched.board else self._housekeeping_at
 
     # Frames
 
@@ -323,6 +337,8 @@ class Recorder:
                 self._watchers.close()
                 self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
+                self.watched.close()
+                self.journal.note("closed", NO_STEP, None)
                 self._commit(clock.now())
                 self.store.close()
 
@@ -337,6 +353,7 @@ class Recorder:
             self.gpu.monitor.unwatch_torch_profiler()
         self.pauses.close()
         self._watchers.close(may_wait=False)
+        self.watched.close()
         self.memory.release()
         self.store.abandon()
 
@@ -357,11 +374,6 @@ class Recorder:
 
 def count_open_recorders() -> int:
     return sum(not recorder.is_closed for recorder in list(_recorders))
-
-
-def launcher_rank() -> int:
-    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
-    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
 
 
 @functools.cache

@@ -16,6 +16,8 @@ _OPS_STEP_GROWTH = 1.5
 # For a kind of step that has been seen once. One that comes every 2, 3, 4, 6, 8, 12 or 16 steps is there again then.
 _USUAL_RECURRENCE = 48
 _MAX_RECURRENCE = 10_000
+_SLOWER, _SLOW_STEPS_IN_A_ROW, _SLOW_NS = 1.3, 20, 1_000_000_000
+_PACE_DRIFT = 0.005
 
 _LOG_BYTES_PER_NS = 0.95e9 / 86_400e9  # 1 GB a day, less a margin for the step that overshoots.
 _MAX_BYTE_CREDIT = 1 << 20
@@ -38,6 +40,8 @@ class Schedule:
         self._budget, self._least = budget, least
         self._novel_steps: deque[int] = deque(maxlen=4)
         self._wants_lesson = False
+        self._usual_duration, self._slow_steps, self._steps_seen = float("inf"), 0, 0
+        self._slow_ns, self._diagnose_from = 0, 0.0
         self._relearn_from = self._relearnings = 0
         self._last_end = now
         self._time_credit = self._byte_credit = 0.0
@@ -62,6 +66,10 @@ class Schedule:
         if has_gpu and self._kernels_steps < _FIRST_KERNELS_STEPS and self._least is Level.STEPS:
             return self._raise(step, Level.KERNELS)
 
+        if self._is_slow():  # So that the cause is on disk. This may be on credit, but no sooner than it is repaid.
+            self._slow_steps, self._slow_ns, self._usual_duration = 0, 0, min(self._plain_durations)
+            self._diagnose_from = self._last_end + self._costs.get(Level.OPS, 0) / self._budget
+            return self._raise(step, Level.OPS)
         if self._wants_lesson:
             if self._is_like_novel_steps(step) and self._can_afford(Level.OPS):
                 # Where every step is novel, these thin out too.
@@ -93,6 +101,7 @@ class Schedule:
         earned, self._last_end = (now - self._last_end) * self._budget, now
         if level is self._least:
             self._plain_durations.append(duration)
+            self._follow_pace(duration)
             # At a fixed level, the budget is for the `ops` steps alone.
             self._time_credit += (
                 earned if self._least else max(earned - overhead * _WHOLE_COST - nodes * _NS_PER_NODE, 0)
@@ -108,6 +117,22 @@ class Schedule:
         # A long pause must not buy a long burst.
         if self._time_credit > earned:
             self._time_credit = min(self._time_credit, earned + 2 * max(self._costs.values(), default=0))
+
+    def _is_slow(self) -> bool:
+        has_lasted = self._slow_steps >= _SLOW_STEPS_IN_A_ROW and self._slow_ns >= _SLOW_NS
+        return has_lasted and self._budget > 0 and self._last_end >= self._diagnose_from
+
+    def _follow_pace(self, duration: int) -> None:
+        """The usual duration is a running median, which stands still while steps are slow."""
+        usual = self._usual_duration = (
+            min(self._usual_duration, duration) if self._steps_seen < 8 else self._usual_duration
+        )
+        self._steps_seen += 1
+        if duration > usual * _SLOWER:
+            self._slow_steps, self._slow_ns = self._slow_steps + 1, self._slow_ns + duration
+        else:
+            self._slow_steps = self._slow_ns = 0
+            self._usual_duration = usual * (1 + _PACE_DRIFT if duration > usual else 1 - _PACE_DRIFT)
 
     def _is_like_novel_steps(self, step: int) -> bool:
         gaps = [later - earlier for earlier, later in itertools.pairwise(self._novel_steps)]

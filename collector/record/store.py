@@ -12,10 +12,10 @@ from collector.errors import InputError
 from collector.formats.runlog.batches import Batches
 from collector.formats.runlog.frames import FrameReader
 from collector.formats.runlog.journal import Journal
+from collector.formats.runlog.log_file import LogFile
 from collector.formats.runlog.reader import build_trace
 from collector.formats.runlog.records import Records
 from collector.formats.runlog.rows import Section
-from collector.record.log_file import LogFile
 from collector.trace.model import Names, Process, Trace
 
 _WINDOW_BYTES = 48 << 20
@@ -72,7 +72,7 @@ class Store:
         self._is_logging = False
         if folder is not None:
             try:
-                self.log = LogFile(folder, process.rank)
+                self.log = LogFile(folder, f"rank{process.rank}")
                 self._reader = FrameReader(self.log.path)
                 self._is_logging = True
             except OSError as error:

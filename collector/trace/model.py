@@ -119,6 +119,8 @@ class Process(NamedTuple):
     rank: int = 0
     pid: int = 0
     level: str = ""  # As given to the collector, or IMPORTED.
+    machine: str = ""
+    clock_offset: int = 0  # What it adds to the machine's monotonic clock.
 
     @property
     def traces_between_steps(self) -> bool:
@@ -267,6 +269,16 @@ class Names:
         return np.array(list(map(operator.attrgetter(attribute), self.nodes)))
 
 
+class Samples(NamedTuple):
+    """What a daemon recorded. docs/run-log.md has the columns."""
+
+    process: Process
+    strings: list[str]
+    gpus: Table
+    hosts: Table
+    notes: list[Note]
+
+
 @dataclass
 class Trace:
     """The records of one process. `step` columns hold step numbers, and `span` columns rows of `spans`."""
@@ -287,6 +299,7 @@ class Trace:
     # In a batch of a longer run: spans that began before this may have had device events in an earlier batch.
     orphans_until: int = 0
     phases: Table = field(default_factory=lambda: Table.from_tuples(PHASE))
+    samples: list[Samples] = field(default_factory=list, repr=False)  # Of the whole run.
 
     def bodies(self, kind: str) -> list[Any]:
         """Of the notes of this kind."""

@@ -16,7 +16,7 @@ from collector.analysis.summary import Spread, Summary
 from collector.trace.memory_report import MemoryReport
 from collector.trace.model import LINE_OP
 
-_KERNEL_ROWS = _OP_ROWS = 8
+_KERNEL_ROWS = _OP_ROWS = _ALERT_ROWS = 8
 _PEAK_OWNERS = 5
 _BACKWARD = ("backward", "recompute")
 _SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, gaps included", "saved": "another tracer"}
@@ -48,6 +48,8 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
         last = summary.memory_reports[-1]
         console.print(Text(f"\nMemory when step {last['step']} of rank {last['rank']} ran out of it", "bold red"))
         console.print(Text(str(MemoryReport.from_json(last))))
+    for alert in summary.alerts[-_ALERT_ROWS:]:
+        console.print(_plain(f"Alert, {alert['kind']}: {alert['message']}", "red"))
     for caveat in _caveats(summary):
         console.print(_plain(f"Note: {caveat}", "yellow"))
 
@@ -101,6 +103,10 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.device_events:
         busy, unattributed = text.duration(summary.busy_ns), text.duration(summary.unattributed_ns)
         yield ("GPU busy", f"{busy} in {summary.device_events:,} kernels and transfers, {unattributed} in no node")
+    if joules := [gpu.joules_per_step for gpu in summary.gpus if gpu.joules_per_step is not None]:
+        yield "Energy", f"{sum(joules):,.3g} J a step on {len(joules)} of the GPUs"
+    if throttled := {step for gpu in summary.gpus for step in gpu.throttled_steps}:
+        yield "Throttled", f"in {len(throttled):,} steps, from step {min(throttled)}"
     if summary.communication_ns:
         exposed = text.duration(summary.exposed_communication_ns)
         yield ("Communication", f"{text.duration(summary.communication_ns)}, {exposed} of it not behind compute")

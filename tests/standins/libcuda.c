@@ -1,4 +1,4 @@
-/* The three driver calls that stepstats makes. */
+/* The driver calls that stepstats makes. */
 static int initialized;
 static __thread int has_no_context, capture_mode;
 
@@ -13,6 +13,13 @@ int cuCtxGetCurrent(void **context) {
     if (!initialized) return 3; /* CUDA_ERROR_NOT_INITIALIZED */
     if (on_call) on_call(304);
     *context = has_no_context ? 0 : &initialized;
+    return 0;
+}
+
+int cuCtxGetDevice(int *device) { return *device = 0, has_no_context ? 201 : 0; }
+
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
+    for (int i = 0; i < 16; i++) uuid[i] = 0xa0 + i + device;
     return 0;
 }
 

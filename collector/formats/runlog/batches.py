@@ -45,6 +45,9 @@ class Batches:
         # Held rows are gone through again with each batch, so batches grow with them.
         return is_large and self._new_bytes >= self._held_bytes // 2
 
+    def add_all(self, payloads: list[bytes]) -> None:
+        self._payloads += payloads
+
     def copy(self) -> "Batches":
         """One that can be finished while this one goes on."""
         duplicate = copy.copy(self)

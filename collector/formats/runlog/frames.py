@@ -1,5 +1,6 @@
 """The framing of a log: a header, then checksummed frames that are each written with one call."""
 
+import itertools
 import os
 import struct
 import zlib
@@ -59,12 +60,12 @@ class FrameReader:
         self.damaged_bytes = 0  # Between intact frames.
         self.tail_bytes = 0  # After the last intact frame: torn, or being written.
 
-    def payloads(self) -> Iterator[bytes]:
+    def payloads(self, most: int | None = None) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if self._position or self._read_file_header(file):
                 file.seek(self._position)
-                yield from self._read_frames(file, size)
+                yield from itertools.islice(self._read_frames(file, size), most)
             self.tail_bytes = max(size - self._position, 0)
 
     def _read_file_header(self, file: BinaryIO) -> bool:

@@ -20,6 +20,7 @@ _NAME_COLUMNS = {
         (Section.OUTPUTS, "allocator"),
         (Section.ALLOCATIONS, "allocator"),
         (Section.DEVICE_EVENTS, "name"),
+        (Section.GPU_SAMPLES, "gpu"),
     ],
     "nodes": [(Section.SPANS, "node")],
     "threads": [(Section.STEPS, "thread"), (Section.SPANS, "thread")],
@@ -54,10 +55,15 @@ class Records:
         return rows.compress(mask)
 
     def read_names(self) -> tuple[Process, Names]:
-        """What a whole log defines. Names whose frames were damaged get a placeholder."""
-        process = Process()
-        strings, nodes, threads = {0: ""}, {0: NodeInfo("")}, {0: ThreadInfo("")}
+        """What a whole log defines."""
         names = Names()
+        return self.add_names(Process(), names), names
+
+    def add_names(self, process: Process, names: Names) -> Process:
+        """Add what these frames define. Names whose frames were damaged get a placeholder."""
+        strings: dict[int, str] = {}
+        nodes: dict[int, NodeInfo] = {}
+        threads: dict[int, ThreadInfo] = {}
         for line in _lines(self.name_lines):
             if "node" in line:
                 nodes[line["node"]] = _entry(NodeInfo, line)
@@ -74,26 +80,33 @@ class Records:
             elif "thread" in line:
                 threads[line["thread"]] = _entry(ThreadInfo, line)
             elif "pid" in line:
-                process = Process(line["rank"], line["pid"], line["level"])
+                process = _entry(Process, line)
         sequences: list[Lesson | Capture | Program] = [
             *names.lessons.values(),
             *names.captures.values(),
             *names.programs.values(),
         ]
         last_owner = max((max(each.nodes, default=0) for each in sequences), default=0)
-        names.strings = self._filled("strings", strings, str)
-        names.nodes = self._filled("nodes", nodes, NodeInfo, last_owner)
-        names.threads = self._filled("threads", threads, ThreadInfo)
-        return process, names
+        self._fill("strings", names.strings, strings, str)
+        self._fill("nodes", names.nodes, nodes, NodeInfo, last_owner)
+        self._fill("threads", names.threads, threads, ThreadInfo)
+        return process
 
-    def _filled(
-        self, kind: str, defined: dict[int, _Entry], lost: Callable[[str], _Entry], also_used: int = 0
-    ) -> list[_Entry]:
+    def _fill(
+        self,
+        kind: str,
+        entries: list[_Entry],
+        defined: dict[int, _Entry],
+        lost: Callable[[str], _Entry],
+        also_used: int = 0,
+    ) -> None:
         used = (int(self.rows[section][column].max(initial=0)) for section, column in _NAME_COLUMNS[kind])
-        highest = max(max(defined), also_used, *used)
-        if highest >= MAX_NAMES:
-            raise ValueError(f"it refers to more than {MAX_NAMES} {kind}")
-        return [defined[i] if i in defined else lost(f"(lost name {i})") for i in range(highest + 1)]
+        highest = max(max(defined, default=0), also_used, *used)
+        if highest >= MAX_NAMES or min(defined, default=0) < 0:
+            raise ValueError(f"it refers to {kind} outside the {MAX_NAMES} that there can be")
+        entries += (lost(f"(lost name {number})") for number in range(len(entries), highest + 1))
+        for number, entry in defined.items():
+            entries[number] = entry
 
 
 def encode_line(**fields: object) -> bytes:

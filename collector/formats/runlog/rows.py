@@ -21,6 +21,8 @@ class Section(enum.IntEnum):
     DEVICE_EVENTS = 9
     PHASES = 10
     REPLAYS = 11
+    GPU_SAMPLES = 12  # These two are in a daemon's log.
+    HOST_SAMPLES = 13
 
 
 # Bits of the `flags` of STEPS and GPU_STEPS.
@@ -49,6 +51,10 @@ _FIELDS = {
     "correlation:I grid:3I block:3H kind:B copy_kind:B device:H",
     Section.PHASES: "start:q end:q own_ns:q step:i phase:B",
     Section.REPLAYS: "start:q end:q step:i thread:I capture:I",
+    Section.GPU_SAMPLES: "time:q used_bytes:q millijoules:q milliwatts:i throttle:q ecc_errors:i megahertz:h "
+    "celsius:h utilization:h gpu:I",
+    Section.HOST_SAMPLES: "time:q gpu_bytes:q resident_bytes:q workers_resident_bytes:q read_rate:q write_rate:q "
+    "cpu_percent:i workers:i pid:I",
 }
 _LAYOUTS = {section: [field.split(":") for field in fields.split()] for section, fields in _FIELDS.items()}
 

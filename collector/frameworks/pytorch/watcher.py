@@ -143,6 +143,7 @@ class TorchWatcher:
 
     def _note_model(self, module: Any, timer: PhaseTimer | None) -> None:
         if timer is None:
+            self._host.show_progress()
             if not torch.is_grad_enabled() and threading.get_ident() not in self._waiting_since:
                 self._evaluating = threading.get_ident()
         elif timer.current in (Phase.OTHER, Phase.OPTIMIZER):

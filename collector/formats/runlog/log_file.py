@@ -4,20 +4,23 @@ import os
 import time
 from pathlib import Path
 
+from collector.formats.runlog.board import try_lock
 from collector.formats.runlog.frames import FILE_HEADER, SUFFIX, frame_header
 
 
 class LogFile:
     """Raises OSError. Unbuffered, so a frame survives the process as soon as append() returns."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, folder: Path, prefix: str, suffix: str = SUFFIX) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Names sort by rank and start. Process ids repeat across containers, hence the random part.
         started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        self.path = folder.absolute() / f"rank{rank}-{started}-{os.urandom(4).hex()}{SUFFIX}"
+        self.path = folder.absolute() / f"{prefix}-{started}-{os.urandom(4).hex()}{suffix}"
         self._file = open(self.path, "xb", buffering=0)  # noqa: SIM115
         self.size = 0
         try:
+            # It tells watchers that we are alive. They leave an empty file alone, so no one else has it.
+            try_lock(self._file.fileno())
             self._write(FILE_HEADER)
         except OSError:
             self._file.close()

@@ -1,0 +1,41 @@
+"""A daemon's log: its samples of the machine, and its alerts. It has the framing of a job's log."""
+
+import os
+import struct
+from pathlib import Path
+
+from collector.errors import InputError
+from collector.formats.runlog.frames import FrameReader
+from collector.formats.runlog.records import Records
+from collector.formats.runlog.rows import Section
+from collector.trace.model import Names, Process, Samples
+from collector.trace.table import Table
+
+
+class SamplesReader:
+    """Each read() goes on where the last one stopped."""
+
+    def __init__(self, path: Path) -> None:
+        self._frames, self._process, self._names = FrameReader(path), Process(), Names()
+        self._size, self._is_behind = 0, False
+
+    def has_grown(self) -> bool:
+        return self._is_behind or os.stat(self._frames.path).st_size != self._size
+
+    def read(self, most_frames: int | None = None) -> Samples:
+        self._size = os.stat(self._frames.path).st_size
+        payloads = list(self._frames.payloads(most_frames))
+        self._is_behind = len(payloads) == most_frames
+        return self.decode(payloads)
+
+    def decode(self, payloads: list[bytes]) -> Samples:
+        try:
+            records = Records.decode(payloads)
+            if records.name_lines or self._frames.damaged_bytes:
+                self._process = records.add_names(self._process, self._names)
+        except (ValueError, LookupError, TypeError, struct.error) as error:
+            raise InputError(f"{self._frames.path}: the log passes its checksums but is malformed: {error}") from error
+        gpus, hosts = (
+            Table.from_structured(records.rows[each]) for each in (Section.GPU_SAMPLES, Section.HOST_SAMPLES)
+        )
+        return Samples(self._process, self._names.strings, gpus, hosts, records.notes)

@@ -1,0 +1,138 @@
+"""Everything that the live views show, as JSON. The tables are those of `stepstats summary`, over the latest steps."""
+
+import dataclasses
+import heapq
+import statistics
+from collections import Counter
+from typing import Any
+
+from collector import clock, text
+from collector.analysis.machine import THROTTLE_REASONS
+from collector.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
+from collector.analysis.summary import summarize
+from collector.formats.runlog import board
+from collector.live.jobs import Job
+from collector.live.run import Run
+from collector.trace.model import LINE_OP, UNKNOWN
+
+_RECENT_STEPS = 50
+_ROWS = 12
+_STALE_NS = 10_000_000_000
+_INPUT_BOUND_SHARE, _IDLE_GPU_PERCENT = 0.2, 60
+
+
+def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
+    """The trend, the split and the tables are those of the lowest rank."""
+    now, jobs = clock.now(), run.ranks()
+    ranks = [_rank(job, run, now) for job in jobs]
+    gpus = [_gpu(figures, jobs, now) for figures in run.gpus.values()]
+    steps = _plain_steps(jobs[0]) if jobs else []
+    split = _split(steps[-_RECENT_STEPS:])
+    result = {
+        "folder": str(run.folder),
+        "time": now,
+        "daemon": _daemon_address(run),
+        "verdict": _verdict(ranks, gpus, split),
+        "ranks": ranks,
+        "gpus": gpus,
+        "split": split,
+        "trend": {
+            "step": [step.number for step in steps],
+            "time_ns": [step.time_ns for step in steps],
+            "host_peak_bytes": [_known(step.host_peak_bytes) for step in steps],
+            "device_peak_bytes": [_known(step.device_peak_bytes) for step in steps],
+        },
+        "alerts": [dataclasses.asdict(alert) for alert in run.alerts],
+        "messages": [*run.messages, *(job.error for job in run.jobs.values() if job.error)],
+    }
+    return result | _tables(jobs[0] if jobs else None) if with_tables else result
+
+
+def _known(value: int) -> int | None:
+    return None if value == UNKNOWN else value
+
+
+def _plain_steps(job: Job) -> list[StepRecord]:
+    return [step for step in job.steps if step.level != "ops"] or list(job.steps)
+
+
+def _rank(job: Job, run: Run, now: int) -> dict[str, Any]:
+    steps = _plain_steps(job)[-_RECENT_STEPS:]
+    host = run.hosts.get((job.process.machine, job.process.pid), {})
+    return {
+        "rank": job.process.rank,
+        "pid": job.process.pid,
+        "state": job.state,
+        "steps": job.step_count,
+        "total_ns": job.total_ns,
+        "last_step_at": job.steps[-1].end if steps else None,
+        "step_ns": round(statistics.median(step.time_ns for step in steps)) if steps else None,
+        "split": _split(steps),
+        "overhead_ns": round(statistics.median(step.overhead_ns for step in steps)) if steps else None,
+        "host_peak_bytes": _known(steps[-1].host_peak_bytes) if steps else None,
+        "device_peak_bytes": _known(steps[-1].device_peak_bytes) if steps else None,
+        "dropped_records": job.dropped_records,
+        "gpu": job.notes.get("gpu"),
+        "host": host if host and now - host["time"] < _STALE_NS else {},
+    }
+
+
+def _gpu(figures: dict[str, Any], jobs: list[Job], now: int) -> dict[str, Any]:
+    if now - figures.get("time", 0) > _STALE_NS:
+        figures = {key: figures.get(key) for key in ("uuid", "name", "total_bytes")}
+    bits = figures.get("throttle") or 0
+    return figures | {
+        "ranks": [job.process.rank for job in jobs if job.notes.get("gpu") == figures["uuid"]],
+        "throttled_by": list(dict.fromkeys(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit)),
+    }
+
+
+def _split(steps: list[StepRecord]) -> dict[str, int]:
+    """Of a mean step, by phase. The parts add up."""
+    totals: Counter[str] = Counter()
+    for step in steps:
+        totals.update({part: time for part, time in step.parts.items() if not part.startswith(NODE_PREFIX)})
+    del totals["garbage collection"]  # It is inside the others.
+    totals["other"] = max(sum(step.time_ns for step in steps) - totals.total(), 0)
+    return {part: round(time / len(steps)) for part, time in totals.items() if time}
+
+
+def _verdict(ranks: list[dict[str, Any]], gpus: list[dict[str, Any]], split: dict[str, int]) -> str:
+    if not split:
+        return "no step has finished yet"
+    total = sum(split.values())
+    if (waiting := split.get(INPUT_WAIT, 0) / total) > _INPUT_BOUND_SHARE:
+        return f"input-bound: {waiting:.0%} of a step is spent waiting for its batch"
+    busy = next((gpu.get("utilization") for gpu in gpus if gpu["uuid"] == ranks[0]["gpu"]), None)
+    if busy is not None:
+        return f"{'host' if busy < _IDLE_GPU_PERCENT else 'GPU'}-bound: the GPU is busy {busy}% of the time"
+    part = max(split, key=split.__getitem__)
+    return f"a step takes {text.duration(total)}" + f", {split[part] / total:.0%} of it in {part}" * (part != "other")
+
+
+def _tables(job: Job | None) -> dict[str, Any]:
+    if job is None or not (traces := job.traces()):
+        return {"model": None, "nodes": [], "kernels": []}
+    summary = summarize(traces)
+    # The time of its own ops is a module's, so that the heaviest is not simply the outermost.
+    own: Counter[str] = Counter()
+    has_gpu = any(node.gpu_ns for node in summary.nodes)
+    homes: dict[int, str] = {}
+    for node in summary.nodes:
+        is_own_row = node.op in (None, LINE_OP) or not node.depth
+        homes[node.depth] = node.name if is_own_row else homes[node.depth - 1]
+        own[homes[node.depth]] += (node.self_gpu_ns if has_gpu else node.self_host_ns) or 0
+    heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
+    return {
+        "model": job.notes.get("model"),
+        "nodes": [{"name": name, "time_ns": time, "on": "GPU" if has_gpu else "host"} for name, time in heaviest],
+        "kernels": [dataclasses.asdict(kernel) for kernel in summary.kernels[:_ROWS]],
+    }
+
+
+def _daemon_address(run: Run) -> str | None:
+    path = board.daemon_file(run.folder)
+    try:
+        return path.read_text() if board.is_locked(path) else None
+    except OSError:
+        return None

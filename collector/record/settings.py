@@ -1,0 +1,24 @@
+"""A recorder's options."""
+
+import os
+from typing import NamedTuple
+
+from collector.trace.model import Level
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+
+
+class Settings(NamedTuple):
+    level: Level | None = Level.STEPS  # None for `auto`.
+    budget: float = 0
+    rank: int | None = 0  # None for the launcher's, or torch.distributed's once there is one.
+    window: int = 1
+    gpu_buffer_bytes: int = 1
+    detach: bool = False
+    frameworks: bool = False
+    daemon: bool = False
+
+
+def launcher_rank() -> int:
+    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
+    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)

@@ -1,0 +1,80 @@
+"""The rules, on simulated steps. tests/frameworks/test_live_jobs.py has real jobs."""
+
+import random
+
+import pytest
+
+from collector.analysis.alerts import StepAlerts, late_rank
+from collector.analysis.step_records import StepRecord
+from tests.helpers import MIB, MS
+
+
+def simulate(count, change=lambda number, parts: None, memory=lambda number: 0, rank=0, seed=0):
+    """Steps of 50 ms with heavy-tailed noise, in spells in which the whole machine is slower."""
+    noise, now, spell = random.Random(seed), 1, 1
+    for number in range(count):
+        spell = noise.choice([1, 1, 1, 1.2, 1.6]) if number % 100 == 0 else spell
+        parts = {"input wait": 2, "forward": 15, "backward": 28, "optimizer": 5}
+        change(number, parts)
+        parts = {part: int(time * MS * spell * noise.lognormvariate(0, 0.15)) for part, time in parts.items()}
+        time = sum(time for part, time in parts.items() if not part.startswith("node")) + parts.pop("", 0)
+        host = 500 * MIB + noise.randrange(20 * MIB) + memory(number)
+        yield StepRecord(
+            rank, number, now, now + time, "steps", time, parts, parts.get("forward", -1), host, -1, 0, False
+        )
+        now += time
+
+
+def alerts(steps):
+    rules = StepAlerts()
+    return [alert for step in steps for alert in rules.add(step)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_evaluation_checkpoints_epochs_and_a_cache_are_healthy(seed):
+    def change(number, parts):
+        if number % 1000 >= 900:
+            del parts["backward"], parts["optimizer"]
+            parts["forward"] *= 9
+        elif number % 500 == 250:
+            parts[""] = 4000
+        elif number % 1000 == 0:
+            parts["input wait"] = 3000
+
+    assert alerts(simulate(10_000, change, lambda number: 900 * MIB * (number > 3000), seed=seed)) == []
+
+
+@pytest.mark.parametrize("part", ["input wait", "optimizer", "backward"])
+def test_a_regression_is_reported_once_with_its_start_and_its_part(part):
+    def change(number, parts):
+        parts[part] += 80 * (number >= 707)
+
+    [alert] = alerts(simulate(3000, change))
+    assert (alert.kind, alert.subject) == ("regression", part) and alert.step == pytest.approx(707, abs=20)
+
+
+def test_a_lasting_slowdown_of_everything_is_a_regression():
+    def change(number, parts):
+        parts.update({part: time * (3 if number > 500 else 1) for part, time in parts.items()})
+
+    assert [alert.kind for alert in alerts(simulate(1500, change))] == ["regression"]
+
+
+def test_an_outlier_and_a_leak():
+    def change(number, parts):
+        parts["backward"] += 3000 * (number == 300)
+
+    found = alerts(simulate(900, change, memory=lambda number: max(number - 400, 0) * MIB))
+    assert [(alert.kind, alert.subject) for alert in found] == [("outlier", "backward"), ("leak", "host memory")]
+    assert found[0].step == 300 and "a step since step 4" in found[1].message
+
+
+def test_scenario_19_the_late_rank_is_named_and_not_those_that_wait():
+    def ranks(delay):
+        def change(rank):
+            return lambda _, parts: parts.update({"forward": 15 + delay} if rank == 2 else {"backward": 28 + delay})
+
+        return {rank: list(simulate(40, change(rank), rank=rank, seed=5)) for rank in range(4)}
+
+    assert late_rank(ranks(0)) is None
+    assert late_rank(ranks(60)).rank == 2
