@@ -124,7 +124,10 @@ def test_jobs_share_one_daemon_that_goes_when_they_have(tmp_path, ending):
         ]
 
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\nif True:" + ENDLESS
-    with job(code, tmp_path, "daemon", stderr=subprocess.DEVNULL) as first, job(ENDLESS, tmp_path, "daemon") as second:
+    with (
+        job(code, tmp_path, "watched", stderr=subprocess.DEVNULL) as first,
+        job(ENDLESS, tmp_path, "watched") as second,
+    ):
         until(lambda: caught_up(tmp_path).hosts)
         until(lambda: len(daemons()) == 1 and len(caught_up(tmp_path).jobs) == 2)
         assert not psutil.Process(first.pid).children()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from collector.trace.model import UNKNOWN, Level, Phase, Trace
+from collector.trace.model import SOURCE_OPS, UNKNOWN, Level, Phase, Trace
 from collector.trace.table import Groups
 
 INPUT_WAIT = "input wait"
@@ -85,7 +85,7 @@ def _module_times(trace: Trace, step: int) -> dict[str, int]:
     totals: Counter[str] = Counter()
     last_end, last_phase = 0, None
     for node, start, end in spans.take(np.argsort(spans["start"])).rows("node", "start", "end"):
-        if (info := nodes[node]).is_op:
+        if (info := nodes[node]).is_op and info.op not in SOURCE_OPS:
             if info.modules:
                 totals[info.modules[0]] += end - (last_end if last_phase in (info.phase, Phase.OTHER) else start)
             last_end, last_phase = end, info.phase
