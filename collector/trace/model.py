@@ -251,6 +251,9 @@ DEVICE_EVENT = np.dtype(
     ]
 )
 
+# The host, blocked until the GPU had caught up. Only imported traces have these.
+WAIT = np.dtype([("start", "i8"), ("end", "i8"), ("step", "i8"), ("span", "i8"), ("thread", "i8"), ("name", "i8")])
+
 
 @dataclass
 class Names:
@@ -300,6 +303,10 @@ class Trace:
     orphans_until: int = 0
     phases: Table = field(default_factory=lambda: Table.from_tuples(PHASE))
     samples: list[Samples] = field(default_factory=list, repr=False)  # Of the whole run.
+    waits: Table = field(default_factory=lambda: Table.from_tuples(WAIT))
+    # Serialized, from --graph and --op-log or from a ProfileProto.
+    source_graph: bytes = field(default=b"", repr=False)
+    op_log: bytes = field(default=b"", repr=False)
 
     def bodies(self, kind: str) -> list[Any]:
         """Of the notes of this kind."""
@@ -340,4 +347,8 @@ class Trace:
             int(steps["dropped"].sum()),
             self.damaged_bytes,
             phases=self.phases.take(np.isin(self.phases["step"], numbers)),
+            samples=self.samples,
+            waits=select(self.waits, np.isin(self.waits["step"], numbers)),
+            source_graph=self.source_graph,
+            op_log=self.op_log,
         )
