@@ -1,11 +1,15 @@
 """The rules, on simulated steps. tests/frameworks/test_live_jobs.py has real jobs."""
 
+import dataclasses
 import random
 
+import numpy as np
 import pytest
 
 from collector.analysis.alerts import StepAlerts, late_rank
-from collector.analysis.step_records import StepRecord
+from collector.analysis.step_records import StepRecord, step_records
+from collector.trace.model import PHASE, STEP, Phase, Trace
+from collector.trace.table import Table
 from tests.helpers import MIB, MS
 
 
@@ -53,6 +57,15 @@ def test_a_regression_is_reported_once_with_its_start_and_its_part(part):
     assert (alert.kind, alert.subject) == ("regression", part) and alert.step == pytest.approx(707, abs=20)
 
 
+@pytest.mark.parametrize("workers", [4, 16])
+def test_a_loader_whose_workers_deliver_in_bursts_is_a_regression(workers):
+    def change(number, parts):
+        parts["input wait"] += 60 * workers * (number >= 707 and number % workers == 0)
+
+    [alert] = alerts(simulate(3000, change))
+    assert (alert.kind, alert.subject) == ("regression", "input wait") and alert.step == pytest.approx(707, abs=64)
+
+
 def test_a_lasting_slowdown_of_everything_is_a_regression():
     def change(number, parts):
         parts.update({part: time * (3 if number > 500 else 1) for part, time in parts.items()})
@@ -62,7 +75,7 @@ def test_a_lasting_slowdown_of_everything_is_a_regression():
 
 def test_an_outlier_and_a_leak():
     def change(number, parts):
-        parts["backward"] += 3000 * (number == 300)
+        parts["backward"] += 3000 * (number in (300, 500))
 
     found = alerts(simulate(900, change, memory=lambda number: max(number - 400, 0) * MIB))
     assert [(alert.kind, alert.subject) for alert in found] == [("outlier", "backward"), ("leak", "host memory")]
@@ -78,3 +91,17 @@ def test_scenario_19_the_late_rank_is_named_and_not_those_that_wait():
 
     assert late_rank(ranks(0)) is None
     assert late_rank(ranks(60)).rank == 2
+    relaunched = [dataclasses.replace(step, start=step.start + 10**12, end=step.end + 10**12) for step in ranks(60)[2]]
+    assert late_rank(ranks(60) | {2: relaunched}) is None
+
+
+def test_earlier_backward_passes_are_no_part_of_the_lead_and_evaluation_is_another_kind_of_step():
+    trace = Trace()
+    trace.steps = Table.from_structured(np.zeros(2, STEP))
+    trace.steps["number"][1], trace.steps["start"][:], trace.steps["end"][:] = 1, (100, 200), (200, 300)
+    forward, backward = Phase.FORWARD, Phase.BACKWARD
+    rows = [(100, 10, 0, forward), (110, 60, 0, backward), (170, 10, 0, forward), (180, 20, 0, backward)]
+    rows += [(200, 10, 1, forward), (210, 20, 1, backward), (230, 70, 1, forward)]
+    trace.phases = Table.from_tuples(PHASE, [(start, start + time, time, *rest) for start, time, *rest in rows])
+    first, second = step_records(trace, 100)
+    assert first.lead_ns == 20 and second.kind - first.kind == {"evaluation"}

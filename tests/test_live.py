@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -104,7 +105,7 @@ def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
                 ctypes.PyDLL(None).pthread_mutex_lock(mutex)
         with StepStatsCollector(sys.argv[1]) as stats:
             for number in range(9):
-                with stats.step(), stats.node("sync"), stats.node("barrier"):
+                with stats.step(), stats.node("sync"), stats.node("barrier" if number == 7 else "other"):
                     wait_for_ever() if number == 7 else time.sleep(0.01)
     """
     with daemon(tmp_path, "--hang-seconds", 1) as watcher, job(code, tmp_path) as trainer:
@@ -112,6 +113,44 @@ def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
         assert trainer.poll() is None
     assert alert["kind"] == "hang" and alert["message"].endswith("rank 0 is in step 7, in node sync/barrier")
     assert "in wait_for_ever" in alert["details"]
+
+
+def test_busy_python_is_asked_for_its_stacks_safely_and_is_no_hang_between_steps(tmp_path):
+    code = """
+        import sys, threading, time
+        from collector import StepStatsCollector
+        def churn(depth):
+            return churn(depth - 1) if depth else 0
+        def work(seconds):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                churn(200)
+        with StepStatsCollector(sys.argv[1]) as stats:
+            for number in range(8):
+                with stats.step():
+                    time.sleep(0.01)
+            with StepStatsCollector(sys.argv[1]) as evaluation, evaluation.step():
+                pass
+            threading.Thread(target=work, args=[60], daemon=True).start()
+            time.sleep(1), work(3)
+            with stats.step(), stats.node("loop"):
+                work(60)
+    """
+    with daemon(tmp_path, "--hang-seconds", 1.2) as watcher, job(code, tmp_path) as trainer:
+        [alert] = until(lambda: watcher.status()["alerts"])
+        assert trainer.poll() is None and watcher.status()["ranks"][0]["state"] == "running"
+    assert alert["message"].endswith("in step 8, in node loop") and alert["details"].count("(most recent") == 2
+
+
+def test_a_daemon_stops_when_its_folder_goes_and_does_not_wait_for_an_empty_log(tmp_path):
+    with daemon(tmp_path / "run") as watcher:
+        until(lambda: any((tmp_path / "run").glob("*.samples")))
+        shutil.rmtree(tmp_path / "run")
+        assert watcher.wait(20) == 2 and "has been removed" in watcher.stderr.read()
+    (empty := tmp_path / "rank0.steplog").touch()
+    assert board.is_locked(empty)
+    os.utime(empty, (0, 0))
+    assert not board.is_locked(empty)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -159,6 +198,9 @@ def test_scenario_16_a_program_samples_its_own_gpu_and_iterates_over_its_steps(
     state, seen = nvml.install(monkeypatch.setattr, mig=mig), []
     state.pids = {os.getpid() + 1 if mig else os.getpid(): 5 << 30}  # As in a container, or not.
 
+    with StepStatsCollector(tmp_path, level="steps", rank=1) as earlier:
+        earlier.finalize()
+
     async def train():
         with StepStatsCollector(tmp_path, level="steps") as stats:
             for number in range(30):
@@ -179,7 +221,7 @@ def test_scenario_16_a_program_samples_its_own_gpu_and_iterates_over_its_steps(
     anyio.run(main, backend=backend)
     assert seen == list(range(30)) and state.energy_calls <= time.monotonic() - started + 1
 
-    [trace] = load(tmp_path)
+    trace, _ = load(tmp_path)
     [own] = summarize(trace).gpus
     assert (own.uuid, own.ranks, own.utilization) == (nvml.CUDA_UUID, [0], None if mig else 93)
     seconds = (trace.steps["end"][-1] - trace.steps["start"][0]) / 30e9

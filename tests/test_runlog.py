@@ -94,7 +94,7 @@ def test_unknown_sections_are_skipped(log):
         (b"something else entirely", "not a stepstats run log"),
         (b"", "empty"),
         (frames.FILE_HEADER + frame(Section.SPANS, b"odd"), "malformed"),
-        (frames.FILE_HEADER + frame(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0)), "more than 1048576 nodes"),
+        (frames.FILE_HEADER + frame(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0)), "nodes outside the 1048576"),
     ],
 )
 def test_a_log_that_cannot_be_read_is_refused_by_name(tmp_path, contents, cause):

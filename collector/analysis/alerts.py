@@ -23,6 +23,7 @@ _SLOWER = 1.3
 _LASTING_NS = 2_000_000_000
 _LASTING_EVERYWHERE_NS = 60_000_000_000  # A busy machine slows every part alike, for seconds at a time.
 _OUTLIER_FACTOR, _OUTLIER_NS = 10, 1_000_000_000
+_BURST_BLOCK_STEPS, _BURST_BASELINE_BLOCKS = 64, 3
 _LEAK_BLOCKS, _LEAK_BLOCK_STEPS, _LEAK_BYTES = 8, 25, 32 << 20
 _LATE_SHARE, _LATE_NS = 0.25, 2_000_000
 
@@ -42,6 +43,7 @@ class Alert:
 class _Onset(NamedTuple):
     step: int
     growth_ns: float
+    reported_at: int
 
 
 class StepAlerts:
@@ -50,6 +52,7 @@ class StepAlerts:
     def __init__(self) -> None:
         self._kinds: dict[frozenset[str], _Pace] = {}
         self._leaks = _Leak("host_peak_bytes", "host memory"), _Leak("device_peak_bytes", "GPU memory")
+        self._bursts = _Bursts()
         self._observed: deque[StepRecord] = deque(maxlen=8)  # The latest `ops` steps.
         self._unexplained: _Onset | None = None
 
@@ -59,12 +62,13 @@ class StepAlerts:
         elif step.level != "ops" and step.number >= WARM_UP_STEPS and not step.has_failed:
             for leak in self._leaks:
                 yield from leak.add(step)
+            yield from self._bursts.add(step)
             if (pace := self._kinds.get(kind := step.kind)) is None and len(self._kinds) < _MAX_KINDS:
                 pace = self._kinds[kind] = _Pace()
             for alert, growth in pace.add(step) if pace else ():
                 yield alert
                 if alert.kind == "regression" and alert.subject != INPUT_WAIT and alert.step is not None:
-                    self._unexplained = _Onset(alert.step, growth)
+                    self._unexplained = _Onset(alert.step, growth, alert.time)
         if self._unexplained and self._observed and self._observed[-1].number >= self._unexplained.step:
             yield from self._blame_module(self._unexplained, self._observed[-1])
             self._unexplained = None
@@ -74,8 +78,10 @@ class StepAlerts:
         if before and after.modules:
             growth, module = max((time - before.get(module, 0), module) for module, time in after.modules.items())
             if growth > onset.growth_ns / 2:
-                message = f"step {after.number} shows that module {module} has grown by {text.duration(growth)}"
-                yield Alert("regression", after.rank, onset.step, f"module {module}", message, after.end)
+                message = f"module {module} has grown by {text.duration(growth)}, as step {after.number} shows"
+                yield Alert(
+                    "regression", after.rank, onset.step, f"module {module}", message, max(after.end, onset.reported_at)
+                )
 
 
 class _Pace:
@@ -87,6 +93,7 @@ class _Pace:
         self._suspects: deque[StepRecord] = deque(maxlen=_BASELINE_STEPS)
         self._first_suspect: StepRecord | None = None
         self._suspect_ns = 0
+        self._worst_outliers: dict[str, int] = {}
         self._median = self._limit = float("inf")
 
     def add(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
@@ -122,8 +129,8 @@ class _Pace:
         # It has grown out of proportion to the rest of the step.
         is_local = growth * (before - usual) > 3 * usual * (now - before - growth) and usual < before * 0.9
         if is_local or self._suspect_ns >= _LASTING_EVERYWHERE_NS:
-            message = f"steps take {text.duration(now)}, up from {text.duration(before)}, since step {first.number}"
-            message += f": {part} has grown by {text.duration(growth)}" if part else ""
+            message = f"{part} has grown by {text.duration(growth)}: " if part else ""
+            message += f"steps take {text.duration(now)}, up from {text.duration(before)}, since step {first.number}"
             yield Alert("regression", last.rank, first.number, part, message, last.end), now - before
             self._baseline.clear()
             self._accept(list(self._suspects))
@@ -132,7 +139,9 @@ class _Pace:
         """Time outside the usual parts is a checkpoint or the like, and a long wait for input begins each epoch."""
         part, growth, _ = _most_grown(self._baseline, [step], step.time_ns - self._median)
         is_first = all(each.time_ns < step.time_ns / 2 for each in (*self._suspects, *self._block))
+        is_first &= step.time_ns > 2 * self._worst_outliers.get(part, 0)  # One that recurs is the program's doing.
         if is_first and part != INPUT_WAIT and (part or not step.kind):
+            self._worst_outliers[part] = step.time_ns
             message = f"step {step.number} took {text.duration(step.time_ns)}, against {text.duration(self._median)}"
             yield (
                 Alert("outlier", step.rank, step.number, part, message + f", in {part}" * bool(part), step.end),
@@ -149,6 +158,36 @@ def _most_grown(before: Sequence[StepRecord], after: Sequence[StepRecord], total
             found.append((part.startswith(NODE_PREFIX), now - usual, part, usual))
     _, growth, part, usual = max(found, default=(False, 0.0, "", 0.0))  # A node says more than its phase.
     return part, growth, usual
+
+
+class _Bursts:
+    """A slow loader with several workers leaves most steps as quick as ever, and stalls once for each round of them."""
+
+    def __init__(self) -> None:
+        self._block: list[StepRecord] = []
+        self._usual: deque[float] = deque(maxlen=_BURST_BASELINE_BLOCKS)
+        self._suspects: list[tuple[int, float]] = []  # Each block's first stall, and its stalls for each step.
+
+    def add(self, step: StepRecord) -> Iterator[Alert]:
+        if INPUT_WAIT in step.parts and ("backward" in step.parts or "forward" not in step.parts):
+            self._block.append(step)
+        if len(self._block) < _BURST_BLOCK_STEPS:
+            return
+        block, self._block = self._block, []
+        waits = sorted(each.parts[INPUT_WAIT] for each in block)[:-1]  # The longest may begin an epoch.
+        stalls = statistics.fmean(waits) - statistics.median(waits)
+        usual, pace = max(self._usual, default=stalls), statistics.median(each.time_ns for each in block)
+        if stalls - usual <= (_SLOWER - 1) * (pace + usual):
+            self._suspects.clear()
+            self._usual.append(stalls)
+            return
+        self._suspects.append((next(each.number for each in block if each.parts[INPUT_WAIT] > stalls), stalls))
+        if len(self._suspects) > 1 and sum(each + pace for _, each in self._suspects) * len(block) >= _LASTING_NS:
+            first = self._suspects[0][0]
+            message = f"{INPUT_WAIT} has grown by {text.duration(stalls - usual)} a step, in bursts, since step {first}"
+            yield Alert("regression", step.rank, first, INPUT_WAIT, message, step.end)
+            self._suspects.clear()
+            self._usual.append(stalls)
 
 
 class _Leak:
@@ -183,10 +222,13 @@ class _Leak:
 
 def late_rank(recent: Mapping[int, Sequence[StepRecord]]) -> Alert | None:
     """All ranks' steps are equally long, since the others wait for it. But it is the last to reach backward."""
+    # The ranks of an earlier launch into the same folder are no yardstick.
+    latest_start = max((steps[0].start for steps in recent.values() if steps), default=0)
     leads = {
         rank: sorted(leads)
         for rank, steps in recent.items()
         if len(leads := [each.lead_ns for each in steps if each.lead_ns != UNKNOWN]) >= _BLOCK_STEPS
+        and steps[-1].end > latest_start
     }
     if len(leads) < 2:
         return None

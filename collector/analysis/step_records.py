@@ -30,22 +30,28 @@ class StepRecord:
     overhead_ns: int
     has_failed: bool
     modules: dict[str, int] | None = None  # Each one's own time, in an `ops` step.
+    evaluates: bool = False  # It runs the model again after its last backward.
 
     @property
     def kind(self) -> frozenset[str]:
         """Evaluation, and steps that only accumulate gradients or that also save, have other parts."""
-        return frozenset(part for part in self.parts if part not in (INPUT_WAIT, "garbage collection"))
+        usual = frozenset(part for part in self.parts if part not in (INPUT_WAIT, "garbage collection"))
+        return usual | {"evaluation"} if self.evaluates else usual
 
 
 def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
     parts: defaultdict[int, dict[str, int]] = defaultdict(dict)
     meeting: dict[int, int] = {}
+    evaluating: set[int] = set()
     for step, phase, start, own_ns in trace.phases.rows("step", "phase", "start", "own_ns"):
+        if phase == Phase.BACKWARD:  # It waits for the others in any earlier backward too.
+            meeting[step] = start - parts[step].get("backward", 0)
+            evaluating.discard(step)
+        elif phase == Phase.FORWARD and step in meeting:
+            evaluating.add(step)
         if phase != Phase.CATCHING_UP:
             name = _PHASE_NAMES[phase]
             parts[step][name] = parts[step].get(name, 0) + own_ns
-        if phase == Phase.BACKWARD:
-            meeting[step] = start
 
     nodes, spans = trace.names.nodes, trace.spans
     if len(spans):
@@ -71,11 +77,8 @@ def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
         lead = meeting[number] - previous_end if number in meeting and previous_end else UNKNOWN
         modules = _module_times(trace, number) if level == Level.OPS else None
         level_name, rank, previous_end = Level(level).name.lower(), trace.process.rank, end
-        records.append(
-            StepRecord(
-                rank, number, start, end, level_name, time, own, lead, host, device, overhead, error > 0, modules
-            )
-        )
+        figures = time, own, lead, host, device, overhead, error > 0, modules, number in evaluating
+        records.append(StepRecord(rank, number, start, end, level_name, *figures))
     return records
 
 

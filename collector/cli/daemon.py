@@ -46,6 +46,8 @@ def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds
             run_daemon(
                 folder, listener, token=token, hertz=hertz, hang_seconds=hang_seconds, while_running=while_running
             )
+        if not (os.path.exists(lock.name) and os.path.samestat(os.stat(lock.name), os.fstat(lock.fileno()))):
+            raise InputError(f"{folder}: it has been removed or moved, so the daemon has stopped")
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -1,45 +1,52 @@
 """Notices jobs on this machine that have stopped moving, and asks them where they are."""
 
-import anyio
-
 from collector import clock, text
 from collector.analysis.alerts import Alert
 from collector.live.jobs import Job
 from collector.live.run import Run
+from collector.live.stacks import Stacks, ask_for_stacks
 
 _LONGEST_GAPS = 3
-_STACK_WAIT_SECONDS = 0.2
+_WORKING_CPU_PERCENT = 10
 
 
 class Hangs:
     def __init__(self, run: Run, seconds: float) -> None:
         self._run, self._least_ns = run, int(seconds * 1e9)
-        self._progress: dict[Job, tuple[object, int]] = {}  # What we last saw of each job, and since when.
+        self._progress: dict[Job, tuple[object, int]] = {}  # What we last saw of each process, and since when.
         self._is_reported = False
 
     async def check(self) -> None:
-        now, jobs = clock.now(), [job for job in self._run.ranks() if job.state == "running" and job.is_local]
-        stuck = [job for job in jobs if self._still_for(job, now) > self._patience(job)]
+        now, processes = clock.now(), self._run.local_processes()
+        stuck = [jobs[0] for jobs in processes if self._still_for(jobs, now) > self._patience(jobs[0])]
         if not stuck or self._is_reported:
             self._is_reported = bool(stuck)
             return
-        self._is_reported = True
-        # Reading the stacks of a process that is running Python is not safe, so only those at rest are asked.
-        resting = [job for job in jobs if self._still_for(job, now) > self._least_ns / 2]
-        offsets = {job: job.ask_for_stacks() for job in resting}
-        await anyio.sleep(_STACK_WAIT_SECONDS)
-        stacks = (f"Rank {job.process.rank}\n{job.stacks(at)}" for job, at in offsets.items() if at is not None)
-        first = stuck[0]
-        message = f"no progress for {text.duration(self._still_for(first, now))}: {'; '.join(map(_where, jobs))}"
+        resting = [jobs for jobs in processes if self._still_for(jobs, now) > self._least_ns / 2]
+        stacks = dict(zip((jobs[0] for jobs in resting), await ask_for_stacks(resting), strict=True))
+        if any(self._has_other_work(job, answer) for job, answer in stacks.items()):  # The rest may wait for it.
+            self._progress.clear()
+            return
+        self._is_reported, first = True, stuck[0]
+        places = "; ".join(_where(jobs[0]) for jobs in processes)
+        message = f"no progress for {text.duration(now - self._progress[first][1])}: {places}"
+        details = "\n".join(f"Rank {job.process.rank}\n{answer.text}" for job, answer in stacks.items() if answer.text)
         step = first.steps[-1].number + 1 if first.steps else 0
         subject = f"process {first.process.pid}"
-        self._run.raise_alerts([Alert("hang", first.process.rank, step, subject, message, now, "\n".join(stacks))])
+        self._run.raise_alerts([Alert("hang", first.process.rank, step, subject, message, now, details)])
 
-    def _still_for(self, job: Job, now: int) -> int:
-        seen = job.step_count, job.position()
-        if job not in self._progress or self._progress[job][0] != seen:
-            self._progress[job] = seen, now
-        return now - self._progress[job][1]
+    def _still_for(self, jobs: list[Job], now: int) -> int:
+        seen = [(job.step_count, job.position()) for job in jobs]
+        if jobs[0] not in self._progress or self._progress[jobs[0]][0] != seen:
+            self._progress[jobs[0]] = seen, now
+        return now - self._progress[jobs[0]][1]
+
+    def _has_other_work(self, job: Job, stacks: Stacks) -> bool:
+        """Scoring or tokenising between steps. A wait for the GPU spins too, but in C."""
+        position, host = job.position(), self._run.hosts.get((job.process.machine, job.process.pid), {})
+        is_between_steps = position is not None and position.step is None
+        cpu = host.get("cpu_percent", 0)  # None until its second sample.
+        return is_between_steps and stacks.is_responsive and (cpu is None or cpu >= _WORKING_CPU_PERCENT)
 
     def _patience(self, job: Job) -> float:
         """The first steps compile, and a pause that the job has come back from before is no hang."""

@@ -1,7 +1,6 @@
 """Follows one job's log as it grows."""
 
 import os
-import signal
 import struct
 from collections import deque
 from pathlib import Path
@@ -113,16 +112,12 @@ class Job:
         name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None
         return Position(None if step == NO_STEP else step, name, ticks)
 
-    def ask_for_stacks(self) -> int | None:
-        """Returns where in the board they will be. The signal goes only to a process that has a board."""
+    def board_size(self) -> int | None:
+        """Where the next stacks will be written."""
         try:
-            if (path := self._board_path()) is not None:
-                offset = os.stat(path).st_size
-                os.kill(self.process.pid, signal.SIGURG)
-                return offset
+            return None if (path := self._board_path()) is None else os.stat(path).st_size
         except OSError:
-            pass
-        return None
+            return None
 
     def stacks(self, offset: int) -> str:
         return (self._board(offset, _MAX_STACK_BYTES) or b"").decode(errors="replace")

@@ -31,6 +31,7 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.jobs: dict[str, Job] = {}
+        self.left_out: set[str] = set()  # The names of logs not to follow.
         self.gpus: dict[str, dict[str, Any]] = {}  # By UUID: the latest of each figure.
         self.hosts: dict[tuple[str, int], dict[str, Any]] = {}  # By machine and process id.
         self.messages: list[str] = []
@@ -48,21 +49,40 @@ class Run:
         return self._are_samples_behind or any(job.is_behind and not job.error for job in self.jobs.values())
 
     def ranks(self) -> list[Job]:
-        """The latest job of each rank. Their names sort by when they started."""
-        latest = {job.process.rank: job for _, job in sorted(self.jobs.items(), key=_start) if job.process.level}
-        return [latest[rank] for rank in sorted(latest)]
+        """Each rank's running job with the most steps, or else its latest."""
+        chosen = {job.process.rank: job for job in self._by_importance()}
+        return [chosen[rank] for rank in sorted(chosen)]
+
+    def local_processes(self) -> list[list[Job]]:
+        """The running jobs of each process on this machine, its main one first."""
+        processes: dict[int, list[Job]] = {}
+        for job in reversed(self._by_importance()):
+            if job.state == "running" and job.is_local:
+                processes.setdefault(job.process.pid, []).append(job)
+        return sorted(processes.values(), key=lambda jobs: jobs[0].process.rank)
+
+    def _by_importance(self) -> list[Job]:
+        def importance(job: Job) -> tuple[int, int, str]:
+            last_step_at = job.steps[-1].end if job.steps else 0
+            return (1, job.step_count, job.path.name) if job.state == "running" else (0, last_step_at, job.path.name)
+
+        return sorted((job for job in self.jobs.values() if job.process.level), key=importance)
 
     def poll(self) -> list[StepRecord]:
         """Reads a bounded amount. Returns the steps that have finished since the last call."""
         try:
             names = [name for name in os.listdir(self.folder) if not name.startswith(".")]
-        except OSError:
+        except FileNotFoundError:
             names = []
+        except OSError:
+            return []
         self._read_samples(name for name in names if name.endswith(SAMPLES_SUFFIX))
         if self._are_samples_behind:  # They hold the alerts that have been raised already.
             return []
+        for name in self.jobs.keys() - names:
+            del self.jobs[name]
         for name in names:
-            if name.endswith(SUFFIX) and name not in self.jobs:
+            if name.endswith(SUFFIX) and name not in self.jobs and name not in self.left_out:
                 self.jobs[name] = Job(self.folder / name)
 
         finished = []
@@ -134,10 +154,6 @@ class Run:
                 message = f"{uuid} is slowed by {reasons}" + f", to {megahertz} MHz" * (megahertz != UNKNOWN)
                 self.raise_alerts([Alert("throttling", None, None, uuid, message, time, occurrence=time)])
         self._throttling[uuid] = in_a_row, alerted_at
-
-
-def _start(item: tuple[str, Job]) -> str:
-    return item[0].partition("-")[2]
 
 
 def _last_row(table: Table, *left_out: str) -> dict[str, int | None]:

@@ -43,6 +43,10 @@ class Sampler:
     def has_gpus(self) -> bool:
         return bool(self._nvml.gpus)
 
+    @property
+    def has_lost_its_folder(self) -> bool:
+        return self._log is not None and not self._log.path.exists()
+
     def sample_gpus(self) -> None:
         """One of them gives its energy each second, since that is slow."""
         gpus, turn = self._nvml.gpus, None
@@ -83,7 +87,7 @@ class Sampler:
                 self._report_disk(error)
 
     def _sample_jobs(self, now: int) -> None:
-        jobs = [job for job in self._run.ranks() if job.state == "running" and job.is_local]
+        jobs = [jobs[0] for jobs in self._run.local_processes()]
         self._processes = {job: self._processes[job] if job in self._processes else _open(job) for job in jobs}
         on_gpus: dict[int, int] = {}
         for gpu in self._nvml.gpus if jobs else ():

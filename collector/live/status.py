@@ -29,7 +29,7 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
     steps = _plain_steps(jobs[0]) if jobs else []
     split = _split(steps[-_RECENT_STEPS:])
     result = {
-        "folder": str(run.folder),
+        "folder": run.folder.absolute().name,
         "time": now,
         "daemon": _daemon_address(run),
         "verdict": _verdict(ranks, gpus, split),

@@ -10,6 +10,7 @@ import anyio
 from collector.analysis.step_records import StepRecord
 from collector.errors import InputError
 from collector.formats.runlog import board
+from collector.formats.runlog.frames import SUFFIX
 from collector.live.hangs import Hangs
 from collector.live.run import Run
 from collector.live.sampler import Sampler
@@ -22,7 +23,7 @@ SAMPLES_PER_SECOND = 10.0
 async def sample(
     folder: str | os.PathLike[str], *, hertz: float = SAMPLES_PER_SECOND, hang_seconds: float = HANG_SECONDS
 ) -> None:
-    """Sample this machine into the run folder, and log the run's alerts there, until cancelled.
+    """Sample this machine into the run folder, and log the run's alerts there, until cancelled or the folder goes.
 
     Raises InputError if this machine already has a daemon for the run.
     """
@@ -34,8 +35,9 @@ async def sample(
 
 
 async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRecord]:
-    """Every step of every rank, from the first. It waits for a job to start, and ends when all have ended."""
+    """Every step of every job that is running or starts later. It waits for one, and ends when all have ended."""
     run = Run(Path(folder))
+    run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if board.is_locked(log) is False}
     while True:
         for step in run.poll():
             yield step
@@ -59,6 +61,6 @@ async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callabl
                 if not run.is_behind:
                     await hangs.check()
                 sampler.write()
-                if not run.is_behind and is_done():
+                if sampler.has_lost_its_folder or (not run.is_behind and is_done()):
                     return
             await anyio.sleep_until(min(poll_at, sample_at) if sampler.has_gpus else poll_at)

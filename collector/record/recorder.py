@@ -236,8 +236,12 @@ class Recorder:
     def attend(self, left: Frame, entered: Frame, now: int) -> int:
         """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
         if shared := self.watched.board:
-            shared[board.NODE] = entered._scope.id
+            shared[board.NODE] = node = entered._scope.id
             shared[board.TICKS] += 1
+            if node > self.watched.named_until:  # If it hangs, the daemon needs its name.
+                self.watched.named_until = node
+                self.flush()
+                now = clock.now()
         if self._needs_no_lock and now < self._housekeeping_at:
             if self._needs_tasks and left._is_open:
                 entered._task = current_task()

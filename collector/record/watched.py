@@ -1,5 +1,6 @@
 """The job's side of being watched. It never waits for a daemon, or depends on one."""
 
+import contextlib
 import faulthandler
 import mmap
 import os
@@ -27,6 +28,7 @@ class Watched:
         self._folder, self._journal = (folder or Path()).absolute(), journal
         self._request_path = str(self._folder / board.TRACE_REQUEST)
         self._request = None if folder is None else self._request_id()  # One from before we started is not for us.
+        self.named_until = 0  # The highest node id whose name is known to be in the log.
         self._descriptor = -1
         self._had_daemon = False
 
@@ -67,9 +69,7 @@ class Watched:
     def close(self) -> None:
         if self in _dumping:
             _dumping.remove(self)
-            faulthandler.unregister(signal.SIGURG)
-            if _dumping:
-                faulthandler.register(signal.SIGURG, _dumping[-1]._descriptor, chain=True)
+            _answer_signals()
             os.close(self._descriptor)
         self.board, self.check_at = None, _NEVER
 
@@ -89,11 +89,27 @@ class Watched:
             self._journal.report("request", f"could not read {self._request_path}: {error}")
 
     def _open_board(self) -> None:
-        """faulthandler writes the stacks from C, so it works in a deadlock. SIGURG does nothing once we are gone."""
         self._descriptor = descriptor = os.memfd_create(board.BOARD_NAME)
         os.write(descriptor, bytes(board.BOARD_BYTES))
         self.board = memoryview(mmap.mmap(descriptor, board.BOARD_BYTES)).cast("q")
         self.board[board.STEP] = NO_STEP
         _dumping.append(self)
-        faulthandler.register(signal.SIGURG, descriptor, chain=True)
+        _answer_signals()
         self._journal.note("board", NO_STEP, descriptor)
+
+
+def _answer_signals() -> None:
+    """A signal handler in C can crash on frames that are changing. So the first signal is answered from Python, and
+    the second is sent only if that never happens, which shows that the main thread is stuck in C."""
+    faulthandler.unregister(board.MAIN_STACK_SIGNAL)
+    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+        if signal.getsignal(board.ALL_STACKS_SIGNAL) in (signal.SIG_DFL, signal.SIG_IGN, _write_stacks):
+            signal.signal(board.MAIN_STACK_SIGNAL, signal.SIG_IGN)
+            signal.signal(board.ALL_STACKS_SIGNAL, _write_stacks if _dumping else signal.SIG_IGN)
+            if _dumping:
+                faulthandler.register(board.MAIN_STACK_SIGNAL, _dumping[-1]._descriptor, all_threads=False)
+
+
+def _write_stacks(*_: object) -> None:
+    for watched in _dumping[-1:]:
+        faulthandler.dump_traceback(watched._descriptor)

@@ -9,7 +9,7 @@ const scaled = (units) => (value) => {
   return `${Number((value / size).toPrecision(3))} ${unit}`;
 };
 const duration = scaled([["s", 1e9], ["ms", 1e6], ["us", 1e3]]);
-const bytes = scaled([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]]);
+const bytes = scaled([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]]);
 const withUnit = (value, unit, factor = 1) => (value == null ? "?" : `${Math.round(value * factor)}${unit}`);
 
 function element(tag, text = "", className = "") {

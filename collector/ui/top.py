@@ -1,6 +1,7 @@
 """The live status in the terminal. Everything goes through `Text`, so that no name is read as markup."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -70,7 +71,8 @@ def _shown(show: Callable[[Any], str], value: Any) -> str:
 
 def _step_lines(rank: dict[str, Any], times: list[int], split: dict[str, int], width: int) -> list[Text]:
     # The top of the scale ignores a few outliers, which would flatten the rest.
-    shown, total = times[-width:], sum(split.values()) or 1
+    size, total = -(-len(times) // width), sum(split.values()) or 1
+    shown = [statistics.fmean(times[start : start + size]) for start in range(0, len(times), size)]
     highest = max(sorted(shown)[len(shown) * 19 // 20], 1)
     trend = "".join(_BARS[min(int(each / highest * (len(_BARS) - 1)), len(_BARS) - 1)] for each in shown)
     cost = f"stepstats takes {rank['overhead_ns'] / max(rank['step_ns'], 1):.1%} at its ends"

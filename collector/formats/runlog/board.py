@@ -14,10 +14,14 @@ from collector.formats.runlog.frames import SUFFIX
 STEP, NODE, TICKS = range(3)
 BOARD_BYTES = 24
 BOARD_NAME = "stepstats-board"
+# Two real-time signals, which nothing else sends. The first is answered from Python, and the second from C.
+ALL_STACKS_SIGNAL, MAIN_STACK_SIGNAL = 53, 54
 
 SAMPLES_SUFFIX = ".samples"
 TRACE_REQUEST = ".trace-request"  # One line: the number of steps, and their level.
 MAX_TRACED_STEPS = 1000
+
+_NEW_LOG_SECONDS = 5
 
 
 @functools.cache
@@ -52,8 +56,9 @@ def is_locked(path: Path) -> bool | None:
     except OSError:
         return False
     try:
-        may_try = os.fstat(descriptor).st_size > 0 or path.suffix != SUFFIX  # A new log has yet to be locked.
-        is_free = may_try and try_lock(descriptor, shared=True)
+        status = os.fstat(descriptor)
+        is_new = not status.st_size and path.suffix == SUFFIX and time.time() - status.st_mtime < _NEW_LOG_SECONDS
+        is_free = not is_new and try_lock(descriptor, shared=True)  # A new log has yet to be locked.
     finally:
         os.close(descriptor)
     return None if is_free is None else not is_free
