@@ -1,66 +1,166 @@
-"""Opens whatever a user names: run folders, single logs, and TensorFlow's files."""
+"""Opens whatever a user names: run folders and logs, PyTorch's traces, TensorFlow's files, and folders of those."""
 
+import contextlib
+import enum
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from collector.errors import InputError
+from collector.formats.files import format_suffix, read_head
 from collector.formats.runlog.board import SAMPLES_SUFFIX
 from collector.formats.runlog.frames import MAGIC, SUFFIX
 from collector.formats.runlog.reader import read_log
 from collector.formats.runlog.samples import SamplesReader
-from collector.trace.model import Trace
+from collector.trace.model import Samples, Trace
+
+AnyPath = str | os.PathLike[str]
+
+_HEAD_BYTES = 1 << 14
+# A protobuf message can start with a line break and a brace too, but not go on like this.
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[\w ]+"\s*:')
+_KINETO_KEY = re.compile(rb'"(schemaVersion|deviceProperties|distributedInfo|cpu_op|user_annotation|cuda_runtime)"')
+_TENSORFLOW_NAME = re.compile(r"tfevents|\.(pb|binpb|pbtxt|textproto|txtpb)(\.gz)?$|^profile_\d+(\.gz)?$", re.I)
+_BESIDE_STEPS = re.compile(r"(graph|graph_def|op_log|tfprof_log|saved_model|cost_graph)\.|.*\.xplane\.", re.I)
 
 
-def load(*inputs: str | os.PathLike[str]) -> list[Trace]:
-    """One Trace for each process's log, and one for all TensorFlow files together, each of them a step.
+class Format(enum.Enum):
+    RUN_LOG = enum.auto()
+    PYTORCH = enum.auto()
+    TENSORFLOW = enum.auto()
+
+
+class Source(NamedTuple):
+    """Where one process's records are: one run log, one PyTorch trace, or all of TensorFlow's files."""
+
+    format: Format
+    paths: tuple[Path, ...]
+
+    @property
+    def is_run_log(self) -> bool:
+        return self.format is Format.RUN_LOG
+
+    def read(self) -> Trace:
+        """A run log with nothing intact in it gives a Trace with no records; see has_records()."""
+        with _naming_the_file():
+            if self.format is Format.RUN_LOG:
+                return read_log(self.paths[0])
+            if self.format is Format.PYTORCH:
+                from collector.formats.torch_trace.reader import read_torch_trace
+
+                return read_torch_trace(self.paths[0])
+            from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
+
+            return trace_from_run_metadata(map(read_run_metadata, self.paths))
+
+
+def load(*inputs: AnyPath, graph: AnyPath | None = None, op_log: AnyPath | None = None) -> list[Trace]:
+    """One Trace for each of sources(), by rank and then by time. `graph` is a GraphDef and `op_log` an OpLogProto.
 
     Raises InputError, naming the file, for anything that cannot be read.
     """
-    try:
-        files = [file for path in inputs for file in _expand(Path(path))]
-        is_log = {file: _is_log(file) for file in files}
-        # A log that is named twice, alone and by its folder, still happened once.
-        logs = {file.resolve(): file for file in files if is_log[file]}
-        traces = [read_log(file) for file in logs.values()]
-        for folder in dict.fromkeys(file.parent for file in logs.values() if Path(file.parent) in map(Path, inputs)):
-            samples = [SamplesReader(file).read() for file in _visible(folder, SAMPLES_SUFFIX)]
-            for file, trace in zip(logs.values(), traces, strict=True):
-                trace.samples += samples if file.parent == folder else ()
-        if others := [file for file in files if not is_log[file]]:
-            from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
-
-            traces.append(trace_from_run_metadata(map(read_run_metadata, others)))
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}") from error
-
+    found = sources(*inputs)
+    traces = [source.read() for source in found]
     # One log with nothing readable in it spoils no other.
-    is_readable = [bool(trace.process.level or len(trace.steps) or len(trace.spans)) for trace in traces]
-    if files and not any(is_readable):
-        raise InputError(f"{files[0]}: empty, damaged throughout, or not a stepstats run log")
-    traces = [trace for trace, readable in zip(traces, is_readable, strict=True) if readable or trace.damaged_bytes]
+    if traces and not any(map(has_records, traces)):
+        raise InputError(f"{found[0].paths[0]}: empty, damaged throughout, or not a stepstats run log")
+
+    samples = {folder: samples_in(folder) for folder in filter(Path.is_dir, map(Path, inputs))}
+    for source, trace in zip(found, traces, strict=True):
+        if source.is_run_log:
+            trace.samples = list(samples.get(source.paths[0].parent, ()))
+    if graph is not None or op_log is not None:
+        _add_graph(traces, graph, op_log)
+    traces = [trace for trace in traces if has_records(trace) or trace.damaged_bytes]
     return sorted(traces, key=lambda trace: (trace.process.rank, int(trace.steps["start"][:1].sum())))
 
 
-def _expand(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    logs = _visible(path, SUFFIX)
-    if not logs:
-        raise InputError(f"{path}: no run log (*{SUFFIX}) in this folder")
-    yield from logs
+def sources(*inputs: AnyPath) -> list[Source]:
+    """What the inputs hold, from no more than each file's name and first bytes."""
+    alone: dict[Path, Source] = {}
+    of_tensorflow = []
+    with _naming_the_file():
+        for path in map(Path, inputs):
+            for file, kind in _in_folder(path) if path.is_dir() else [(path, _format_of(path))]:
+                if kind is Format.TENSORFLOW:
+                    of_tensorflow.append(file)
+                else:  # A process that is named twice, alone and by its folder, still ran once.
+                    alone[file.resolve()] = Source(kind, (file,))
+    return [*alone.values(), *[Source(Format.TENSORFLOW, tuple(of_tensorflow))] * bool(of_tensorflow)]
 
 
-def _visible(folder: Path, suffix: str) -> list[Path]:
-    """macOS leaves a hidden "._name" beside each file that it copies."""
-    return sorted(file for file in folder.iterdir() if file.suffix == suffix and not file.name.startswith("."))
+def samples_in(folder: AnyPath) -> list[Samples]:
+    """What daemons recorded beside the logs of a run."""
+    with _naming_the_file():
+        return [SamplesReader(file).read() for file in _visible(Path(folder)) if file.suffix == SAMPLES_SUFFIX]
 
 
-def _is_log(path: Path) -> bool:
-    if path.suffix == SUFFIX:
-        return True
-    if not path.is_file():  # Reading from a pipe would use it up.
+def has_records(trace: Trace) -> bool:
+    return bool(trace.process.level or len(trace.steps) or len(trace.spans))
+
+
+def _add_graph(traces: list[Trace], graph: AnyPath | None, op_log: AnyPath | None) -> None:
+    from collector.formats.tensorflow_files import read_graph, read_op_log
+
+    graph_bytes = b"" if graph is None else read_graph(Path(graph)).SerializeToString()
+    op_log_bytes = b"" if op_log is None else read_op_log(Path(op_log)).SerializeToString()
+    for trace in traces:
+        trace.source_graph, trace.op_log = graph_bytes or trace.source_graph, op_log_bytes or trace.op_log
+
+
+def _in_folder(folder: Path) -> list[tuple[Path, Format]]:
+    """Files of one format only, since the others in a run's folder are likely to be exports of it."""
+    files = _visible(folder)
+    if logs := [(file, Format.RUN_LOG) for file in files if file.suffix == SUFFIX]:
+        return logs
+    files = list(filter(Path.is_file, files))
+    if traces := [(file, Format.PYTORCH) for file in files if _is_torch_trace(file)]:
+        return traces
+    steps = [file for file in files if _TENSORFLOW_NAME.search(file.name) and not _BESIDE_STEPS.match(file.name)]
+    if not steps:
+        for file in files:
+            _refuse_xplane(file)
+        raise InputError(f"{folder}: no run log (*{SUFFIX}), PyTorch trace or file of TensorFlow's in this folder")
+    return [(file, Format.TENSORFLOW) for file in steps]
+
+
+def _visible(folder: Path) -> list[Path]:
+    """With step2 before step10. macOS leaves a hidden "._name" beside each file that it copies."""
+
+    def order(file: Path) -> tuple[str, str]:
+        return re.sub("[0-9]+", lambda digits: digits[0].zfill(24), file.name), file.name
+
+    return sorted((file for file in folder.iterdir() if not file.name.startswith(".")), key=order)
+
+
+def _is_torch_trace(file: Path) -> bool:
+    """One that is empty or damaged has to fail, or a rank would go missing in silence."""
+    if format_suffix(file) != ".json":
         return False
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    head = read_head(file, _HEAD_BYTES)
+    return ".pt.trace." in file.name or not head or _KINETO_KEY.search(head) is not None
+
+
+def _format_of(path: Path) -> Format:
+    if path.suffix == SUFFIX:
+        return Format.RUN_LOG
+    _refuse_xplane(path)
+    head = read_head(path, _HEAD_BYTES) if path.is_file() else b""  # Reading from a pipe would use it up.
+    if head.startswith(MAGIC):
+        return Format.RUN_LOG
+    return Format.PYTORCH if format_suffix(path) == ".json" or _JSON.match(head) else Format.TENSORFLOW
+
+
+def _refuse_xplane(path: Path) -> None:
+    if ".xplane." in path.name.lower():
+        raise InputError(f"{path}: an XPlane file, which stepstats does not read; open it in XProf, or record the run")
+
+
+@contextlib.contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from error

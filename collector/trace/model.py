@@ -82,6 +82,11 @@ class CodeLine(NamedTuple):
     function_line: int
 
 
+class Operand(NamedTuple):
+    dtype: str  # As in dtypes.DTYPES.
+    shape: tuple[int, ...]
+
+
 class Lesson(NamedTuple):
     """What one stream ran in an `ops` step, in order, and the op that owned each event."""
 
@@ -266,6 +271,8 @@ class Names:
     lessons: dict[int, Lesson] = field(default_factory=dict)
     captures: dict[int, Capture] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
+    # By node id: the tensors that an op was given, where a trace has those in place of edges.
+    operands: dict[int, tuple[Operand, ...]] = field(default_factory=dict)
 
     def of_nodes(self, attribute: str) -> Array:
         """One of NodeInfo's attributes, as a column by node id."""
