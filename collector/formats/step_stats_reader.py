@@ -1,79 +1,110 @@
 """From StepStats, whoever wrote them, to the columns of a Trace."""
 
 import dataclasses
-import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
-from collector.protos import DeviceStepStats, NodeExecStats, StepStats
-from collector.trace.devices import DeviceName, Row, parse_device
-from collector.trace.model import (
-    COPY_KINDS,
-    DEVICE_EVENT,
-    MAX_RANK,
-    MEMORY,
-    NO_NODE,
-    OUTPUT,
-    SPAN,
-    UNKNOWN,
-    DeviceKind,
-    NodeInfo,
-    Phase,
-    Saved,
-    ThreadInfo,
-    Trace,
-)
-from collector.trace.table import Table
+import numpy as np
 
-# Starts the label of a hardware record that is the time between two CUDA events, not a kernel.
-CUDA_EVENTS_LABEL = "cuda_events"
+from collector.formats.message_columns import Columns, field_class
+from collector.formats.step_stats_activities import Activity, activities
+from collector.formats.step_stats_records import Batch, batches, check_times, decode, distinct, possible_owners
+from collector.protos import NodeExecStats, TensorShapeProto
+from collector.trace.devices import Row, parse_device
+from collector.trace.model import MAX_RANK, NO_NODE, UNKNOWN, NodeInfo, Saved, ThreadInfo, Trace
+from collector.trace.table import Array, Groups, Table
 
+__all__ = ["add_saved", "check_times"]
+
+_Use, _Output = field_class(NodeExecStats, "memory"), field_class(NodeExecStats, "output")
+_Change = field_class(_Use, "allocation_records")
 _Entry = TypeVar("_Entry", bound=Hashable)
 
-# What tracers put after the node's name: "name:Op", "name#id=1#" and "name@@kernel".
-_NAME_END = re.compile(r"[:#]|@@")
-_TRANSFER = re.compile(r"(?:^|[:<])mem(?:cpy(\w?)(?:to|2)?(\w?)|(set))", re.IGNORECASE)
-_TRANSFER_BYTES = re.compile(r"(\d{1,18}) bytes|num_bytes: ?(\d{1,18})")
-_KERNEL_DETAILS = re.compile(r" (?:regs|grid):|@@")
+_GROWTH = 4
+_CHUNK_RECORDS = 1 << 13  # The parser is faster on what fits the processor's cache.
+_TEMPORARY, _PERSISTENT = "memory_stats.temp_memory_size", "memory_stats.persistent_memory_size"
+_PERSISTENT_IDS = "memory_stats.persistent_tensor_alloc_ids"
+_USES = {
+    "total_bytes": "total_bytes",
+    "peak_bytes": "peak_bytes",
+    "live_bytes": "live_bytes",
+    "in_use_bytes": "allocator_bytes_in_use",
+}
+_BLOCK, _SHAPE = "tensor_description.allocation_description", "tensor_description.shape"
+_OUTPUTS = {
+    "slot": "slot",
+    "dtype": "tensor_description.dtype",
+    "bytes": f"{_BLOCK}.allocated_bytes",
+    "allocation_id": f"{_BLOCK}.allocation_id",
+    # Only outputs that come from here have these two. TensorFlow leaves `bytes` 0 for memory that it does not track.
+    "requested_bytes": f"{_BLOCK}.requested_bytes",
+    "address": f"{_BLOCK}.ptr",
+}
 
 
 def add_saved(trace: Trace, saved: Iterable[Saved]) -> None:
-    """Append these records to the trace's tables. Its `steps` are left to the caller."""
+    """Append these records to the trace's tables. Its `steps` are left to the caller. Raises RecordError."""
     by_step: defaultdict[int, list[bytes]] = defaultdict(list)
     for step, step_stats in saved:
         by_step[step].append(step_stats)
+    # Protobuf merges messages that are laid end to end.
+    whole = [Saved(step, b"".join(pieces)) for step, pieces in by_step.items()]
 
     reader = _Reader(trace)
-    for step, pieces in by_step.items():
-        step_stats = b"".join(pieces)  # Protobuf merges messages that are laid end to end.
-        reader.read_step(step, StepStats.FromString(step_stats))
-        trace.saved.append(Saved(step, step_stats))
-
+    for batch in batches(whole):
+        reader.read(batch)
+    trace.saved += whole
     trace.names = dataclasses.replace(
-        trace.names, strings=list(reader.strings), nodes=list(reader.nodes), threads=list(reader.threads)
+        trace.names, strings=reader.strings.entries, nodes=reader.nodes.entries, threads=reader.threads.entries
     )
-    trace.spans = trace.spans.followed_by(Table.from_tuples(SPAN, reader.spans))
-    trace.outputs = trace.outputs.followed_by(Table.from_tuples(OUTPUT, reader.outputs))
-    trace.memory = trace.memory.followed_by(Table.from_tuples(MEMORY, reader.memory))
-    trace.device_events = trace.device_events.followed_by(Table.from_tuples(DEVICE_EVENT, reader.events))
+    trace.spans = reader.spans.table()
+    trace.outputs = reader.outputs.table()
+    trace.memory = reader.memory.table()
+    trace.allocations = reader.allocations.table()
+    trace.device_events = reader.events.table()
 
 
 class _Interned(Generic[_Entry]):
     """A copy of a list of names that can grow. The original may belong to a live collector."""
 
     def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = list(entries)
-        self._ids = {entry: i for i, entry in enumerate(self._entries)}
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return iter(self._entries)
+        self.entries = list(entries)
+        self._ids = {entry: i for i, entry in enumerate(self.entries)}
 
     def id(self, entry: _Entry) -> int:
-        found = self._ids.setdefault(entry, len(self._entries))
-        if found == len(self._entries):
-            self._entries.append(entry)
+        found = self._ids.setdefault(entry, len(self.entries))
+        if found == len(self.entries):
+            self.entries.append(entry)
         return found
+
+    def ids(self, entries: Iterable[_Entry]) -> Array:
+        return np.fromiter(map(self.id, entries), np.int64)
+
+
+class _Growing:
+    """A copy of a table that can grow. Room that is never written takes no memory, so it is reserved generously."""
+
+    def __init__(self, table: Table) -> None:
+        self.count = self._room = len(table)
+        self._columns = dict(table.columns)
+
+    def add(self, count: int, **columns: Any) -> None:
+        """A column may be one value for all rows. One that is left out is 0, and so is a new one in earlier rows."""
+        end = self.count + count
+        if end > self._room:
+            self._room = _GROWTH * end
+            for name, old in self._columns.items():
+                self._columns[name] = np.zeros((self._room, *old.shape[1:]), old.dtype)
+                self._columns[name][: self.count] = old[: self.count]
+        for name, column in columns.items() if count else ():
+            if name not in self._columns:
+                self._columns[name] = np.zeros(self._room, np.int64)
+            self._columns[name][self.count : end] = column
+        self.count = end
+
+    def table(self) -> Table:
+        return Table({name: column[: self.count] for name, column in self._columns.items()})
 
 
 class _Reader:
@@ -81,134 +112,157 @@ class _Reader:
         self.strings = _Interned(trace.names.strings)
         self.nodes = _Interned(trace.names.nodes)
         self.threads = _Interned(trace.names.threads)
-        self.spans: list[tuple[Any, ...]] = []
-        self.outputs: list[tuple[Any, ...]] = []
-        self.memory: list[tuple[Any, ...]] = []
-        self.events: list[tuple[Any, ...]] = []
-        self._first_span = len(trace.spans)
-        self._live_nodes = {node.name: i for i, node in enumerate(self.nodes) if i and not node.device}
-        self._step = 0
-        self._ran_on: defaultdict[str, dict[DeviceName, int]] = defaultdict(dict)  # Node ids, in this step.
+        self.spans, self.outputs, self.memory, self.allocations, self.events = map(
+            _Growing, (trace.spans, trace.outputs, trace.memory, trace.allocations, trace.device_events)
+        )
+        self._live_nodes = {node.name: i for i, node in enumerate(self.nodes.entries) if i and not node.device}
+        self._node_ids: dict[tuple[bytes, bytes, str], int] = {}  # By a record's name, label and device.
 
-    def read_step(self, step: int, step_stats: StepStats) -> None:
-        self._step = step
-        self._ran_on.clear()
-        thread_names: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        for entry in step_stats.dev_stats:
-            thread_names[entry.device].update(entry.thread_names)
+    def read(self, batch: Batch) -> None:
+        records = batch.in_rows(Row.NODES)
+        rows = np.arange(len(records))
+        records["span"] = self.spans.count + rows
+        chunks = np.split(rows, rows[_CHUNK_RECORDS::_CHUNK_RECORDS])
+        nodes, allocations = zip(*(self._read_executions(batch, records.take(chunk)) for chunk in chunks), strict=True)
+        self._add_allocations(
+            Table({name: np.concatenate([each[name] for each in allocations]) for name in allocations[0].columns})
+        )
+        if len(records) < len(batch.records):
+            self._read_hardware(batch, records["step"], np.concatenate(nodes))
 
-        gpus: defaultdict[tuple[str, int], list[DeviceStepStats]] = defaultdict(list)
-        for entry in step_stats.dev_stats:
-            device = parse_device(entry.device)
-            if device.row is Row.NODES:
-                for record in entry.node_stats:
-                    name = thread_names[entry.device].get(record.thread_id, "")
-                    self._read_execution(record, entry.device, ThreadInfo(name, record.thread_id))
-            elif device.row is not Row.OTHER:
-                gpus[device.task, device.gpu].append(entry)
-        for entries in gpus.values():
-            self._read_hardware(entries)
+    def _read_executions(self, batch: Batch, records: Table) -> tuple[Array, Table]:
+        """Returns their nodes and their allocations."""
+        fields = decode(records, "thread_id", "memory", "output", _TEMPORARY, _PERSISTENT, _PERSISTENT_IDS)
+        devices = np.array(batch.devices, object)[records["device"]]
+        keys = zip(records["name"].tolist(), records["label"].tolist(), devices.tolist(), strict=True)
+        known = self._node_ids.get
+        nodes = np.array([known(key) or self._new_node(key) for key in keys], np.int64)
 
-    def _read_execution(self, record: NodeExecStats, device: str, thread: ThreadInfo) -> None:
-        name = record.node_name
-        op, _, inputs = record.timeline_label.partition(f"{name} = ")[2].partition("(")
+        lanes = records["step"], records["device"], fields.numbers("thread_id") & 0xFFFFFFFF
+        groups = Groups(*lanes)
+        firsts = zip(*(groups.first(column).tolist() for column in lanes), strict=True)
+        threads = self.threads.ids(ThreadInfo(batch.thread_names.get(lane, ""), lane[2]) for lane in firsts)
+        self.spans.add(
+            len(records),
+            **{name: records[name] for name in ("start", "end", "step")},
+            self_ns=records["duration"],
+            self_micros=records["micros"],
+            node=nodes,
+            thread=groups.spread(threads),
+            flops=UNKNOWN,
+            temporary_bytes=fields.numbers(_TEMPORARY),
+            persistent_bytes=fields.numbers(_PERSISTENT),
+            saved=True,
+        )
+        self._read_outputs(fields, records["span"])
+        return nodes, self._read_memory(fields, records)
+
+    def _new_node(self, key: tuple[bytes, bytes, str]) -> int:
+        name = key[0].decode()
+        op, _, inputs = key[1].decode().partition(f"{name} = ")[2].partition("(")
         inputs = inputs.removesuffix(")")
-        node = self.nodes.id(NodeInfo(name, op, tuple(inputs.split(", ")) if inputs else (), device or "unknown"))
-        self._ran_on[name][parse_device(device)] = node
+        info = NodeInfo(name, op, tuple(inputs.split(", ")) if inputs else (), key[2] or "unknown")
+        self._node_ids[key] = node = self.nodes.id(info)
+        return node
 
-        start, duration = _times(record)
-        end = start + max(record.all_end_rel_nanos or record.all_end_rel_micros * 1000, duration)
-        has_micros = record.all_start_micros or record.op_end_rel_micros
-        micros = max(record.op_end_rel_micros, 0) if has_micros else (duration + 500) // 1000
-        stats = record.memory_stats
-        sizes = stats.temp_memory_size, stats.persistent_memory_size
-        span = self._first_span + len(self.spans)
-        self.spans.append(
-            (start, end, duration, micros, self._step, node, self.threads.id(thread), UNKNOWN, *sizes, True)
-        )
-        for use in record.memory:
-            figures = use.total_bytes, use.peak_bytes, use.live_bytes, use.allocator_bytes_in_use
-            self.memory.append((span, self.strings.id(use.allocator_name), *figures))
-        for output in record.output:
-            tensor = output.tensor_description
-            allocation = tensor.allocation_description
-            dims = [dim.size for dim in tensor.shape.dim]
-            rank = UNKNOWN if tensor.shape.unknown_rank or len(dims) > MAX_RANK else len(dims)
-            self.outputs.append(
-                (
-                    *(span, output.slot, tensor.dtype, rank, (dims + [0] * MAX_RANK)[:MAX_RANK]),
-                    *(allocation.allocated_bytes, allocation.allocation_id),
-                    self.strings.id(allocation.allocator_name),
-                    allocation.allocation_id in stats.persistent_tensor_alloc_ids,
-                )
-            )
+    def _string_ids(self, texts: Array) -> Array:
+        ids = {text: self.strings.id(text.decode()) for text in dict.fromkeys(texts.tolist())}
+        return np.fromiter(map(ids.__getitem__, texts.tolist()), np.int64, len(texts))
 
-    def _read_hardware(self, entries: list[DeviceStepStats]) -> None:
-        """One event for each activity of a GPU, though its stream and `stream:all` or `memcpy` both list it."""
-        listings: defaultdict[tuple[str, int, int], defaultdict[Row, list[tuple[NodeExecStats, str]]]]
-        listings = defaultdict(lambda: defaultdict(list))
-        for entry in entries:
-            row = parse_device(entry.device).row
-            for record in entry.node_stats:
-                listings[record.node_name, *_times(record)][row].append((record, entry.device))
+    def _read_memory(self, fields: Columns, records: Table) -> Table:
+        messages, owners = fields.all_messages("memory")
+        uses = Columns(_Use, messages, "allocator_name", "allocation_records", *_USES.values())
+        allocators = self._string_ids(uses.texts("allocator_name"))
+        figures = {column: uses.numbers(path) for column, path in _USES.items()}
+        self.memory.add(len(owners), span=records["span"][owners], allocator=allocators, **figures)
 
-        for rows in listings.values():
-            for i in range(max(map(len, rows.values()))):
-                listed = {row: records[i] for row, records in rows.items() if i < len(records)}
-                record, device = listed.get(Row.STREAM) or next(iter(listed.values()))
-                self._read_activity(record, device, listed.keys())
-
-    def _read_activity(self, record: NodeExecStats, device_name: str, rows: Iterable[Row]) -> None:
-        device, label = parse_device(device_name), record.timeline_label
-        kind, copy_kind, size = DeviceKind.KERNEL, "", 0
-        name = _KERNEL_DETAILS.split(label, maxsplit=1)[0] or record.node_name
-        transfer = _TRANSFER.search(record.node_name) or _TRANSFER.search(device_name)
-        if label == CUDA_EVENTS_LABEL:
-            kind = DeviceKind.INTERVAL
-        elif Row.COPIES in rows or (transfer and Row.ALL_STREAMS not in rows):
-            kind, name = DeviceKind.MEMSET if transfer and transfer[3] else DeviceKind.COPY, ""
-            copy_kind = f"{transfer[1]}to{transfer[2]}" if transfer else ""
-            size = int(found[1] or found[2]) if (found := _TRANSFER_BYTES.search(label)) else 0
-
-        start, duration = _times(record)
-        self.events.append(
-            (
-                *(start, start + duration, 0, kind),
-                COPY_KINDS.index(copy_kind) if copy_kind in COPY_KINDS else 0,
-                *(self.strings.id(name), self.strings.id(device.task), device.gpu, device.stream, size),
-                *((0, 0, 0), (0, 0, 0), 0, 0, self._step, self._owner(record.node_name, device), -1),
-                *(Row.ALL_STREAMS in rows, False, False, Phase.OTHER, True),
-            )
+        messages, of_use = uses.all_messages("allocation_records")
+        changes = Columns(_Change, messages, "alloc_micros", "alloc_bytes")
+        return Table(
+            {
+                "time": changes.numbers("alloc_micros") * 1000,
+                "bytes": changes.numbers("alloc_bytes"),
+                "allocator": allocators[of_use],
+                **{name: records[name][owners[of_use]] for name in ("step", "span")},
+            }
         )
 
-    def _owner(self, decorated_name: str, hardware: DeviceName) -> int:
+    def _add_allocations(self, allocations: Table) -> None:
+        """What was in use before the step is not recorded, so `in_use_bytes` counts from the step's start."""
+        allocations = allocations.take(np.argsort(allocations["time"], kind="stable"))
+        pools = Groups(allocations["step"], allocations["allocator"])
+        self.allocations.add(
+            len(allocations), **allocations.columns, in_use_bytes=np.maximum(pools.running_sum(allocations["bytes"]), 0)
+        )
+
+    def _read_outputs(self, fields: Columns, spans: Array) -> None:
+        messages, owners = fields.all_messages("output")
+        paths = *_OUTPUTS.values(), f"{_BLOCK}.allocator_name", f"{_SHAPE}.dim", f"{_SHAPE}.unknown_rank"
+        outputs = Columns(_Output, messages, *paths)
+        figures = {column: outputs.numbers(path) for column, path in _OUTPUTS.items()}
+
+        messages, of_output = outputs.all_messages(f"{_SHAPE}.dim")
+        sizes = Columns(TensorShapeProto.Dim, messages, "size").numbers("size")
+        ranks = np.bincount(of_output, minlength=len(owners))
+        axes = np.arange(len(sizes)) - (np.cumsum(ranks) - ranks)[of_output]
+        dims, fits = np.zeros((len(owners), MAX_RANK), np.int64), axes < MAX_RANK
+        dims[of_output[fits], axes[fits]] = sizes[fits]
+
+        ids, of_record = fields.all_numbers(_PERSISTENT_IDS)
+        blocks = Groups(np.append(owners, of_record), np.append(figures["allocation_id"], ids))
+        is_listed = np.arange(len(owners) + len(ids)) >= len(owners)
+        self.outputs.add(
+            len(owners),
+            span=spans[owners],
+            rank=np.where((outputs.numbers(f"{_SHAPE}.unknown_rank") != 0) | (ranks > MAX_RANK), UNKNOWN, ranks),
+            dims=dims,
+            allocator=self._string_ids(outputs.texts(f"{_BLOCK}.allocator_name")),
+            persistent=blocks.spread(blocks.max(is_listed))[: len(owners)] > 0,
+            **figures,
+        )
+
+    def _read_hardware(self, batch: Batch, span_steps: Array, span_nodes: Array) -> None:
+        kinds, events = activities(batch)
+        ran_on: defaultdict[tuple[int, str], dict[str, int]] = defaultdict(dict)
+        for step, node in distinct(span_steps, span_nodes)[0] if kinds else ():
+            info = self.nodes.entries[node]
+            ran_on[step, info.name][info.device] = node
+        claims, of_event = distinct(events["step"], events["activity"])
+        owners = np.array([self._owner(kinds[kind], step, ran_on) for step, kind in claims], np.int64)
+
+        devices = [parse_device(each.device) for each in kinds]
+        of_kinds = {
+            "kind": [each.kind for each in kinds],
+            "copy_kind": [each.copy_kind for each in kinds],
+            "name": self.strings.ids(each.kernel for each in kinds),
+            "host": self.strings.ids(device.task for device in devices),
+            "device": [device.gpu for device in devices],
+            "stream": [device.stream for device in devices],
+            "bytes": [each.size for each in kinds],
+            "on_stream_all": [each.is_compute for each in kinds],
+        }
+        self.events.add(
+            len(events),
+            start=events["start"],
+            end=events["start"] + events["duration"],
+            step=events["step"],
+            node=owners[of_event],
+            span=-1,
+            saved=True,
+            **{name: np.array(values, np.int64)[events["activity"]] for name, values in of_kinds.items()},
+        )
+
+    def _owner(self, activity: Activity, step: int, ran_on: dict[tuple[int, str], dict[str, int]]) -> int:
         """The node with the longest name that the record's name starts with, on the best-matching device."""
-        ends = [match.start() for match in _NAME_END.finditer(decorated_name)]
-        for end in (len(decorated_name), *reversed(ends)):
-            name = decorated_name[:end]
+        hardware = parse_device(activity.device)
+        for name in possible_owners(activity.record_name):
             candidates = [
                 (device.gpu != hardware.gpu, node)
-                for device, node in self._ran_on.get(name, {}).items()
-                if hardware.task in ("", device.task) or not device.task
+                for device_name, node in ran_on.get((step, name), {}).items()
+                if hardware.task in ("", (device := parse_device(device_name)).task) or not device.task
             ]
             if candidates:
                 return min(candidates, key=lambda candidate: candidate[0])[1]
             if name in self._live_nodes:
                 return self._live_nodes[name]
         return NO_NODE
-
-
-def _times(record: NodeExecStats) -> tuple[int, int]:
-    """Start and duration, at the finest resolution that the record has."""
-    start = record.all_start_nanos or record.all_start_micros * 1000
-    duration = record.op_end_rel_nanos or record.op_end_rel_micros * 1000
-    return max(start, 0), max(duration, 0)
-
-
-def check_times(record: NodeExecStats) -> None:
-    """Raises ValueError for a record that the columns cannot hold."""
-    start, duration = _times(record)
-    if start + max(duration, record.all_end_rel_nanos, record.all_end_rel_micros * 1000) >= 1 << 63:
-        raise ValueError(
-            f"the record of {record.node_name!r} ends after the year 2262: do its *_micros fields hold nanoseconds?"
-        )

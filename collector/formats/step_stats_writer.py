@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from collector.formats.step_stats_reader import CUDA_EVENTS_LABEL
+from collector.formats.step_stats_activities import CUDA_EVENTS_LABEL
 from collector.protos import DeviceStepStats, NodeExecStats, StepStats
 from collector.trace.devices import device_name, task_name
 from collector.trace.model import COPY_KINDS, NO_NODE, DeviceKind, NodeInfo, Trace
