@@ -22,8 +22,16 @@ _HEAD_BYTES = 1 << 14
 # A protobuf message can start with a line break and a brace too, but not go on like this.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[\w ]+"\s*:')
 _KINETO_KEY = re.compile(rb'"(schemaVersion|deviceProperties|distributedInfo|cpu_op|user_annotation|cuda_runtime)"')
-_TENSORFLOW_NAME = re.compile(r"tfevents|\.(pb|binpb|pbtxt|textproto|txtpb)(\.gz)?$|^profile_\d+(\.gz)?$", re.I)
-_BESIDE_STEPS = re.compile(r"(graph|graph_def|op_log|tfprof_log|saved_model|cost_graph)\.|.*\.xplane\.", re.I)
+# TensorFlow's files in a folder, by name. A name belongs to the first that it matches.
+_ROLES = {
+    "unused": re.compile(r"(saved_model|cost_graph|partition|fingerprint|keras_metadata)|.*\.xplane\.", re.IGNORECASE),
+    "graph": re.compile(r"(graph|graph_def|op_log)\.(pb|binpb|textproto|txtpb)|tfprof_log", re.IGNORECASE),
+    "events": re.compile(r".*tfevents"),
+    "profile": re.compile(r"profile(_[0-9]+)?(\.pb|\.pbtxt)?(\.gz)?$"),
+    "steps": re.compile(
+        r".*\.(pb|binpb|pbtxt|textproto|txtpb)(\.gz)?$|(run_meta|step_stats)[\w-]*(\.gz)?$", re.IGNORECASE
+    ),
+}
 
 
 class Format(enum.Enum):
@@ -51,9 +59,9 @@ class Source(NamedTuple):
                 from collector.formats.torch_trace.reader import read_torch_trace
 
                 return read_torch_trace(self.paths[0])
-            from collector.formats.tensorflow_files import read_run_metadata, trace_from_run_metadata
+            from collector.formats.tensorflow_files import read_tensorflow_files
 
-            return trace_from_run_metadata(map(read_run_metadata, self.paths))
+            return read_tensorflow_files(self.paths)
 
 
 def load(*inputs: AnyPath, graph: AnyPath | None = None, op_log: AnyPath | None = None) -> list[Trace]:
@@ -118,12 +126,22 @@ def _in_folder(folder: Path) -> list[tuple[Path, Format]]:
     files = list(filter(Path.is_file, files))
     if traces := [(file, Format.PYTORCH) for file in files if _is_torch_trace(file)]:
         return traces
-    steps = [file for file in files if _TENSORFLOW_NAME.search(file.name) and not _BESIDE_STEPS.match(file.name)]
-    if not steps:
+    if not (of_tensorflow := _tensorflow_files(files)):
         for file in files:
             _refuse_xplane(file)
         raise InputError(f"{folder}: no run log (*{SUFFIX}), PyTorch trace or file of TensorFlow's in this folder")
-    return [(file, Format.TENSORFLOW) for file in steps]
+    return [(file, Format.TENSORFLOW) for file in of_tensorflow]
+
+
+def _tensorflow_files(files: list[Path]) -> list[Path]:
+    """A profile and an event file repeat the steps that are also there as files, and so does x.pbtxt beside x.pb."""
+    by_role: dict[str, dict[str, Path]] = {role: {} for role in _ROLES}
+    for file in files:
+        if role := next((role for role, pattern in _ROLES.items() if pattern.match(file.name)), None):
+            stem = file.name.removesuffix(".gz")
+            by_role[role].setdefault(stem if role == "events" else Path(stem).stem, file)
+    steps = by_role["steps"] or by_role["profile"] or by_role["events"]
+    return [*steps.values(), *by_role["graph"].values()] if steps else []
 
 
 def _visible(folder: Path) -> list[Path]:

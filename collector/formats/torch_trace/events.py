@@ -128,7 +128,9 @@ class Events:
     def __init__(self, contents: bytes) -> None:
         try:
             self.document = _decode(contents, Event)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if isinstance(error, msgspec.ValidationError) or is_cut_short(error):
+                raise
             self.document = _decode(contents := _mended(contents), Event)
         every = self.document.events
         categories = np.fromiter(map(_CATEGORIES.get, map(attrgetter("cat"), every), itertools.repeat(0)), np.int8)
@@ -195,6 +197,10 @@ def numbered(keys: Iterable[_Key]) -> tuple[Array, list[_Key]]:
     return np.fromiter(map(numbers.__getitem__, keys), np.int64), list(numbers)
 
 
+def is_cut_short(error: Exception) -> bool:
+    return "truncated" in str(error)
+
+
 def _nanoseconds(micros: Array) -> Array:
     whole = np.floor(micros)
     result: Array = whole.astype(np.int64) * 1000 + np.rint((micros - whole) * 1000).astype(np.int64)
@@ -209,7 +215,9 @@ def _decode(contents: bytes, event: type[_Event]) -> Document[_Event]:
 
 
 _NO_NUMBER = re.compile(rb'(?<=": )(?:-?(?:inf|nan|Infinity|NaN)|N/A)(?=\s*[,}])')
-_NAME = re.compile(rb'(?<="name": ")((?:(?!"name": ").){0,4096}?)(?=",\s*"pid": )', re.DOTALL)
+_NAME = re.compile(
+    rb'("X",\s*"cat": "\w+",\s*"name": ")((?:(?!"name": ").){0,4096}?)(?=",\s*"pid": [^,]{1,40},\s*"tid": )', re.DOTALL
+)
 _UNESCAPED = re.compile(rb'(\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})|["\\\x00-\x1f]')
 
 
@@ -217,6 +225,6 @@ def _mended(contents: bytes) -> bytes:
     """Kineto prints its JSON by hand: a rate over no time as `inf`, and names with whatever bytes they have."""
 
     def escaped(name: re.Match[bytes]) -> bytes:
-        return _UNESCAPED.sub(lambda found: found[1] or b"\\u%04x" % found[0][0], name[0])
+        return name[1] + _UNESCAPED.sub(lambda found: found[1] or b"\\u%04x" % found[0][0], name[2])
 
     return _NAME.sub(escaped, _NO_NUMBER.sub(b"null", contents)).decode(errors="replace").encode()

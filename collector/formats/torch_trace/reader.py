@@ -9,7 +9,7 @@ from collector.errors import InputError
 from collector.formats.files import read_bytes
 from collector.formats.torch_trace.collectives import collective_notes
 from collector.formats.torch_trace.device import blocking_calls, device_events, link, place_calls
-from collector.formats.torch_trace.events import Category, Events
+from collector.formats.torch_trace.events import Category, Events, is_cut_short
 from collector.formats.torch_trace.host import Host, read_host
 from collector.formats.torch_trace.memory import add_memory
 from collector.formats.torch_trace.nesting import holding
@@ -55,7 +55,7 @@ def read_torch_trace(path: Path) -> Trace:
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: not a trace of torch.profiler's: {printable(str(error))}") from error
     except msgspec.DecodeError as error:
-        cause = "the JSON is cut short" if "truncated" in str(error) else str(error)
+        cause = "the JSON is cut short" if is_cut_short(error) else str(error)
         raise InputError(f"{path}: {cause}") from error
     except RecursionError as error:
         raise InputError(f"{path}: the JSON nests too deeply") from error
