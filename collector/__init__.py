@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collector.analysis.cost_model import CostModel, CostModelManager
     from collector.analysis.node_cost import NodeCost, TimeSource
+    from collector.analysis.scan import summarize_files
     from collector.analysis.summary import summarize
     from collector.errors import InputError
     from collector.formats.inputs import load
@@ -26,6 +27,7 @@ __all__ = [
     "Trace",
     "load",
     "summarize",
+    "summarize_files",
 ]
 
 # Loaded on first use, so that neither a training process nor `stepstats --help` pays for the other's imports.
@@ -41,6 +43,7 @@ _MODULES = {
     "Trace": "trace.model",
     "load": "formats.inputs",
     "summarize": "analysis.summary",
+    "summarize_files": "analysis.scan",
 }
 
 if not TYPE_CHECKING:

@@ -74,6 +74,12 @@ class Dynamo:
         return getattr(_imported("torch._dynamo.eval_frame"), "OptimizedModule", None)
 
 
+def compile_ns() -> int:
+    """All the time that torch.compile has taken in this process."""
+    spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", None)
+    return int(spent.get("entire_frame_compile", 0)) if spent else 0
+
+
 class ModuleCalls:
     """Module.__call__ goes through this attribute if it is set.
 

@@ -271,6 +271,14 @@ static DeviceEvent read_transfer(const uint8_t *record, uint32_t kind) {
     };
 }
 
+/* Only these copies have a name. It is the one that PyTorch's traces give them. */
+static const char *pageable_copy_name(const uint8_t *record) {
+    enum { PAGEABLE = 1, DEVICE = 3 }; /* CUpti_ActivityMemoryKind */
+    uint8_t source = FIELD(uint8_t, 5), destination = FIELD(uint8_t, 6);
+    if (source == PAGEABLE && destination == DEVICE) return "Memcpy HtoD (Pageable -> Device)";
+    return source == DEVICE && destination == PAGEABLE ? "Memcpy DtoH (Device -> Pageable)" : NULL;
+}
+
 /* Decodes a buffer with cuptiActivityGetNextRecord. `name_pointers` runs parallel to `events`. Each output has
  * room for `capacity` rows, and `counts` receives how many events and launches were written.
  * Returns 0 if the whole buffer was read, and else CUPTI's error. */
@@ -289,7 +297,7 @@ int stepstats_walk(int (*next_record)(uint8_t *, size_t, const uint8_t **), uint
             name_pointers[event_count] = FIELD(uint64_t, 104);
             events[event_count++] = read_kernel(record);
         } else if (kind == CUPTI_COPY || kind == CUPTI_MEMSET || kind == CUPTI_PEER_COPY) {
-            name_pointers[event_count] = 0;
+            name_pointers[event_count] = kind == CUPTI_COPY ? (uintptr_t)pageable_copy_name(record) : 0;
             events[event_count++] = read_transfer(record, kind);
         } else if (kind == CUPTI_DRIVER || kind == CUPTI_RUNTIME) {
             calls[call_count++] =

@@ -28,6 +28,8 @@ class Recording:
         self.launches = {record["correlation"]: record for record in self.records if record["kind"] in (4, 5)}
 
     def kernel_name(self, record):
+        if record.get("copy_kind") == 2:  # The recordings copy back to pageable memory, and up from pinned.
+            return "Memcpy DtoH (Device -> Pageable)"
         return self.host["strings"][str(record["name_ptr"])] if record["kind"] == 10 else ""
 
     def span_of(self, record):
@@ -73,7 +75,10 @@ class Recording:
         assert launches == [(call["start"], call["correlation"], call["thread"]) for call in calls]
         for (event, pointer), record in zip(events, self.device_records, strict=True):
             assert event["kind"] == DEVICE_KINDS[record["kind"]]
-            assert pointer == record.get("name_ptr", 0)
+            if record.get("copy_kind") == 2:
+                assert ctypes.string_at(pointer).decode() == self.kernel_name(record)
+            else:
+                assert pointer == record.get("name_ptr", 0)
             for field in "start end device stream correlation bytes copy_kind grid block graph_node".split():  # noqa: SIM905
                 if field in record:
                     assert event[field].tolist() == record[field], (field, record)

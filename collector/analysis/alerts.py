@@ -10,7 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from collector import text
+from collector.analysis.lateness import last_to_arrive
 from collector.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
 from collector.trace.model import UNKNOWN, WARM_UP_STEPS
 
@@ -25,7 +28,7 @@ _LASTING_EVERYWHERE_NS = 60_000_000_000  # A busy machine slows every part alike
 _OUTLIER_FACTOR, _OUTLIER_NS = 10, 1_000_000_000
 _BURST_BLOCK_STEPS, _BURST_BASELINE_BLOCKS = 64, 3
 _LEAK_BLOCKS, _LEAK_BLOCK_STEPS, _LEAK_BYTES = 8, 25, 32 << 20
-_LATE_SHARE, _LATE_NS = 0.25, 2_000_000
+_LATE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -221,21 +224,14 @@ class _Leak:
 
 
 def late_rank(recent: Mapping[int, Sequence[StepRecord]]) -> Alert | None:
-    """All ranks' steps are equally long, since the others wait for it. But it is the last to reach backward."""
     # The ranks of an earlier launch into the same folder are no yardstick.
     latest_start = max((steps[0].start for steps in recent.values() if steps), default=0)
-    leads = {
-        rank: sorted(leads)
-        for rank, steps in recent.items()
-        if len(leads := [each.lead_ns for each in steps if each.lead_ns != UNKNOWN]) >= _BLOCK_STEPS
-        and steps[-1].end > latest_start
-    }
-    if len(leads) < 2:
+    current = {rank: steps for rank, steps in recent.items() if steps and steps[-1].end > latest_start}
+    leads = {rank: np.array([each.lead_ns for each in steps]) for rank, steps in current.items()}
+    if (late := last_to_arrive(leads, _BLOCK_STEPS)) is None:
         return None
-    late = max(leads, key=lambda rank: statistics.median(leads[rank]))
-    others = statistics.median(each[len(each) * 3 // 4] for rank, each in leads.items() if rank != late)
-    delay, steps = leads[late][len(leads[late]) // 4] - others, recent[late]
-    if delay < max(_LATE_SHARE * (steps[-1].end - steps[0].start) / len(steps), _LATE_NS):
+    steps = recent[late.rank]
+    if late.delay_ns < _LATE_SHARE * (steps[-1].end - steps[0].start) / len(steps):
         return None
-    message = f"rank {late} keeps the others waiting for at least {text.duration(delay)} a step"
-    return Alert("late rank", late, None, f"rank {late}", message, steps[-1].end)
+    message = f"rank {late.rank} keeps the others waiting for at least {text.duration(late.delay_ns)} a step"
+    return Alert("late rank", late.rank, None, f"rank {late.rank}", message, steps[-1].end)

@@ -1,12 +1,13 @@
 """What the daemon's samples say about a run's GPUs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from collector.trace.intervals import innermost
 from collector.trace.model import UNKNOWN, Trace
+from collector.trace.samples import gpu_samples
 from collector.trace.table import Array, Table
 
 # NVML's reasons for a lower clock that mean trouble. Its power cap is left out: a busy GPU is meant to reach it.
@@ -22,6 +23,7 @@ class GpuSummary:
     watts: float | None
     joules_per_step: float | None
     throttled_steps: list[int]
+    throttling_ns: int | None  # What those add to a mean step.
 
 
 def is_throttled(samples: Table) -> Array:
@@ -29,44 +31,53 @@ def is_throttled(samples: Table) -> Array:
     return result
 
 
-def summarize_gpus(traces: Sequence[Trace]) -> list[GpuSummary]:
-    """For each GPU that a process used, over the time from that process's first step to its last."""
-    gpus: dict[str, GpuSummary] = {}
-    for trace in traces:
-        for uuid in trace.bodies("gpu") if len(trace.steps) else ():
-            if uuid in gpus:
-                gpus[uuid].ranks.append(trace.process.rank)
-            elif (samples := _samples_of(trace, uuid)) is not None:
-                gpus[uuid] = _summary(trace, uuid, samples)
-    return list(gpus.values())
+@dataclass
+class GpuUse:
+    """One process's, over the time from its first step to its last."""
+
+    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    throttled_steps: list[int] = field(default_factory=list)
+
+    def merge(self, later: "GpuUse") -> None:
+        for name, total in later.sums.items():
+            self.sums[name] += total
+        self.throttled_steps += later.throttled_steps
+
+    def summary(self, uuid: str, ranks: list[int]) -> GpuSummary:
+        def ratio(total: str, count: str) -> float | None:
+            return self.sums[total] / self.sums[count] if self.sums[count] else None
+
+        throttled, others = ratio("throttled ns", "throttled steps"), ratio("other ns", "other steps")
+        share = self.sums["throttled steps"] / (self.sums["throttled steps"] + self.sums["other steps"])
+        lost = None if throttled is None or others is None else round(max(throttled - others, 0) * share)
+        figures = ratio("utilization", "samples"), ratio("joules", "seconds"), ratio("joules", "metered steps")
+        return GpuSummary(uuid, ranks, *figures, self.throttled_steps, lost)
 
 
-def _samples_of(trace: Trace, uuid: str) -> Table | None:
-    """On the clock of the trace's steps."""
-    joined = None
-    for samples in trace.samples:
-        if uuid in samples.strings and samples.process.machine == trace.process.machine:
-            own = samples.gpus.take(samples.gpus["gpu"] == samples.strings.index(uuid))
-            own["time"] = own["time"] + (trace.process.clock_offset - samples.process.clock_offset)
-            joined = own if joined is None else joined.followed_by(own)
-    return None if joined is None else joined.take(np.argsort(joined["time"]))
+def gpu_uses(trace: Trace) -> dict[str, GpuUse]:
+    """By UUID."""
+    samples = gpu_samples(trace) if len(trace.steps) and trace.bodies("gpu") else {}
+    return {uuid: _use(trace.steps, own) for uuid, own in samples.items()}
 
 
-def _summary(trace: Trace, uuid: str, samples: Table) -> GpuSummary:
-    steps = trace.steps
-    during = samples.take((samples["time"] >= steps["start"][0]) & (samples["time"] <= steps["end"].max()))
-
-    def mean(column: str, scale: float = 1) -> float | None:
-        known = during[column][during[column] != UNKNOWN]
-        return float(known.mean()) * scale if len(known) else None
+def _use(steps: Table, samples: Table) -> GpuUse:
+    use, start, end = GpuUse(), int(steps["start"][0]), int(steps["end"].max())
+    during = samples.take((samples["time"] >= start) & (samples["time"] <= end))
+    busy, power = (during[column][during[column] != UNKNOWN] for column in ("utilization", "milliwatts"))
+    use.sums.update(utilization=int(busy.sum()), samples=len(busy))
 
     # The energy counter is exact but slow to read, so the power stands in where there are too few readings.
-    watts, counted = mean("milliwatts", 1e-3), during.take(during["millijoules"] != UNKNOWN)
+    watts, counted = float(power.mean()) / 1e3 if len(power) else None, during.take(during["millijoules"] != UNKNOWN)
     if len(counted) > 1 and (np.diff(counted["millijoules"]) >= 0).all():
         watts = float(np.ptp(counted["millijoules"]) / np.ptp(counted["time"])) * 1e6
-    seconds_per_step = int(steps["end"].max() - steps["start"][0]) / len(steps) / 1e9
+    if watts is not None:
+        seconds = (end - start) / 1e9
+        use.sums.update({"joules": watts * seconds, "seconds": seconds, "metered steps": len(steps)})
+
     times = during["time"][is_throttled(during)]
     rows = innermost(np.zeros(len(steps)), steps["start"], steps["end"], np.zeros(len(times)), times)
-    throttled = steps["number"][np.unique(rows[rows >= 0])].tolist()
-    joules = None if watts is None else watts * seconds_per_step
-    return GpuSummary(uuid, [trace.process.rank], mean("utilization"), watts, joules, throttled)
+    is_slowed, durations = np.isin(np.arange(len(steps)), rows), steps["end"] - steps["start"]
+    use.throttled_steps = steps["number"][is_slowed].tolist()
+    for name, is_counted in (("throttled", is_slowed), ("other", ~is_slowed)):
+        use.sums.update({f"{name} ns": int(durations[is_counted].sum()), f"{name} steps": int(is_counted.sum())})
+    return use

@@ -1,14 +1,19 @@
 """The tree of nodes, with each one's time and its largest use of memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 
 from collector.analysis.measured_steps import MeasuredSteps
-from collector.trace.model import NO_NODE, NO_STEP, UNKNOWN, Level, Phase, Trace
+from collector.analysis.sums import StepSums, Sums
+from collector.trace.labels import PHASE_LABELS
+from collector.trace.model import NO_NODE, NO_STEP, UNKNOWN, Level, Trace
 from collector.trace.table import Array, Groups
+
+_Key = TypeVar("_Key")
 
 
 @dataclass
@@ -39,132 +44,180 @@ class TimeInNoNode:
 
 def nodes_in_steps(traces: Sequence[Trace], measured: MeasuredSteps) -> tuple[list[NodeSummary], TimeInNoNode | None]:
     """Means for one step, and the rest of that step. Parents come first, and siblings heaviest first."""
-    host_count, gpu_count = measured.host.total, measured.gpu.total
-    tally, step_ns = _Tally(op_weight=host_count / (measured.ops.total or 1)), 0
-    for trace, host, ops, gpu in zip(traces, *(chosen.numbers for chosen in measured), strict=True):
-        tally.add(trace, trace.spans["step"] != NO_STEP, host, ops, gpu)
-        step_ns += int((trace.steps["end"] - trace.steps["start"])[np.isin(trace.steps["number"], host)].sum())
-    if not host_count:
-        return tally.summaries(1, 1), None
-    rest = TimeInNoNode(
-        round(max(step_ns - sum(tally.host.values()), 0) / host_count),
-        round(tally.unattributed_ns / gpu_count) if gpu_count else None,
-    )
-    return tally.summaries(host_count, gpu_count or 1), rest
+    totals = NodeTotals()
+    for index, trace in enumerate(traces):
+        totals.merge(NodeTotals.in_steps(trace, measured.of_trace(index)))
+    return totals.means()
 
 
 def nodes_outside_steps(traces: Sequence[Trace]) -> list[NodeSummary]:
     """Totals over the run. They leave out the steps that ran inside these nodes."""
-    tally, outside = _Tally(op_weight=1), np.array([NO_STEP])
+    totals = NodeTotals()
     for trace in traces:
-        is_traced = (trace.device_events["step"] == NO_STEP).any()
-        tally.add(trace, trace.spans["step"] == NO_STEP, outside, outside[:0], outside if is_traced else outside[:0])
-    return tally.summaries(1, 1)
+        totals.merge(NodeTotals.outside_steps(trace))
+    return totals.totals()
 
 
 def path_parts(name: str) -> list[str]:
     return [part for part in name.split("/") if part] or [name]
 
 
-class _Tally:
-    """Keyed by path. A node has a key in `host` or `gpu` if it ran in the steps counted for that."""
+def _path(name: str) -> str:
+    return "/".join(path_parts(name)) if "//" in f"/{name}/" else name
 
-    def __init__(self, op_weight: float) -> None:
-        """Ops are timed in fewer steps than other nodes. `op_weight` makes up for that."""
-        self.calls, self.host, self.gpu, self._flops = (defaultdict[str, float](float) for _ in range(4))
-        self._host_by_phase, self._gpu_by_phase = (
-            {phase: defaultdict[str, float](float) for phase in Phase if phase} for _ in range(2)
-        )
-        self._op_weight = op_weight
+
+class NodeTotals:
+    """Keyed by path. A node has a time if it ran in the steps counted for that."""
+
+    def __init__(self, measured: MeasuredSteps | None = None) -> None:
+        self._sums = StepSums.over(measured)
         self._ops: dict[str, str] = {}
-        self.unattributed_ns = 0
         self._persistent: dict[str, int] = {}  # Has every node.
-        self._peaks: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._peaks: dict[tuple[str, str], int] = {}  # By node and allocator.
 
-    def add(self, trace: Trace, is_included: Array, host_steps: Array, ops_steps: Array, gpu_steps: Array) -> None:
-        spans, events = trace.spans, trace.device_events
+    @classmethod
+    def in_steps(cls, trace: Trace, measured: MeasuredSteps) -> Self:
+        totals = cls(measured)
+        host, ops, gpu, _ = (chosen.numbers[0] for chosen in measured)
+        totals._add(trace, trace.spans["step"] != NO_STEP, host, ops, gpu)
+        steps = trace.steps.take(np.isin(trace.steps["number"], host))
+        totals._sums.host["step"].update(
+            time=int((steps["end"] - steps["start"]).sum()), inflated=int((steps["level"] == Level.OPS).sum())
+        )
+        return totals
+
+    @classmethod
+    def outside_steps(cls, trace: Trace) -> Self:
+        totals, outside = cls(), np.array([NO_STEP])
+        is_outside, is_traced = trace.spans["step"] == NO_STEP, (trace.device_events["step"] == NO_STEP).any()
+        if is_traced or is_outside.any():
+            totals._add(trace, is_outside, outside, outside[:0], outside if is_traced else outside[:0])
+        return totals
+
+    def merge(self, other: "NodeTotals") -> None:
+        self._sums.merge(other._sums)
+        self._ops |= other._ops
+        _keep_largest(self._persistent, other._persistent.items())
+        _keep_largest(self._peaks, other._peaks.items())
+
+    def means(self) -> tuple[list[NodeSummary], TimeInNoNode | None]:
+        host, ops, gpu, _ = self._sums
+        nodes = self._summaries(host.steps or 1, ops.steps or 1, gpu.steps or 1)
+        if not host.steps:
+            return nodes, None
+        in_nodes = sum(self._own_times(host.steps, ops.steps or 1).values())
+        unattributed = round(gpu["step"]["unattributed"] / gpu.steps) if gpu.steps else None
+        return nodes, TimeInNoNode(round(max(host["step"]["time"] / host.steps - in_nodes, 0)), unattributed)
+
+    def totals(self) -> list[NodeSummary]:
+        return self._summaries(1, 1, 1)
+
+    def _add(self, trace: Trace, is_included: Array, host_steps: Array, ops_steps: Array, gpu_steps: Array) -> None:
+        spans, events, infos = trace.spans, trace.device_events, trace.names.nodes
         used = np.flatnonzero(np.bincount(np.concatenate((spans["node"], events["node"])))).tolist()
-        paths = {node: "/".join(path_parts(trace.names.nodes[node].name)) for node in used}
+        paths = {node: _path(infos[node].name) for node in used}
+        self._ops = {paths[node]: infos[node].op for node in used if infos[node].is_op}
+        host, ops, gpu, _ = self._sums
 
-        def add_up(totals: defaultdict[str, float], nodes: Array, values: Array) -> None:
-            sums = np.bincount(nodes, values).tolist()
-            for node in np.flatnonzero(np.bincount(nodes)).tolist():
-                totals[paths[node]] += sums[node]
-
-        infos = trace.names.nodes
-        self._ops |= {paths[node]: infos[node].op for node in used if infos[node].is_op}
-        is_op = trace.names.of_nodes("is_op")[spans["node"]]
-        timed = spans.take(np.where(is_op, np.isin(spans["step"], ops_steps), np.isin(spans["step"], host_steps)))
-        weights = np.where(trace.names.of_nodes("is_op")[timed["node"]], self._op_weight, 1)
-        times, phases = timed["self_ns"] * weights, trace.names.of_nodes("phase")[timed["node"]]
-        add_up(self.calls, timed["node"], weights)
-        add_up(self.host, timed["node"], times)
-        has_flops = timed["flops"] != UNKNOWN
-        add_up(self._flops, timed["node"][has_flops], (timed["flops"] * weights)[has_flops])
-        for phase, totals in self._host_by_phase.items():
-            add_up(totals, timed["node"][phases == phase], times[phases == phase])
-        if (trace.of_steps("level", host_steps, Level.STEPS) != Level.OPS).all():
-            # In those steps, the time of ops is part of the own time of the node that they ran in.
-            for node, time in enumerate(np.bincount(timed["node"], times).tolist()):
-                if time and (within := infos[node].within) and (path := "/".join(path_parts(within))) in self.host:
-                    self.host[path] = max(self.host[path] - time, 0)
+        is_op, phase_of = trace.names.of_nodes("is_op")[spans["node"]], trace.names.of_nodes("phase")
+        for sums, is_counted in (
+            (host, ~is_op & np.isin(spans["step"], host_steps)),
+            (ops, is_op & np.isin(spans["step"], ops_steps)),
+        ):
+            nodes, times, flops = (spans[column][is_counted] for column in ("node", "self_ns", "flops"))
+            sums.add_up("calls", paths, nodes, np.ones(len(nodes)))
+            sums.add_up("flops", paths, nodes[flops != UNKNOWN], flops[flops != UNKNOWN])
+            _add_times(sums, paths, nodes, times, phase_of[nodes])
+        ops.add_up("within", {node: _path(infos[node].within or "") for node in used}, nodes, times)
 
         traced = spans["node"][np.isin(spans["step"], gpu_steps)]
-        add_up(self.gpu, traced, np.zeros(len(traced)))
+        gpu.add_up("time", paths, traced, np.zeros(len(traced)))
         durations, is_counted = events["end"] - events["start"], np.isin(events["step"], gpu_steps)
-        is_owned = events["node"] != NO_NODE
-        add_up(self.gpu, events["node"][is_counted & is_owned], durations[is_counted & is_owned])
-        for phase, totals in self._gpu_by_phase.items():
-            is_in_phase = is_counted & is_owned & (events["phase"] == phase)
-            add_up(totals, events["node"][is_in_phase], durations[is_in_phase])
-        self.unattributed_ns += int(durations[is_counted & ~is_owned].sum())
+        is_owned = is_counted & (events["node"] != NO_NODE)
+        _add_times(gpu, paths, events["node"][is_owned], durations[is_owned], events["phase"][is_owned])
+        gpu["step"]["unattributed"] += int(durations[is_counted & ~is_owned].sum())
 
-        nodes = spans["node"][is_included]
-        groups = Groups(nodes)
-        largest = groups.max(spans["persistent_bytes"][is_included])
-        for node, kept in zip(groups.first(nodes).tolist(), largest.tolist(), strict=True):
-            self._persistent[paths[node]] = max(self._persistent.get(paths[node], 0), kept)
+        kept = np.full(len(infos), UNKNOWN)
+        np.maximum.at(kept, spans["node"][is_included], spans["persistent_bytes"][is_included].clip(0))
+        sizes = kept.tolist()
+        _keep_largest(self._persistent, ((paths[node], sizes[node]) for node in used if sizes[node] != UNKNOWN))
 
         memory = trace.memory.take(is_included[trace.memory["span"]])
         memory["node"] = spans["node"][memory["span"]]
-        largest_rows = Groups(memory["node"], memory["allocator"]).argmax(memory["peak_bytes"])
-        for node, allocator, peak in memory.take(largest_rows).rows("node", "allocator", "peak_bytes"):
-            peaks, name = self._peaks[paths[node]], trace.names.strings[allocator]
-            peaks[name] = max(peaks.get(name, 0), peak)
+        largest = memory.take(Groups(memory["node"], memory["allocator"]).argmax(memory["peak_bytes"]))
+        rows = largest.rows("node", "allocator", "peak_bytes")
+        _keep_largest(self._peaks, (((paths[node], trace.names.strings[name]), peak) for node, name, peak in rows))
 
-    def summaries(self, host_count: int, gpu_count: int) -> list[NodeSummary]:
-        host, gpu = with_descendants(self.host), with_descendants(self.gpu)
-        names = with_descendants(dict.fromkeys([*self._persistent, *self.gpu], 0))
-        flops = with_descendants(self._flops)
+    def _on_host(self, table: str, host_steps: int, ops_steps: int) -> dict[str, float]:
+        """Means. Ops are timed in fewer steps than other nodes."""
+        means = {name: total / host_steps for name, total in self._sums.host[table].items()}
+        for name, total in self._sums.ops[table].items():
+            means[name] = means.get(name, 0) + total / ops_steps
+        return means
+
+    def _own_times(self, host_steps: int, ops_steps: int) -> dict[str, float]:
+        times = self._on_host("time", host_steps, ops_steps)
+        if not self._sums.host["step"]["inflated"]:
+            # In those steps, the time of ops is part of the own time of the node that they ran in.
+            for path, total in self._sums.ops["within"].items():
+                if path and path in times:
+                    times[path] = max(times[path] - total / ops_steps, 0)
+        return times
+
+    def _summaries(self, host_steps: int, ops_steps: int, gpu_steps: int) -> list[NodeSummary]:
+        def on_host(table: str) -> dict[str, float]:
+            return self._on_host(table, host_steps, ops_steps)
+
+        def on_gpu(table: str) -> dict[str, float]:
+            return {name: total / gpu_steps for name, total in self._sums.gpu[table].items()}
+
+        own_host, own_gpu, calls = self._own_times(host_steps, ops_steps), on_gpu("time"), on_host("calls")
+        host, gpu, flops = map(with_descendants, (own_host, own_gpu, on_host("flops")))
+        names = with_descendants(dict.fromkeys([*self._persistent, *own_gpu], 0))
         host_phases, gpu_phases = (
-            {phase.name.lower(): with_descendants(totals) for phase, totals in by_phase.items() if totals}
-            for by_phase in (self._host_by_phase, self._gpu_by_phase)
+            {phase: with_descendants(times) for phase in PHASE_LABELS[1:] if (times := means(phase))}
+            for means in (on_host, on_gpu)
         )
+        peaks: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for (name, allocator), peak in self._peaks.items():
+            peaks[name][allocator] = peak
 
-        def by_phase(phases: dict[str, dict[str, float]], name: str, count: int) -> dict[str, int]:
-            return {phase: round(totals[name] / count) for phase, totals in phases.items() if name in totals}
+        def by_phase(phases: dict[str, dict[str, float]], name: str) -> dict[str, int]:
+            return {phase: round(times[name]) for phase, times in phases.items() if name in times}
 
-        def mean(totals: dict[str, float], name: str, count: int, measured: dict[str, float]) -> int | None:
-            return round(totals.get(name, 0) / count) if name in measured else None
+        def rounded(means: dict[str, float], name: str, measured: dict[str, float]) -> int | None:
+            return round(means.get(name, 0)) if name in measured else None
 
         return [
             NodeSummary(
                 name=name,
                 depth=len(path_parts(name)) - 1,
-                calls=self.calls.get(name, 0) / host_count,
-                host_ns=mean(host, name, host_count, host),
-                self_host_ns=mean(self.host, name, host_count, host),
-                gpu_ns=mean(gpu, name, gpu_count, gpu),
-                self_gpu_ns=mean(self.gpu, name, gpu_count, gpu),
-                peak_bytes=self._peaks.get(name, {}),
+                calls=calls.get(name, 0),
+                host_ns=rounded(host, name, host),
+                self_host_ns=rounded(own_host, name, host),
+                gpu_ns=rounded(gpu, name, gpu),
+                self_gpu_ns=rounded(own_gpu, name, gpu),
+                peak_bytes=peaks.get(name, {}),
                 persistent_bytes=self._persistent.get(name, 0),
-                host_ns_by_phase=by_phase(host_phases, name, host_count),
-                gpu_ns_by_phase=by_phase(gpu_phases, name, gpu_count),
-                flops=mean(flops, name, host_count, flops),
+                host_ns_by_phase=by_phase(host_phases, name),
+                gpu_ns_by_phase=by_phase(gpu_phases, name),
+                flops=rounded(flops, name, flops),
                 op=self._ops.get(name),
             )
             for name in _depth_first(sorted(names, key=lambda name: (gpu.get(name, 0), host.get(name, 0))))
         ]
+
+
+def _add_times(sums: Sums, paths: dict[int, str], nodes: Array, times: Array, phases: Array) -> None:
+    sums.add_up("time", paths, nodes, times)
+    for phase in np.flatnonzero(np.bincount(phases)[1:]) + 1:
+        sums.add_up(PHASE_LABELS[phase], paths, nodes[phases == phase], times[phases == phase])
+
+
+def _keep_largest(largest: dict[_Key, int], values: Iterable[tuple[_Key, int]]) -> None:
+    for key, value in values:
+        if key not in largest or value > largest[key]:
+            largest[key] = value
 
 
 def _parent(name: str) -> str:

@@ -1,14 +1,14 @@
 """A mean step by phase, and by type of op."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from collector.analysis.measured_steps import MeasuredSteps, measured_steps
+from collector.analysis.sums import StepSums
+from collector.trace.labels import PHASE_LABELS
 from collector.trace.model import SOURCE_OPS, UNKNOWN, Phase, Trace
-from collector.trace.table import Array
 
 
 @dataclass
@@ -27,54 +27,65 @@ class OpSummary:
     flops: int | None  # None if there is no formula for it.
 
 
-def summarize_phases(traces: Sequence[Trace], measured: MeasuredSteps) -> list[PhaseSummary]:
-    host, gpu = np.zeros(len(Phase)), np.zeros(len(Phase))
-    for trace, on_host, on_gpu in zip(traces, measured.host.numbers, measured.gpu.numbers, strict=True):
-        phases, events = trace.phases, trace.device_events
-        host += _sums(phases["phase"], phases["own_ns"], np.isin(phases["step"], on_host), len(Phase))
-        gpu += _sums(events["phase"], events["end"] - events["start"], np.isin(events["step"], on_gpu), len(Phase))
+def add_phases(sums: StepSums, trace: Trace, measured: MeasuredSteps) -> None:
+    phases, events = trace.phases, trace.device_events
+    on_host, on_gpu = (
+        np.isin(phases["step"], measured.host.numbers[0]),
+        np.isin(events["step"], measured.gpu.numbers[0]),
+    )
+    sums.host.add_up("phases", PHASE_LABELS, phases["phase"][on_host], phases["own_ns"][on_host])
+    sums.gpu.add_up("phases", PHASE_LABELS, events["phase"][on_gpu], (events["end"] - events["start"])[on_gpu])
+
+
+def phase_summaries(sums: StepSums) -> list[PhaseSummary]:
+    host, gpu = sums.host.means("phases"), sums.gpu.means("phases")
     return [
-        PhaseSummary(
-            phase.name.lower(),
-            round(host[phase] / measured.host.total) if host[phase] else None,
-            round(gpu[phase] / measured.gpu.total) if gpu[phase] else None,
-        )
-        for phase in Phase
-        if phase not in (Phase.OTHER, Phase.CATCHING_UP) and (host[phase] or gpu[phase])
+        PhaseSummary(name, round(host[name]) if host.get(name) else None, round(gpu[name]) if gpu.get(name) else None)
+        for phase, name in enumerate(PHASE_LABELS)
+        if phase not in (Phase.OTHER, Phase.CATCHING_UP) and (host.get(name) or gpu.get(name))
     ]
 
 
-def summarize_ops(traces: Sequence[Trace], measured: MeasuredSteps | None = None) -> list[OpSummary]:
-    """Heaviest first."""
-    measured = measured or measured_steps(traces)
-    totals: defaultdict[str, Array] = defaultdict(lambda: np.zeros(5))
-    for trace, on_host, on_gpu in zip(traces, measured.ops.numbers, measured.gpu.numbers, strict=True):
-        types = {"": 0}
-        type_of = np.array([types.setdefault(node.op, len(types)) if node.is_op else 0 for node in trace.names.nodes])
-        spans, events = trace.spans, trace.device_events
-        is_counted = np.isin(spans["step"], on_host)
-        has_flops = spans["flops"] != UNKNOWN
-        of_spans = np.ones(len(spans)), spans["self_ns"], has_flops, spans["flops"] * has_flops
-        figures = [_sums(type_of[spans["node"]], values, is_counted, len(types)) for values in of_spans]
-        durations = events["end"] - events["start"]
-        figures.append(_sums(type_of[events["node"]], durations, np.isin(events["step"], on_gpu), len(types)))
-        for op, row in zip(types, np.transpose(figures), strict=True):
-            if op and op not in SOURCE_OPS and row.any():
-                totals[op] += row
+def summarize_ops(traces: Sequence[Trace]) -> list[OpSummary]:
+    measured = measured_steps(traces)
+    sums = StepSums.over(measured)
+    for index, trace in enumerate(traces):
+        add_ops(sums, trace, measured.of_trace(index))
+    return op_summaries(sums)
 
-    ops_steps, gpu_steps = measured.ops.total, measured.gpu.total
+
+def add_ops(sums: StepSums, trace: Trace, measured: MeasuredSteps) -> None:
+    ids = {"": 0}
+    type_of = np.array([ids.setdefault(node.op, len(ids)) if node.is_op else 0 for node in trace.names.nodes])
+    types, spans, events = list(ids), trace.spans, trace.device_events
+    is_counted, on_gpu = (
+        np.isin(spans["step"], measured.ops.numbers[0]),
+        np.isin(events["step"], measured.gpu.numbers[0]),
+    )
+    ops, flops = type_of[spans["node"][is_counted]], spans["flops"][is_counted]
+    sums.ops.add_up("op calls", types, ops, np.ones(len(ops)))
+    sums.ops.add_up("op times", types, ops, spans["self_ns"][is_counted])
+    sums.ops.add_up("op flops", types, ops[flops != UNKNOWN], flops[flops != UNKNOWN])
+    sums.gpu.add_up("op times", types, type_of[events["node"][on_gpu]], (events["end"] - events["start"])[on_gpu])
+
+    phases = trace.names.of_nodes("phase")[spans["node"][is_counted]]
+    sums.ops["step"]["recomputed flops"] += int(flops[phases == Phase.RECOMPUTE].clip(0).sum())
+    sums.ops.add_up("optimizer ops", types, updates := ops[phases == Phase.OPTIMIZER], np.ones(len(updates)))
+
+
+def op_summaries(sums: StepSums) -> list[OpSummary]:
+    """Heaviest first."""
+    calls, host, flops = (sums.ops.means(table) for table in ("op calls", "op times", "op flops"))
+    gpu = sums.gpu.means("op times")
     summaries = [
         OpSummary(
             op,
-            calls / ops_steps if calls else None,
-            round(host_ns / ops_steps) if calls else None,
-            round(gpu_ns / gpu_steps) if gpu_steps else None,
-            round(flops / ops_steps) if with_formula else None,
+            calls.get(op),
+            round(host[op]) if op in host else None,
+            round(gpu.get(op, 0)) if sums.gpu.steps else None,
+            round(flops[op]) if op in flops else None,
         )
-        for op, (calls, host_ns, with_formula, flops, gpu_ns) in ((op, row.tolist()) for op, row in totals.items())
+        for op in calls | gpu
+        if op and op not in SOURCE_OPS and (op in calls or gpu[op])
     ]
     return sorted(summaries, key=lambda each: (each.gpu_ns or 0, each.host_ns or 0), reverse=True)
-
-
-def _sums(keys: Array, values: Array, is_counted: Array, length: int) -> Array:
-    return np.bincount(keys[is_counted], values[is_counted], length)[:length]

@@ -1,18 +1,17 @@
 """Each step as one record with its parts, for following a run."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
+from collector.analysis.lateness import lead_times
 from collector.trace.model import SOURCE_OPS, UNKNOWN, Level, Phase, Trace
-from collector.trace.table import Groups
+from collector.trace.steps import waits_before_steps
+from collector.trace.table import Groups, Table
 
 INPUT_WAIT = "input wait"
 NODE_PREFIX = "node "
-
-_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -41,13 +40,11 @@ class StepRecord:
 
 def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
     parts: defaultdict[int, dict[str, int]] = defaultdict(dict)
-    meeting: dict[int, int] = {}
     evaluating: set[int] = set()
-    for step, phase, start, own_ns in trace.phases.rows("step", "phase", "start", "own_ns"):
-        if phase == Phase.BACKWARD:  # It waits for the others in any earlier backward too.
-            meeting[step] = start - parts[step].get("backward", 0)
+    for step, phase, own_ns in trace.phases.rows("step", "phase", "own_ns"):
+        if phase == Phase.BACKWARD:
             evaluating.discard(step)
-        elif phase == Phase.FORWARD and step in meeting:
+        elif phase == Phase.FORWARD and "backward" in parts[step]:
             evaluating.add(step)
         if phase != Phase.CATCHING_UP:
             name = _PHASE_NAMES[phase]
@@ -56,25 +53,24 @@ def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
     nodes, spans = trace.names.nodes, trace.spans
     if len(spans):
         groups = Groups(spans["step"], spans["node"])
-        columns = *(groups.first(spans[name]) for name in ("step", "node", "start")), groups.sum(spans["self_ns"])
-        for step, node, start, own_ns in zip(*(column.tolist() for column in columns), strict=True):
+        columns = *(groups.first(spans[name]) for name in ("step", "node")), groups.sum(spans["self_ns"])
+        for step, node, own_ns in zip(*(column.tolist() for column in columns), strict=True):
             if not (info := nodes[node]).is_op:
                 parts[step][NODE_PREFIX + info.name] = own_ns
-                if _COLLECTIVE.search(info.name):
-                    meeting.setdefault(step, start)
 
     records = []
+    steps = Table(trace.steps.columns | {"lead": lead_times(trace, previous_end), "outside": waits_before_steps(trace)})
     names = "number", "start", "end", "level", "input_wait_ns", "host_peak_bytes", "device_peak_bytes", "error"
-    for number, start, end, level, wait, host, device, error, behind, overhead in trace.steps.rows(
-        *names, "began_behind", "overhead_ns"
+    for number, start, end, level, wait, host, device, error, behind, overhead, lead, outside in steps.rows(
+        *names, "began_behind", "overhead_ns", "lead", "outside"
     ):
         own = parts[number]
-        time = end - start + max(wait - own.pop("input", 0), 0)
+        own.pop("input", None)
+        time = end - start + outside
         if behind and previous_end:  # JAX sets the pace, and the host may wait for it between steps.
             time = max(time, end - previous_end)
         if wait != UNKNOWN:
             own[INPUT_WAIT] = wait
-        lead = meeting[number] - previous_end if number in meeting and previous_end else UNKNOWN
         modules = _module_times(trace, number) if level == Level.OPS else None
         level_name, rank, previous_end = Level(level).name.lower(), trace.process.rank, end
         figures = time, own, lead, host, device, overhead, error > 0, modules, number in evaluating
@@ -83,6 +79,15 @@ def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
 
 
 def _module_times(trace: Trace, step: int) -> dict[str, int]:
+    totals, nodes = module_host_times(trace, step), trace.names.nodes
+    events = trace.device_events.take(trace.device_events["step"] == step)
+    for node, start, end in events.rows("node", "start", "end"):
+        if nodes[node].modules:
+            totals[nodes[node].modules[0]] += end - start
+    return dict(totals)
+
+
+def module_host_times(trace: Trace, step: int) -> Counter[str]:
     """The Python that runs before an op counts too, so that a module which waits or computes there shows."""
     spans, nodes = trace.spans.take(trace.spans["step"] == step), trace.names.nodes
     totals: Counter[str] = Counter()
@@ -90,13 +95,10 @@ def _module_times(trace: Trace, step: int) -> dict[str, int]:
     for node, start, end in spans.take(np.argsort(spans["start"])).rows("node", "start", "end"):
         if (info := nodes[node]).is_op and info.op not in SOURCE_OPS:
             if info.modules:
-                totals[info.modules[0]] += end - (last_end if last_phase in (info.phase, Phase.OTHER) else start)
-            last_end, last_phase = end, info.phase
-    events = trace.device_events.take(trace.device_events["step"] == step)
-    for node, start, end in events.rows("node", "start", "end"):
-        if nodes[node].modules:
-            totals[nodes[node].modules[0]] += end - start
-    return dict(totals)
+                begun = last_end if last_phase in (info.phase, Phase.OTHER) else max(start, last_end)
+                totals[info.modules[0]] += max(end - begun, 0)
+            last_end, last_phase = max(end, last_end), info.phase
+    return totals
 
 
 _PHASE_NAMES = [phase.name.lower().replace("_", " ") for phase in Phase]

@@ -1,60 +1,27 @@
 """Where the time and the memory went. docs/commands.md defines each figure."""
 
+import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from collector.analysis.advice import Advice, Findings
+from collector.analysis.devices import DeviceFigures, DeviceSummary
+from collector.analysis.lateness import LateRank, last_to_arrive, least_waiting
+from collector.analysis.machine import GpuSummary, GpuUse
+from collector.analysis.node_summary import NodeSummary, TimeInNoNode, with_descendants
+from collector.analysis.op_summary import OpSummary, PhaseSummary, op_summaries, phase_summaries
+from collector.analysis.peaks import peak_flops
+from collector.analysis.spreads import Series, Spread
+from collector.analysis.totals import ProcessTotals, Totals
+from collector.trace.labels import demangled
+from collector.trace.model import UNKNOWN, GpuSource, Level, Trace
 
-from collector.analysis.machine import GpuSummary, summarize_gpus
-from collector.analysis.measured_steps import measured_steps
-from collector.analysis.node_summary import (
-    NodeSummary,
-    TimeInNoNode,
-    nodes_in_steps,
-    nodes_outside_steps,
-    with_descendants,
-)
-from collector.analysis.op_summary import OpSummary, PhaseSummary, summarize_ops, summarize_phases
-from collector.trace.devices import device_name, task_name
-from collector.trace.intervals import union_length
-from collector.trace.model import NO_NODE, UNKNOWN, DeviceKind, GpuSource, Level, Trace
-from collector.trace.steps import step_times
-from collector.trace.table import Array, Groups, Table
-
-_COMMUNICATION_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
 _TOP_KERNELS = 20
-
-
-@dataclass
-class Spread:
-    samples: int
-    mean_ns: int
-    p50_ns: int
-    p90_ns: int
-    p99_ns: int
-    max_ns: int
-
-
-@dataclass
-class DeviceFigures:
-    device_events: int
-    span_ns: int
-    busy_ns: int
-    communication_ns: int
-    exposed_communication_ns: int
-    unattributed_ns: int
-    inferred_ns: int
-    learned_ns: int
-    untimed_events: int
-    early_events: int
-
-
-@dataclass
-class DeviceSummary(DeviceFigures):
-    device: str
+_LATE_SHARE, _LATE_STEPS = 0.1, 3
+_MATRIX_OP = re.compile(r"mm|matmul|linear|conv|attention|rnn|lstm")
 
 
 @dataclass
@@ -71,12 +38,23 @@ class ProcessSummary:
     steps: int
     model: str | None
     world_size: int | None
+    gpu_name: str | None
+    step_ns: int | None  # Its mean step, with the wait for input.
+    input_wait_ns: int | None
+    communication_ns: int | None  # In collectives' kernels, in a mean step.
 
 
 @dataclass
 class Summary(DeviceFigures):
     """`dataclasses.asdict` of this is the JSON of `stepstats summary`. None means "not measured"."""
 
+    bound: str
+    verdict: str
+    split: dict[str, int] | None
+    split_of: str | None
+    advice: list[Advice]
+    mfu: float | None
+    late_rank: LateRank | None
     steps: int
     dropped_records: int
     damaged_bytes: int
@@ -113,171 +91,142 @@ class Summary(DeviceFigures):
 
 
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
-    traces = [traces] if isinstance(traces, Trace) else traces
-    steps = Table({name: np.concatenate([trace.steps[name] for trace in traces]) for name in Trace().steps.columns})
-    steps["time"], steps["longest_time"] = map(np.concatenate, zip(*map(step_times, traces), strict=True))
-    devices = [device for trace in traces for device in _devices(trace)]
+    totals = Totals()
+    for source, trace in enumerate([traces] if isinstance(traces, Trace) else traces):
+        totals.merge(Totals.of(trace, source))
+    return summary_of(totals)
 
+
+def summary_of(totals: Totals) -> Summary:
+    processes = sorted(totals.processes.values(), key=lambda each: (each.process.rank, each.start))
+    devices = [device for process in processes for device in process.devices.values()]
     steps_of_rank: Counter[int] = Counter()
-    for trace in traces:
-        steps_of_rank[trace.process.rank] += len(trace.steps)
-    # A step that failed is cut short, and tracking slows an `ops` step down.
-    is_whole = steps["error"] == 0
-    is_plain = is_whole & (steps["level"] != Level.OPS)
-    timed = steps.take(is_plain if is_plain.any() else is_whole)
+    for each in processes:
+        steps_of_rank[each.process.rank] += each.steps
+    is_inflated = ("time", False) not in totals.series and ("time", True) in totals.series
 
-    step_time = _spread(timed["time"])
-    daemons = {id(samples): samples for trace in traces for samples in trace.samples}
-    measured = measured_steps(traces)
-    nodes, time_in_no_node = nodes_in_steps(traces, measured)
-    ops = summarize_ops(traces, measured)
+    def spread(figure: str) -> Spread | None:
+        return totals.series.get((figure, is_inflated), Series()).spread()
+
+    def counts(table: str, names: Sequence[str]) -> dict[str, int]:
+        return {name: count for name in names if (count := int(totals.whole_run[table].get(name, 0)))}
+
+    step_time, run = spread("time"), totals.whole_run["counts"]
+    nodes, time_in_no_node = totals.nodes.means()
+    ops, gpus, late_rank = op_summaries(totals.sums), _gpus(processes), _late_rank(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
+    findings = Findings(totals, gpus, late_rank)
+    bound, verdict = findings.verdict()
     return Summary(
-        steps=max(steps_of_rank.values(), default=0),
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
-        dropped_records=sum(trace.dropped_records for trace in traces),
-        damaged_bytes=sum(trace.damaged_bytes for trace in traces),
-        incomplete_steps=int(steps["incomplete"].sum()),
-        steps_by_level=_count_by(steps["level"][steps["overhead_ns"] != UNKNOWN], Level),
-        steps_by_gpu_source=_count_by(steps["gpu_source"], list(GpuSource)[1:]),
-        steps_by_error=dict(
-            Counter(trace.names.strings[error] for trace in traces for error in trace.steps["error"].tolist() if error)
-        ),
-        step_time=step_time or _spread(timed["longest_time"]),
-        step_time_is_upper_bound=step_time is None and bool(len(timed)),
-        step_time_is_inflated=bool(len(timed) and not is_plain.any()),
-        steps_outlasted_by_jax=int(steps["ended_behind"].sum()),
-        gpu_step_time=_spread(timed["gpu_ns"]),
-        input_wait=_spread(timed["input_wait_ns"]),
-        overhead=_spread(timed["overhead_ns"]),
-        host_peak_bytes=_largest(steps["host_peak_bytes"]),
-        device_peak_bytes=_largest(steps["device_peak_bytes"]),
-        processes=[
-            ProcessSummary(
-                trace.process.rank,
-                trace.process.pid,
-                len(trace.steps),
-                _last(trace, "model"),
-                _last(trace, "world_size"),
-            )
-            for trace in traces
-        ],
+        bound=bound,
+        verdict=verdict,
+        split=findings.split,
+        split_of=findings.split_of,
+        advice=findings.advice(),
+        mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum((findings.split or {}).values())),
+        late_rank=late_rank,
+        steps=max(steps_of_rank.values(), default=0),
+        dropped_records=int(run["dropped_records"]),
+        damaged_bytes=int(run["damaged_bytes"]),
+        incomplete_steps=int(run["incomplete_steps"]),
+        steps_by_level=counts("levels", [level.name.lower() for level in Level]),
+        steps_by_gpu_source=counts("sources", [source.name.lower() for source in GpuSource][1:]),
+        steps_by_error=counts("errors", list(totals.whole_run["errors"])),
+        step_time=step_time or spread("longest_time"),
+        step_time_is_upper_bound=step_time is None and bool(totals.series),
+        step_time_is_inflated=is_inflated,
+        steps_outlasted_by_jax=int(run["steps_outlasted_by_jax"]),
+        gpu_step_time=spread("gpu_ns"),
+        input_wait=spread("input_wait_ns"),
+        overhead=spread("overhead_ns"),
+        host_peak_bytes=_known(totals.peaks["host_peak_bytes"]),
+        device_peak_bytes=_known(totals.peaks["device_peak_bytes"]),
+        processes=list(map(_process, processes)),
         devices=devices,
         nodes=nodes,
         time_in_no_node=time_in_no_node,
-        nodes_outside_steps=nodes_outside_steps(traces),
-        phases=summarize_phases(traces, measured),
+        nodes_outside_steps=totals.outside.totals(),
+        phases=phase_summaries(totals.sums),
         ops=ops,
         flops=sum(flops) if flops else None,
         ops_without_flops=[each.op for each in ops if each.flops is None],
-        trainable_parameters=_parameters(traces),
-        memory_at_peak=_of_last_ops_step(traces, "peaks"),
-        collectives=_of_last_ops_step(traces, "collectives"),
-        gpus=summarize_gpus(traces),
-        alerts=[note.body for samples in daemons.values() for note in samples.notes if note.kind == "alert"],
-        kernels=_kernels(traces),
-        messages=list(dict.fromkeys(message for trace in traces for message in trace.bodies("message"))),
-        memory_reports=[
-            {"rank": trace.process.rank, "step": note.step, **note.body}
-            for trace in traces
-            for note in trace.notes
-            if note.kind == "memory_report"
-        ],
+        trainable_parameters=_parameters(totals.parameters),
+        memory_at_peak=_of_last_ops_step(processes, "peaks"),
+        collectives=_of_last_ops_step(processes, "collectives"),
+        gpus=gpus,
+        alerts=[alert for alerts in totals.alerts.values() for alert in alerts],
+        kernels=_kernels(totals),
+        messages=list(totals.messages),
+        memory_reports=totals.memory_reports,
     )
 
 
-def _last(trace: Trace, kind: str) -> Any:
-    return next(reversed(trace.bodies(kind)), None)
+def _known(value: int) -> int | None:
+    return None if value == UNKNOWN else value
 
 
-def _parameters(traces: Sequence[Trace]) -> dict[str, int]:
+def _process(totals: ProcessTotals) -> ProcessSummary:
+    step, communication = totals.means.means("step"), totals.communication.means("step")
+    figures = step.get("period"), step.get("input") or None, communication.get("time")
+    return ProcessSummary(
+        totals.process.rank,
+        totals.process.pid,
+        totals.steps,
+        totals.note("model"),
+        totals.note("world_size"),
+        totals.note("gpu_name"),
+        *(None if figure is None else round(figure) for figure in figures),
+    )
+
+
+def _parameters(own: dict[str, int]) -> dict[str, int]:
     """Each module's, with those inside it, over the modules of all ranks. The total is under ""."""
-    own = {path: count for trace in traces for path, count in (_last(trace, "parameters") or {}).items()}
-    totals = {path: round(count) for path, count in with_descendants(own).items()}
+    totals = {path: round(count) for path, count in with_descendants(dict(own)).items()}
     return totals | {"": sum(own.values())} if own else {}
 
 
-def _of_last_ops_step(traces: Sequence[Trace], kind: str) -> list[dict[str, Any]]:
-    latest = {trace.process.rank: note for trace in traces for note in trace.notes if note.kind == kind}
+def _of_last_ops_step(processes: Sequence[ProcessTotals], kind: str) -> list[dict[str, Any]]:
+    latest = {each.process.rank: each.notes[kind] for each in processes if kind in each.notes}
     return [{"rank": rank, "step": note.step, **entry} for rank, note in latest.items() for entry in note.body]
 
 
-def _count_by(values: Array, choices: Iterable[Level | GpuSource]) -> dict[str, int]:
-    return {choice.name.lower(): count for choice in choices if (count := int((values == choice).sum()))}
+def _gpus(processes: Sequence[ProcessTotals]) -> list[GpuSummary]:
+    """Ranks that share a GPU see the same samples, so its figures are those of the lowest, over all its restarts."""
+    uses: defaultdict[str, dict[int, GpuUse]] = defaultdict(dict)
+    for each in processes:
+        for uuid, use in each.gpus.items():
+            uses[uuid].setdefault(each.process.rank, GpuUse()).merge(use)
+    return [by_rank[min(by_rank)].summary(uuid, list(by_rank)) for uuid, by_rank in uses.items()]
 
 
-def _largest(values: Array) -> int | None:
-    return largest if (largest := int(values.max(initial=UNKNOWN))) != UNKNOWN else None
-
-
-def _spread(values: Array) -> Spread | None:
-    values = values[values != UNKNOWN]
-    if not len(values):
-        return None
-    percentiles = np.percentile(values, (50, 90, 99, 100), method="inverted_cdf").tolist()
-    return Spread(len(values), round(float(values.mean())), *percentiles)
-
-
-def _activities(trace: Trace) -> Table:
-    """Kernels, copies and memsets. An interval between CUDA events does not say when the GPU was busy."""
-    return trace.device_events.take(trace.device_events["kind"] != DeviceKind.INTERVAL)
-
-
-def _devices(trace: Trace) -> Iterable[DeviceSummary]:
-    events = _activities(trace)
-    names = np.unique(events["name"]).tolist()
-    collectives = [name for name in names if _COMMUNICATION_KERNEL.search(trace.names.strings[name])]
-    groups = Groups(events["host"], events["device"])
-    for start, size in zip(groups.starts, groups.sizes, strict=True):
-        own = events.take(groups.order[start : start + size])
-        task = trace.names.strings[own["host"][0]] or task_name(trace.process.rank)
-        yield _device(device_name(task, int(own["device"][0])), own, collectives)
-
-
-def _device(name: str, events: Table, collectives: list[int]) -> DeviceSummary:
-    timed = events.take(events["start"] > 0)
-    starts, ends = timed["start"], timed["end"]
-
-    def covered(mask: Array) -> int:
-        return union_length(starts[mask], ends[mask])
-
-    is_collective = np.isin(timed["name"], collectives)
-    is_compute = (timed["kind"] == DeviceKind.KERNEL) & ~is_collective
-    return DeviceSummary(
-        device=name,
-        device_events=len(events),
-        span_ns=int(ends.max() - starts.min()) if len(timed) else 0,
-        busy_ns=union_length(starts, ends),
-        communication_ns=covered(is_collective),
-        exposed_communication_ns=covered(is_collective | is_compute) - covered(is_compute),
-        unattributed_ns=covered(timed["node"] == NO_NODE),
-        inferred_ns=covered(timed["inferred"]),
-        learned_ns=covered(timed["learned"]),
-        untimed_events=len(events) - len(timed),
-        early_events=int((starts < timed["launch"]).sum()),
+def _late_rank(processes: Sequence[ProcessTotals]) -> LateRank | None:
+    """In the last launch that had several ranks."""
+    launches: defaultdict[int, dict[int, ProcessTotals]] = defaultdict(dict)
+    seen: Counter[int] = Counter()
+    for each in processes:
+        if each.means.steps:
+            launches[seen[each.process.rank]][each.process.rank] = each
+            seen[each.process.rank] += 1
+    ranks = next((launch for launch in reversed(launches.values()) if len(launch) > 1), {})
+    waiting = {rank: time for rank, each in ranks.items() if (time := each.communication.means("step").get("time"))}
+    late = least_waiting(waiting) or last_to_arrive(
+        {rank: each.leads["lead"] for rank, each in ranks.items()}, _LATE_STEPS
     )
+    return late if late and late.delay_ns >= _LATE_SHARE * ranks[late.rank].means.means("step")["period"] else None
 
 
-def _kernels(traces: Sequence[Trace]) -> list[KernelSummary]:
-    totals: defaultdict[str, KernelSummary] = defaultdict(lambda: KernelSummary("", 0, 0))
-    for trace in traces:
-        kernels = trace.device_events.take(trace.device_events["kind"] == DeviceKind.KERNEL)
-        groups = Groups(kernels["name"])
-        durations = groups.sum(kernels["end"] - kernels["start"])
-        for name_id, count, duration in zip(groups.first(kernels["name"]), groups.sizes, durations, strict=True):
-            total = totals[trace.names.strings[name_id]]
-            total.count += int(count)
-            total.total_ns += int(duration)
-    heaviest = sorted(totals.items(), key=lambda item: -item[1].total_ns)[:_TOP_KERNELS]
-    return [KernelSummary(_demangled(name), total.count, total.total_ns) for name, total in heaviest]
+def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> float | None:
+    """Recomputing is no work of the model's. Without a figure for each matrix op, it would be too low."""
+    peaks = {peak_flops(name) for each in totals.processes.values() if (name := each.note("gpu_name"))}
+    gpus = max((len(each.devices) for each in totals.processes.values()), default=0) or 1
+    is_lacking = any(each.flops is None and each.gpu_ns and _MATRIX_OP.search(each.op) for each in ops)
+    if len(peaks) != 1 or (peak := peaks.pop()) is None or not flops or not step_ns or is_lacking:
+        return None
+    return (flops - totals.sums.ops.means("step").get("recomputed flops", 0)) / (step_ns / 1e9 * peak * gpus)
 
 
-def _demangled(name: str) -> str:
-    if not name.startswith("_Z"):
-        return name
-    import pycxxfilt
-
-    try:
-        return str(pycxxfilt.demangle(name) or name)
-    except ValueError:
-        return name
+def _kernels(totals: Totals) -> list[KernelSummary]:
+    calls, times = totals.whole_run["kernel calls"], totals.whole_run["kernel times"]
+    heaviest = heapq.nlargest(_TOP_KERNELS, times, key=times.__getitem__)
+    return [KernelSummary(demangled(name), int(calls[name]), int(times[name])) for name in heaviest]

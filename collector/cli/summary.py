@@ -12,18 +12,23 @@ DEFAULT_ROWS = 40
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
 @click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="Nodes in the table.")
-def summary(inputs: Sequence[Path], as_json: bool, rows: int) -> None:
-    """Show where the time and memory went.
+@click.option("--scheduler", metavar="ADDRESS", help="Spread the ranks over this Dask cluster.")
+def summary(inputs: Sequence[Path], as_json: bool, rows: int, scheduler: str | None) -> None:
+    """Show where the time and memory went, and what to do about it.
 
-    INPUT is a run folder, one of its logs, or a file of TensorFlow's RunMetadata or StepStats.
+    INPUT is a run folder or one of its logs, PyTorch's traces, or TensorFlow's files.
     """
-    show_summary(inputs, as_json=as_json, rows=rows)
+    show_summary(inputs, as_json=as_json, rows=rows, scheduler=scheduler)
 
 
-def show_summary(inputs: Sequence[Path], *, as_json: bool = False, rows: int = DEFAULT_ROWS) -> None:
-    from collector import load, summarize
+def show_summary(
+    inputs: Sequence[Path], *, as_json: bool = False, rows: int = DEFAULT_ROWS, scheduler: str | None = None
+) -> None:
+    from collector.analysis.scan import summarize_files
+    from collector.ui.progress import progress_line
 
-    result = summarize(load(*inputs))
+    with progress_line("Reading") as progress:
+        result = summarize_files(*inputs, scheduler=scheduler, progress=progress)
     if as_json:
         import json
 

@@ -48,7 +48,7 @@ def top(folder: Path, once: bool) -> None:
             printed: set[str] = set()
             while True:
                 catch_up()
-                current = status(run, with_tables=False)
+                current = status(run)
                 for line in (*map(alert_line, current["alerts"]), progress_line(current)):
                     if line not in printed:
                         click.echo(line)

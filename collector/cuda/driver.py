@@ -44,12 +44,14 @@ class Driver:
         self._library.cuDriverGetVersion(ctypes.byref(version))
         return version.value // 1000
 
-    def device_uuid(self) -> str | None:
-        """Of this thread's device. An ordinal depends on CUDA_VISIBLE_DEVICES, and NVML has an order of its own."""
-        device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    def device(self) -> tuple[str, str] | None:
+        """The UUID and name of this thread's. An ordinal depends on CUDA_VISIBLE_DEVICES, and NVML's order differs."""
+        device, raw, name = ctypes.c_int(), ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)
         if self._library.cuCtxGetDevice(ctypes.byref(device)) or self._library.cuDeviceGetUuid_v2(raw, device):
             return None
-        return "-".join(raw.raw[start:end].hex() for start, end in itertools.pairwise((0, 4, 6, 8, 10, 16)))
+        self._library.cuDeviceGetName(name, len(name), device)
+        uuid = "-".join(raw.raw[start:end].hex() for start, end in itertools.pairwise((0, 4, 6, 8, 10, 16)))
+        return uuid, name.value.decode(errors="replace")
 
     def has_context(self) -> bool:
         """Whether this thread has one. Without it, any call through CuPy would create one on GPU 0."""

@@ -1,5 +1,6 @@
 """JAX: whether its work outlasts a step, when it catches up, and the programs that its kernels come from."""
 
+import functools
 import sys
 import time
 import weakref
@@ -24,6 +25,19 @@ def is_jax_running() -> bool:
     return has_started is not None and bool(has_started())
 
 
+@functools.cache
+def _compile_ns() -> list[int]:
+    """A running total, as the only entry. One listener serves all collectors, since not every JAX can remove one."""
+    total = [0]
+
+    def listen(event: str, seconds: float, **_: object) -> None:
+        if event.startswith("/jax/core/compile/"):
+            total[0] += int(seconds * 1e9)
+
+    sys.modules["jax"].monitoring.register_event_duration_secs_listener(listen)
+    return total
+
+
 class JaxWatcher:
     can_name_ops = False  # The compiled programs name the kernels, in any traced step.
 
@@ -36,6 +50,7 @@ class JaxWatcher:
         self._paid_at = 0  # When the time spent on looking will have been earned.
         self._known_programs: set[object] = set()
         self._patches: list[Patch] = []
+        self._compile_ns = _compile_ns()[0]
 
     def begin_step(self, step: Step) -> None:
         if self._outlasted and self._is_behind():
@@ -48,6 +63,9 @@ class JaxWatcher:
             self._outlasted = step.number, end
             if not self._patches:
                 self._watch_waits()
+        if (compile_ns := _compile_ns()[0]) != self._compile_ns:
+            self._host.journal.note("compiling", step.number, compile_ns - self._compile_ns)
+            self._compile_ns = compile_ns
         if self._host.is_tracing():
             self._learn_programs()
 

@@ -6,10 +6,10 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from collector import clock, text
+from collector import clock
 from collector.analysis.machine import THROTTLE_REASONS
-from collector.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
-from collector.analysis.summary import summarize
+from collector.analysis.step_records import NODE_PREFIX, StepRecord
+from collector.analysis.summary import Summary, summarize
 from collector.formats.runlog import board
 from collector.live.jobs import Job
 from collector.live.run import Run
@@ -18,7 +18,7 @@ from collector.trace.model import LINE_OP, UNKNOWN
 _RECENT_STEPS = 50
 _ROWS = 12
 _STALE_NS = 10_000_000_000
-_INPUT_BOUND_SHARE, _IDLE_GPU_PERCENT = 0.2, 60
+_IDLE_GPU_PERCENT = 60
 
 
 def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
@@ -32,7 +32,6 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
         "folder": run.folder.absolute().name,
         "time": now,
         "daemon": _daemon_address(run),
-        "verdict": _verdict(ranks, gpus, split),
         "ranks": ranks,
         "gpus": gpus,
         "split": split,
@@ -45,7 +44,7 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
         "alerts": [dataclasses.asdict(alert) for alert in run.alerts],
         "messages": [*run.messages, *(job.error for job in run.jobs.values() if job.error)],
     }
-    return result | _tables(jobs[0] if jobs else None) if with_tables else result
+    return result | _tables(jobs[0] if jobs else None, gpus) if with_tables else result
 
 
 def _known(value: int) -> int | None:
@@ -97,22 +96,17 @@ def _split(steps: list[StepRecord]) -> dict[str, int]:
     return {part: round(time / len(steps)) for part, time in totals.items() if time}
 
 
-def _verdict(ranks: list[dict[str, Any]], gpus: list[dict[str, Any]], split: dict[str, int]) -> str:
-    if not split:
-        return "no step has finished yet"
-    total = sum(split.values())
-    if (waiting := split.get(INPUT_WAIT, 0) / total) > _INPUT_BOUND_SHARE:
-        return f"input-bound: {waiting:.0%} of a step is spent waiting for its batch"
-    busy = next((gpu.get("utilization") for gpu in gpus if gpu["uuid"] == ranks[0]["gpu"]), None)
-    if busy is not None:
-        return f"{'host' if busy < _IDLE_GPU_PERCENT else 'GPU'}-bound: the GPU is busy {busy}% of the time"
-    part = max(split, key=split.__getitem__)
-    return f"a step takes {text.duration(total)}" + f", {split[part] / total:.0%} of it in {part}" * (part != "other")
+def _verdict(summary: Summary, gpus: list[dict[str, Any]], uuid: str | None) -> str:
+    """Between traced steps, the GPU's utilisation is all that there is to go by."""
+    busy = next((gpu.get("utilization") for gpu in gpus if gpu["uuid"] == uuid), None)
+    if summary.bound == "unknown" and busy is not None:
+        return f"{'host' if busy < _IDLE_GPU_PERCENT else 'compute'}-bound: the GPU is busy {busy}% of the time"
+    return summary.verdict
 
 
-def _tables(job: Job | None) -> dict[str, Any]:
+def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
     if job is None or not (traces := job.traces()):
-        return {"model": None, "nodes": [], "kernels": []}
+        return {"verdict": "no step has finished yet", "advice": [], "model": None, "nodes": [], "kernels": []}
     summary = summarize(traces)
     # The time of its own ops is a module's, so that the heaviest is not simply the outermost.
     own: Counter[str] = Counter()
@@ -124,6 +118,8 @@ def _tables(job: Job | None) -> dict[str, Any]:
         own[homes[node.depth]] += (node.self_gpu_ns if has_gpu else node.self_host_ns) or 0
     heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
     return {
+        "verdict": _verdict(summary, gpus, job.notes.get("gpu")),
+        "advice": list(map(dataclasses.asdict, summary.advice)),
         "model": job.notes.get("model"),
         "nodes": [{"name": name, "time_ns": time, "on": "GPU" if has_gpu else "host"} for name, time in heaviest],
         "kernels": [dataclasses.asdict(kernel) for kernel in summary.kernels[:_ROWS]],

@@ -30,7 +30,7 @@ class GpuConnection:
         self.probe_at: float = 0  # When to call find() next.
         self._journal, self._lock = journal, lock
         self._options, self._on_novel_step = options, on_novel_step
-        self._probes, self._uuid = 0, ""
+        self._probes, self._device = 0, ("", "")
 
     def find(self, now: int) -> None:
         self._probes += 1
@@ -55,9 +55,10 @@ class GpuConnection:
 
     def note_device(self) -> None:
         """A program may choose its device after CUDA is up, so this is asked again now and then."""
-        if self.driver and (uuid := self.driver.device_uuid()) and uuid != self._uuid:
-            self._uuid = uuid
+        if self.driver and (device := self.driver.device()) and device != self._device:
+            self._device = uuid, name = device
             self._journal.note("gpu", NO_STEP, uuid)
+            self._journal.note("gpu_name", NO_STEP, name)
 
     def close(self) -> None:
         if self.monitor:

@@ -342,7 +342,8 @@ class Recorder:
                 self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
                 self.watched.close()
-                self.journal.note("closed", NO_STEP, None)
+                if self.store.log:  # Without one, a frame for this could push the last step out of the window.
+                    self.journal.note("closed", NO_STEP, None)
                 self._commit(clock.now())
                 self.store.close()
 

@@ -13,6 +13,29 @@ def union_length(starts: Array, ends: Array) -> int:
     return int(np.maximum(reach - starts, 0).sum())
 
 
+def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """The same time, as intervals that are in order and do not touch."""
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    breaks = np.flatnonzero(starts[1:] > reach[:-1])
+    return np.append(starts[:1], starts[breaks + 1]), np.append(reach[breaks], reach[-1:])
+
+
+def covered_within(starts: Array, ends: Array, window_starts: Array, window_ends: Array) -> Array:
+    """For each window, the time in it that at least one interval covers."""
+    if not len(starts):
+        return np.zeros(len(window_starts), np.int64)
+    starts, ends = merged(starts, ends)
+    totals = np.cumsum(ends - starts)
+
+    def covered_before(times: Array) -> Array:
+        last = np.searchsorted(starts, times, "right") - 1
+        return np.where(last >= 0, totals[last] - np.maximum(ends[last] - times, 0), 0)
+
+    result: Array = covered_before(window_ends) - covered_before(window_starts)
+    return result
+
+
 def innermost(lanes: Array, starts: Array, ends: Array, query_lanes: Array, times: Array) -> Array:
     """For each (lane, time), the interval on that lane that holds the time and began last, or -1.
 

@@ -33,6 +33,16 @@ def step_times(trace: Trace) -> StepTimes:
     return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, following, caught_up)))
 
 
+def waits_before_steps(trace: Trace) -> Array:
+    """The part of each step's wait for input that came before its start."""
+    steps, inputs = trace.steps, trace.phases.take(trace.phases["phase"] == Phase.INPUT)
+    rows = position_of(inputs["step"], steps["number"])
+    inside = np.bincount(rows[rows >= 0], inputs["own_ns"][rows >= 0], len(steps)).astype(np.int64)
+    since_previous = steps["start"] - np.append(0, steps["end"][:-1])[: len(steps)]
+    result: Array = np.minimum(steps["input_wait_ns"] - inside, since_previous).clip(0)
+    return result
+
+
 def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Array) -> Array:
     """A chain is a run of steps through which JAX was busy.
 

@@ -11,14 +11,24 @@ from rich.table import Table
 from rich.text import Text
 
 from collector import text
+from collector.analysis.advice import Advice
 from collector.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
-from collector.analysis.summary import Spread, Summary
+from collector.analysis.spreads import Spread
+from collector.analysis.summary import Summary
 from collector.trace.memory_report import MemoryReport
 from collector.trace.model import LINE_OP
 
 _KERNEL_ROWS = _OP_ROWS = _ALERT_ROWS = 8
 _PEAK_OWNERS = 5
 _BACKWARD = ("backward", "recompute")
+_PART_NAMES = {
+    "exposed_communication": "exposed communication",
+    "idle_input": "idle for input",
+    "idle_launch": "idle for launches",
+    "idle_sync": "idle after syncs",
+    "idle_other": "otherwise idle",
+    "input": "input wait",
+}
 _SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, gaps included", "saved": "another tracer"}
 
 
@@ -28,6 +38,9 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
     for label, value in _facts(summary):
         facts.add_row(label, _plain(value))
     console.print(facts)
+    if summary.advice:
+        console.print()
+        console.print(_advice_table(summary.advice))
     for heading, nodes, rest in (
         ("Node, in a mean step", summary.nodes, summary.time_in_no_node),
         ("Node, in all, outside steps", summary.nodes_outside_steps, None),
@@ -59,6 +72,17 @@ def _plain(value: str, style: str = "") -> Text:
 
 
 def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "Verdict", summary.verdict
+    if summary.split and (total := sum(summary.split.values())):
+        parts = (
+            f"{_PART_NAMES.get(part, part)} {time / total:.0%}"
+            for part, time in summary.split.items()
+            if time >= total / 200
+        )
+        yield (
+            "Split, GPU" if summary.split_of == "gpu" else "Split, host",
+            f"{text.duration(total)}: {', '.join(parts)}",
+        )
     ranks = len({process.rank for process in summary.processes})
     levels = ", ".join(f"{count:,} at {level}" for level, count in summary.steps_by_level.items())
     yield (
@@ -89,6 +113,8 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
             "FLOPs",
             f"{text.count(summary.flops)} a step" + (f"; {unknown} types of op have no formula" * bool(unknown)),
         )
+    if summary.mfu is not None:
+        yield "MFU", f"{summary.mfu:.1%} of the GPU's dense 16-bit peak"
     if own := [each for each in summary.collectives if each["rank"] == summary.collectives[0]["rank"]]:
         kinds = ", ".join(sorted({each["op"].rpartition(".")[2].strip("_") for each in own}))
         yield "Collectives", f"{len(own):,} a step, of {text.size(sum(each['bytes'] for each in own))} in all ({kinds})"
@@ -104,7 +130,7 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
         busy, unattributed = text.duration(summary.busy_ns), text.duration(summary.unattributed_ns)
         yield ("GPU busy", f"{busy} in {summary.device_events:,} kernels and transfers, {unattributed} in no node")
     if joules := [gpu.joules_per_step for gpu in summary.gpus if gpu.joules_per_step is not None]:
-        yield "Energy", f"{sum(joules):,.3g} J a step on {len(joules)} of the GPUs"
+        yield "Energy", f"{sum(joules):,.{0 if sum(joules) >= 100 else 2}f} J a step on {len(joules)} of the GPUs"
     if throttled := {step for gpu in summary.gpus for step in gpu.throttled_steps}:
         yield "Throttled", f"in {len(throttled):,} steps, from step {min(throttled)}"
     if summary.communication_ns:
@@ -122,6 +148,14 @@ def _table(first_column: str, *figures: str) -> Table:
     table.add_column(_plain(first_column), overflow="fold")
     for figure in figures:
         table.add_column(figure, justify="right", no_wrap=True)
+    return table
+
+
+def _advice_table(advice: list[Advice]) -> Table:
+    table = _table("Advice, most to gain first", "Saves a step")
+    for each in advice:
+        lines = Text.assemble((each.title, "bold"), _plain(f": {each.evidence}. "), _plain(each.remedy, "cyan"))
+        table.add_row(lines, "?" if each.saving_ns is None else f"~{text.duration(each.saving_ns)}")
     return table
 
 

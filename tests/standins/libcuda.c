@@ -1,4 +1,6 @@
 /* The driver calls that stepstats makes. */
+#include <string.h>
+
 static int initialized;
 static __thread int has_no_context, capture_mode;
 
@@ -22,6 +24,8 @@ int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
     for (int i = 0; i < 16; i++) uuid[i] = 0xa0 + i + device;
     return 0;
 }
+
+int cuDeviceGetName(char *name, int size, int device) { return strncpy(name, "NVIDIA H100 80GB HBM3", size), device; }
 
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 

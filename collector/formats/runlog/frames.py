@@ -59,6 +59,7 @@ class FrameReader:
         self._position = 0
         self.damaged_bytes = 0  # Between intact frames.
         self.tail_bytes = 0  # After the last intact frame: torn, or being written.
+        self.is_at_end = False  # A pass has finished.
 
     def payloads(self, most: int | None = None) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
@@ -67,6 +68,7 @@ class FrameReader:
                 file.seek(self._position)
                 yield from itertools.islice(self._read_frames(file, size), most)
             self.tail_bytes = max(size - self._position, 0)
+        self.is_at_end = True
 
     def _read_file_header(self, file: BinaryIO) -> bool:
         header = file.read(len(FILE_HEADER))

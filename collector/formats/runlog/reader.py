@@ -1,7 +1,9 @@
 """From a run log to a Trace."""
 
+import contextlib
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -37,20 +39,30 @@ from collector.trace.table import Array, Table, lookup, position_of
 def read_log(path: Path) -> Trace:
     """Everything that is intact in one process's log."""
     frames = FrameReader(path)
-    try:
+    with refusing_malformed(path):
         records = Records.decode(frames.payloads())
         trace = build_trace(records, *records.read_names())
+    note_damage(trace, frames, path)
+    return trace
+
+
+@contextlib.contextmanager
+def refusing_malformed(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, struct.error) as error:
         raise InputError(f"{path}: the log passes its checksums but is malformed: {error}") from error
+
+
+def note_damage(trace: Trace, frames: FrameReader, path: Path) -> None:
     trace.damaged_bytes = frames.damaged_bytes + frames.tail_bytes
     if not trace.process.pid and (named := re.match(r"rank(\d{1,9})-", path.name)):  # The first frame is lost.
         trace.process = Process(int(named[1]))
     if trace.damaged_bytes:
         message = f"{path}: skipped {trace.damaged_bytes:,} bytes that are torn or damaged"
         trace.notes.append(Note("message", NO_STEP, message))
-    return trace
 
 
 def build_trace(records: Records, process: Process, names: Names, *, may_align: bool = True) -> Trace:

@@ -1,11 +1,10 @@
 """A daemon's log: its samples of the machine, and its alerts. It has the framing of a job's log."""
 
 import os
-import struct
 from pathlib import Path
 
-from collector.errors import InputError
 from collector.formats.runlog.frames import FrameReader
+from collector.formats.runlog.reader import refusing_malformed
 from collector.formats.runlog.records import Records
 from collector.formats.runlog.rows import Section
 from collector.trace.model import Names, Process, Samples
@@ -29,12 +28,10 @@ class SamplesReader:
         return self.decode(payloads)
 
     def decode(self, payloads: list[bytes]) -> Samples:
-        try:
+        with refusing_malformed(os.fspath(self._frames.path)):
             records = Records.decode(payloads)
             if records.name_lines or self._frames.damaged_bytes:
                 self._process = records.add_names(self._process, self._names)
-        except (ValueError, LookupError, TypeError, struct.error) as error:
-            raise InputError(f"{self._frames.path}: the log passes its checksums but is malformed: {error}") from error
         gpus, hosts = (
             Table.from_structured(records.rows[each]) for each in (Section.GPU_SAMPLES, Section.HOST_SAMPLES)
         )

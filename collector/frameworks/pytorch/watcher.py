@@ -38,6 +38,7 @@ class TorchWatcher:
         self._latest_optimizer = self._next_scan = 0
         self._phase_rows = host.journal.pending[Section.PHASES]
         self._steps_to_search = _SEARCHED_STEPS
+        self._compile_ns = torch_private.compile_ns()
         self._has_seen_model = self._knows_rank = False
         self._cuda_memory: torch_private.CudaMemory | None = None
         self._highest: dict[int, int] = {}  # By device: PyTorch's own peak when we last read it.
@@ -94,6 +95,9 @@ class TorchWatcher:
             self._steps_to_search -= 1
             if not self._steps_to_search:
                 hooks.stop_searching()
+        if (compile_ns := torch_private.compile_ns()) != self._compile_ns:
+            self._host.journal.note("compiling", step.number, max(compile_ns - self._compile_ns, 0))
+            self._compile_ns = compile_ns
         if self._cuda_memory:
             is_read = timer.has_run_backward and end - timer.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
             if step.level or has_failed or not is_read:
