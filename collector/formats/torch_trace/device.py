@@ -57,8 +57,8 @@ def device_events(events: Events, host: Host, work: Table, calls: Table, phases:
         "kind": kinds,
         "copy_kind": directions[work["name"]] * (kinds == DeviceKind.COPY),
         "name": work["name"],
-        "device": _or_lane(events, work, "device", 0),
-        "stream": _or_lane(events, work, "stream", 1),
+        "device": _number(events, work, "device", "pid"),
+        "stream": _number(events, work, "stream", "tid"),
         "bytes": events.integers(work, "size"),
         "grid": _triples(events, work, "grid"),
         "block": _triples(events, work, "block"),
@@ -108,11 +108,12 @@ def _graph_nodes(events: Events, work: Table, calls: Table) -> Array:
     return np.where(given > 0, given, places.astype(np.uint64))
 
 
-def _or_lane(events: Events, work: Table, argument: str, part: int) -> Array:
+def _number(events: Events, work: Table, argument: str, otherwise: str) -> Array:
     """The GPU is the event's process, and the stream its thread, which old traces spell "stream 7"."""
     given = events.integers(work, argument)
-    of_lanes = [int(found[0]) if (found := re.search(r"\d{1,9}", str(lane[part]))) else 0 for lane in events.lanes]
-    return np.where(given >= 0, given, np.array(of_lanes, np.int64)[work["lane"]])
+    labels = map(str, events.fields(work.take(given < 0), otherwise))
+    given[given < 0] = [int(found[0]) if (found := re.search("[0-9]{1,9}", label)) else 0 for label in labels]
+    return given
 
 
 def _triples(events: Events, work: Table, argument: str) -> Array:

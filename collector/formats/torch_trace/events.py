@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -56,7 +56,7 @@ _CATEGORIES = {
 }
 
 
-class Args(Struct, gc=False):
+class Args(Struct, frozen=True, gc=False):
     """Only what we use. Fields whose type depends on the kind of event are decoded later, or never."""
 
     correlation: int = -1
@@ -98,7 +98,7 @@ class Event(Struct, gc=False):
     ts: int | float = 0
     dur: float = 0
     id: int | str = 0
-    args: Args = field(default_factory=lambda: _NO_ARGS)
+    args: Args = _NO_ARGS
 
 
 class _ExactEvent(Struct, gc=False):
@@ -136,9 +136,10 @@ class Events:
         categories = np.fromiter(map(_CATEGORIES.get, map(attrgetter("cat"), every), itertools.repeat(0)), np.int8)
         rows = np.flatnonzero(categories)
         self._events = np.fromiter(every, object, len(every))[rows]
+        every.clear()  # A third of them are arrows, whose memory the columns can use.
         self._args = np.fromiter(map(attrgetter("args"), self._events), object, len(rows))
         name, self.names = numbered(map(attrgetter("name"), self._events))
-        lane, self.lanes = numbered(map(attrgetter("pid", "tid"), self._events))
+        lane, self.lanes = numbered(map(attrgetter("tid"), self._events))
         self.table = Table({"row": np.arange(len(rows)), "category": categories[rows], "name": name, "lane": lane})
 
         stamps = list(map(attrgetter("ts"), self._events))
@@ -166,6 +167,8 @@ class Events:
 
     def texts(self, table: Table, name: str) -> tuple[Array, list[bytes]]:
         """An argument that was left as JSON: each event's index into its distinct values, and those."""
+        if all(map(is_, self.arguments(table, name), itertools.repeat(_NO_JSON))):
+            return np.zeros(len(table), np.int64), [bytes(_NO_JSON)]
         return numbered(map(bytes, self.arguments(table, name)))
 
     def named(self, table: Table, pattern: str) -> Array:

@@ -13,6 +13,7 @@ from collector.trace.table import Array, Groups, Table, lookup, position_of
 
 EVALUATE = "autograd::engine::evaluate_function: "
 COLLECTIVE = r"(nccl|rccl|gloo|mpi|ucc|xccl):"
+DDP_REDUCER = r"torch\.distributed\.ddp\.reducer::"  # It finishes backward, after the last autograd node.
 
 _STEP = r"ProfilerStep#[0-9]{1,15}$"
 _LOADER = r"enumerate\(DataLoader\)#"
@@ -21,7 +22,7 @@ _WRAPPER = r"(Distributed)?DataParallel\.forward$"
 # PyTorch's own annotations, which say what phase it is and are no nodes.
 _MARKERS = rf"{_STEP}|{_LOADER}|{_OPTIMIZER}|{_WRAPPER}|Optimizer\.zero_grad#"
 _PLUMBING = r"record_param_comms$|## Call CompiledFxGraph"
-_BACKWARD = rf"{EVALUATE}|torch::autograd::|\w+Backward\d*$"
+_BACKWARD = rf"{EVALUATE}|{DDP_REDUCER}|torch::autograd::|\w+Backward\d*$"
 
 
 class Host(NamedTuple):

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from collector.formats.torch_trace.events import Category, Events, numbered
-from collector.formats.torch_trace.host import COLLECTIVE, EVALUATE, Host
+from collector.formats.torch_trace.host import COLLECTIVE, DDP_REDUCER, EVALUATE, Host
 from collector.formats.torch_trace.nesting import flag, holding, nearest, open_at
 from collector.formats.torch_trace.operands import Call, describe_call
 from collector.formats.torch_trace.python_calls import below, call_stacks, module_paths
@@ -89,7 +89,7 @@ _BACKWARD_HOMES = "", "(gradient accumulation)", "communication"
 def _backward_homes(events: Events, spans: Table) -> Array:
     """Where backward ops go that have no forward. DDP sends a bucket after whichever gradient fills it."""
     accumulates = flag(events.named(spans, f"({EVALUATE})?torch::autograd::AccumulateGrad"), spans["root"])
-    communicates = nearest(spans["parent"], events.named(spans, f"{COLLECTIVE}|c10d::")) >= 0
+    communicates = nearest(spans["parent"], events.named(spans, f"{COLLECTIVE}|c10d::|{DDP_REDUCER}")) >= 0
     return np.where(communicates, 2, accumulates) * ((spans["root"] >= 0) & (spans["origin"] < 0))
 
 

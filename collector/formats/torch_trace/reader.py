@@ -35,7 +35,7 @@ from collector.trace.model import (
     ThreadInfo,
     Trace,
 )
-from collector.trace.table import Array, Table, lookup, position_of
+from collector.trace.table import Array, Table, position_of
 
 MAX_BYTES = 16 << 30
 CUT_SHORT = "the profiler's stop"  # The `error` of a step that it left empty.
@@ -71,7 +71,7 @@ class _Builder:
         launches = calls.take(np.unique(work["call"][work["call"] >= 0]))
         host = read_host(events, launches.take(holding(modules, launches) >= 0))
 
-        pid = events.lanes[host.lane][0] if len(host.spans) else 0
+        pid = next(iter(events.fields(host.spans if len(host.spans) else calls, "pid")), 0)
         self.trace = trace = Trace(Process(events.document.distributed.rank, _number(pid), IMPORTED))
         trace.phases = find_phases(events, host, modules)
         node_calls = name_spans(events, host, modules, trace.names)
@@ -103,7 +103,7 @@ class _Builder:
         threads, ids = self.trace.names.threads, np.zeros(len(self._events.lanes), np.int64)
         of_backward = set(np.unique(host.spans["lane"][host.spans["root"] >= 0]).tolist()) - {host.lane}
         for lane in sorted(np.union1d(host.spans["lane"], waits["lane"]).tolist(), key=lambda lane: lane != host.lane):
-            number, ids[lane] = _number(self._events.lanes[lane][1]), len(threads)
+            number, ids[lane] = _number(self._events.lanes[lane]), len(threads)
             name = "main" if lane == host.lane else "autograd" if lane in of_backward else f"thread {number}"
             threads.append(ThreadInfo(name, number, number & 0xFFFFFFFF, lane in of_backward))
         return ids
@@ -144,9 +144,7 @@ class _Builder:
             steps["input_wait_ns"][:] = 0
             np.add.at(steps["input_wait_ns"], position_of(waits["step"], numbers), waits["own_ns"])
         # The last call of step() opens a step that the end of the `with` block closes at once.
-        is_busy = np.isin(
-            numbers, np.concatenate((spans["step"], lookup(events["step"], np.flatnonzero(events["launch"]), 0)))
-        )
+        is_busy = np.isin(numbers, np.concatenate((spans["step"], events["step"][events["launch"] > 0])))
         if len(steps) > 1 and is_busy[:-1].any() and not is_busy[-1]:
             steps["error"][-1] = self._string_id(CUT_SHORT)
 
