@@ -15,7 +15,7 @@ from collector.graph.partition.signatures import FLOAT
 from collector.protos import AttrValue, NodeDef
 
 _ROOT = ""  # The frame outside all loops.
-_PREFIX = "_cloop"
+CONTROL_LOOP_PREFIX = "_cloop"
 
 
 class Pacing(NamedTuple):
@@ -113,7 +113,7 @@ class _Loops:
         if frame not in self._conditions:
             raise InputError(f"the loop {frame} spans devices, but has no LoopCond")
         device, (parent, real_enter) = self._devices[consumer], self._frames[frame]
-        enter, merge, switch, again = (self._new_name(_PREFIX + consumer) for _ in range(4))
+        enter, merge, switch, again = (self._new_name(CONTROL_LOOP_PREFIX + consumer) for _ in range(4))
         entering = typed(
             "T",
             frame_name=real_enter.attr["frame_name"],

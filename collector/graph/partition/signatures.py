@@ -80,6 +80,9 @@ class Signatures:
             )
         return signature
 
+    def is_known(self, op: str) -> bool:
+        return op in self._functions or op in _table()
+
     def _look_up(self, name: str) -> tuple[dict[str, Any] | None, tuple[str, ...]]:
         op = _describe(self._functions[name].signature) if name in self._functions else _table().get(name)
         keys = {OUTPUT_TYPES, "out_type", "dtype", "T"}
