@@ -1,0 +1,40 @@
+"""Timelines and pprof's profile."""
+
+import gzip
+import io
+from collections.abc import Callable, Iterator
+
+from collector.analysis.exports.request import Request
+from collector.formats.files import write_bytes
+from collector.formats.timeline.layout import add_trace
+from collector.formats.timeline.model import Timeline
+
+
+def write_perfetto(request: Request) -> None:
+    from collector.formats.timeline.perfetto import to_perfetto
+
+    _write_timeline(request, to_perfetto)
+
+
+def write_chrome(request: Request) -> None:
+    from collector.formats.timeline.chrome import to_chrome
+
+    _write_timeline(request, to_chrome)
+
+
+def write_pprof(request: Request) -> None:
+    from collector.analysis.exports.flame import to_pprof
+
+    contents = to_pprof(request.chosen(), request.remarks).SerializeToString()
+    # pprof's files are gzipped whatever their name.
+    is_packed_anyway = request.output.suffix.lower() == ".gz"
+    write_bytes(request.output, contents if is_packed_anyway else gzip.compress(contents, mtime=0))
+
+
+def _write_timeline(request: Request, encode: Callable[[Timeline], Iterator[bytes]]) -> None:
+    timeline = Timeline()
+    for trace in request.chosen_to_fit():
+        add_trace(timeline, trace)
+    contents = io.BytesIO()
+    contents.writelines(encode(timeline))
+    write_bytes(request.output, contents.getvalue())

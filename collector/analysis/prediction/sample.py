@@ -1,0 +1,112 @@
+"""Which steps of a process are replayed, and the step time that they stand for."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from collector.analysis.measured_steps import measured_steps
+from collector.analysis.prediction.build import build_graph, input_waits
+from collector.analysis.prediction.calibration import calibrate, region_times
+from collector.analysis.prediction.replay import Replay
+from collector.analysis.prediction.step_graph import Kind, StepGraph
+from collector.trace.model import IMPORTED, NO_STEP, STEP, UNKNOWN, Level, Trace
+from collector.trace.steps import step_times
+from collector.trace.table import Array, Table, position_of
+
+_MAX_REPLAYED, _MAX_PLAIN = 5, 40
+_MAX_RECORDS = 200_000  # In all the steps that are replayed, unless one alone has more.
+
+
+@dataclass
+class Sample:
+    graphs: list[StepGraph]
+    plain_ns: float | None  # None if the replayed steps stand for themselves.
+    is_inflated: bool
+
+
+class Sampler:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace = _with_a_step(trace)
+        self._measured = measured_steps([trace])
+        self._before, self._within = input_waits(trace)
+        times, steps = step_times(trace), trace.steps
+        self._inputs = np.maximum(steps["input_wait_ns"], 0)
+        # The step's time without its wait for input, wherever that was.
+        self._work = np.where(times.known == UNKNOWN, times.at_most, times.known) + self._before - self._inputs
+        self._work = np.where(self._work < 0, steps["end"] - steps["start"], self._work)
+
+    def detailed_steps(self) -> Array:
+        """The numbers of those that say the most."""
+        measured = self._measured
+        return next(each.numbers[0] for each in (measured.timeline, measured.ops, measured.host) if each.total)
+
+    def ops_steps(self) -> Array:
+        return self._measured.ops.numbers[0] if self._measured.ops.total else self.plain_steps()
+
+    def plain_steps(self) -> Array:
+        return self._measured.host.numbers[0]
+
+    def typical(self, numbers: Array, limit: int = _MAX_REPLAYED) -> Array:
+        """From the middle half by time, so that neither a warm-up nor a checkpoint counts."""
+        if len(numbers) > 2:  # What the GPU had left to do when recording began is not known.
+            numbers = numbers[numbers != self.trace.steps["number"][0]]
+        ordered = numbers[np.argsort(self._work[self._rows(numbers)], kind="stable")]
+        cut = (len(ordered) + 1) // 4
+        middle = ordered[cut : len(ordered) - cut] if len(ordered) != 2 else ordered[:1]
+        records = sum(int((table["step"] == middle[0]).sum()) for table in (self.trace.spans, self.trace.device_events))
+        count = max(min(limit, len(middle), _MAX_RECORDS // (records + 1)), 1)
+        return np.sort(middle[((np.arange(count) + 0.5) * len(middle) / count).astype(int)])
+
+    def exactly(self, numbers: Array) -> Sample:
+        is_ops = self.trace.of_steps("level", numbers, Level.STEPS) == Level.OPS
+        return Sample([self._graph(number) for number in numbers.tolist()], None, bool(is_ops.any()))
+
+    def calibrated(self, numbers: Array) -> Sample:
+        """With the host's times, and the total, of the run's plain steps."""
+        sample, trace, every = self.exactly(numbers), self.trace, self.plain_steps()
+        if trace.process.level == IMPORTED:
+            return sample
+        plain = self.typical(every, _MAX_PLAIN)
+        rows = self._rows(plain)
+        regions = region_times([self._graph(number) for number in plain.tolist()])
+        # The first wait is for a loader to start.
+        input_ns = float(self._inputs[self._rows(every[every > 0] if every.any() else every)].mean())
+        for graph in sample.graphs:
+            calibrate(graph, regions, input_ns)
+        is_inflated = bool((trace.steps["level"][rows] == Level.OPS).any())
+        on_host, on_gpu = self._work[rows].mean() + input_ns, np.median(trace.steps["gpu_ns"][rows])
+        if on_gpu == UNKNOWN:
+            on_gpu = np.mean([_gpu_time(graph) for graph in sample.graphs])
+        return Sample(sample.graphs, float(max(on_host, on_gpu)), is_inflated)
+
+    def _graph(self, number: int) -> StepGraph:
+        [row] = self._rows(np.array([number]))
+        return build_graph(self.trace, number, int(self._before[row]), int(self._within[row]))
+
+    def _rows(self, numbers: Array) -> Array:
+        return position_of(numbers, self.trace.steps["number"])
+
+
+def _gpu_time(graph: StepGraph) -> float:
+    """The longest chain of its kernels. A host that runs ahead ends its steps sooner, but cannot keep that up."""
+    edges = graph.edges
+    is_work = np.isin(edges["kind"], (Kind.KERNEL, Kind.COPY))
+    return Replay([graph]).period([edges["ns"] * is_work])
+
+
+def _with_a_step(trace: Trace) -> Trace:
+    """Records that are in no step, with no step beside them, make up one."""
+    if len(trace.steps):
+        return trace
+    timed = [table.take(table["end"] > 0) for table in (trace.spans, trace.device_events)]
+    starts, ends = (np.concatenate([table[name] for table in timed]) for name in ("start", "end"))
+    steps = Table.from_structured(np.zeros(1, STEP))
+    steps["start"][:], steps["end"][:] = (starts.min(), ends.max()) if len(starts) else (0, 0)
+    steps["gpu_ns"][:] = UNKNOWN
+    tables = {name: getattr(trace, name) for name in ("spans", "device_events", "waits", "phases")}
+    in_step = {
+        name: Table(table.columns | {"step": np.where(table["step"] == NO_STEP, 0, NO_STEP)})
+        for name, table in tables.items()
+    }
+    return dataclasses.replace(trace, steps=steps, **in_step)  # type: ignore[arg-type]

@@ -1,0 +1,43 @@
+"""Predictions against changes really made. Each job runs as it was and as changed, in turns. Needs a quiet machine."""
+
+import importlib
+import importlib.util
+import statistics
+from typing import Any
+
+from collector.analysis.prediction import predict
+from scripts.benchmark import row
+
+ROUNDS, STEPS = 3, 24
+LIMIT = 0.05
+
+jobs: Any = importlib.import_module("tests.prediction_jobs")
+
+
+def check(label: str, job: Any, what_if: dict[str, Any], change: dict[str, Any]) -> None:
+    rounds = []
+    for _ in range(ROUNDS):
+        result = predict(jobs.run(job, STEPS)[0], **what_if)
+        rounds.append((result.measured_ns, result.predicted_ns, jobs.run(job, STEPS, **change)[1]))
+    before, predicted, real = (statistics.median(column) / 1e6 for column in zip(*rounds, strict=True))
+    error = predicted / real - 1
+    figures = f"{before:.1f} ms to {predicted:.1f}, really {real:.1f}"
+    row(f"{label}: {figures}", f"{error:+.1%}", f"within {LIMIT:.0%}", abs(error) <= LIMIT)
+
+
+def cuda_graph() -> None:
+    trace, on_gpu, until_synchronised = jobs.gpt_graph()
+    predicted = predict(trace, no_launch_cost=True).predicted_ns
+    for label, times in (("on the GPU", on_gpu), ("with its launch", until_synchronised)):
+        real = statistics.median(times)
+        row(f"gpt_graph {label}: {predicted / 1e3:.0f} us, really {real / 1e3:.0f}", f"{predicted / real - 1:+.1%}")
+
+
+if __name__ == "__main__":
+    check("a node 2x", jobs.chain, {"faster": {"encoder": 2}}, {"encoder": 0.02})
+    check("no input wait", jobs.chain, {"no_input_wait": True}, {"load": 0})
+    check("one of two threads 4x", jobs.branches, {"faster": {"left": 4}}, {"left": 0.015})
+    if importlib.util.find_spec("torch"):
+        check("PyTorch, a module 2x", jobs.pytorch, {"faster": {"heavy": 2}}, {"repeats": 4})
+        check("PyTorch, no input wait", jobs.pytorch, {"no_input_wait": True}, {"load": 0})
+    cuda_graph()

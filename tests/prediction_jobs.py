@@ -1,0 +1,113 @@
+"""Jobs that can really be changed, for checking predictions. scripts/check_prediction.py runs them too."""
+
+import itertools
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from collector import StepStatsCollector
+from collector.trace.model import Level, NodeInfo, Phase
+from tests.drawn_traces import Drawing
+from tests.recordings import Recording
+
+
+def run(job, steps, **settings):
+    """Its trace, and the median time of its later steps by a clock of its own."""
+    marks = []
+    with StepStatsCollector(level=settings.pop("level", "auto")) as stats:
+        for _ in job(stats, steps, **settings):
+            marks.append(time.perf_counter_ns())
+    return stats.trace(), statistics.median(b - a for a, b in itertools.pairwise(marks[4:]))
+
+
+def loader(steps, seconds, sleep, batch=None):
+    for _ in range(steps):
+        if seconds:
+            sleep(seconds)
+        yield batch
+
+
+def chain(stats, steps, load=0.02, encoder=0.04, sleep=time.sleep):
+    for _ in stats.iterate(loader(steps, load, sleep)):
+        with stats.step(), stats.node("model"):
+            with stats.node("encoder"):
+                sleep(encoder)
+            with stats.node("head"):
+                sleep(0.01)
+        yield
+
+
+def branches(stats, steps, left=0.06, right=0.04):
+    """Two threads at once, so the slower sets the pace."""
+
+    def work(name, seconds):
+        with stats.node(name):
+            time.sleep(seconds)
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for _ in range(steps):
+            with stats.step():
+                futures = first.submit(work, "left", left), second.submit(work, "right", right)
+                for future in futures:
+                    future.result()
+                work("merge", 0.01)
+            yield
+
+
+def pytorch(stats, steps, load=0.02, repeats=8):
+    """`heavy` applies one layer several times, so half as many make it twice as fast, forward and backward."""
+    import torch
+
+    class Heavy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(384, 384)
+
+        def forward(self, x):
+            for _ in range(repeats):
+                x = x + self.layer(x).tanh()
+            return x
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential()
+    model.add_module("light", torch.nn.Sequential(*(torch.nn.LayerNorm(384) for _ in range(20))))
+    model.add_module("heavy", Heavy())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    for batch in stats.iterate(loader(steps, load, time.sleep, torch.randn(256, 384))):
+        with stats.step():
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        yield
+
+
+def gpt_graph():
+    """The eager step of the H100 recording as a trace, and two lists of times for the replays of its CUDA graph.
+
+    The first is on the GPU, and the second from before the graph's launch until the host had synchronised.
+    """
+    recording = Recording("gpt_graph")
+    eager, _, *replays = recording.host["steps"]
+    drawing = Drawing()
+
+    def micros(time):
+        return (time - eager["start"]) / 1000
+
+    drawing.step(0, micros(eager["synced"]), level=Level.OPS)
+    rows = {}
+    for index, span in enumerate(recording.host["spans"]):
+        if eager["start"] <= span["start"] <= eager["synced"]:
+            is_backward = span["autograd_node"] is not None
+            node = NodeInfo(
+                f"{span['module']}/{span['name']}", span["name"], within="", phase=Phase.BACKWARD * is_backward
+            )
+            rows[index] = drawing.span(node, micros(span["start"]), micros(span["end"]), thread=1 + is_backward)
+    for record in recording.records_of(eager):
+        times = record["start"], record["end"], recording.launches[record["correlation"]]["start"]
+        span = rows.get(recording.span_of(record), -1)
+        drawing.kernel(recording.kernel_name(record), *map(micros, times), span, stream=record["stream"])
+    on_gpu = [
+        max(record["end"] for record in records) - min(record["start"] for record in records)
+        for records in map(recording.records_of, replays)
+    ]
+    return drawing.trace, on_gpu, [step["synced"] - step["start"] for step in replays]

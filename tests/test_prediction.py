@@ -1,0 +1,330 @@
+"""Predictions: on drawn traces, whose answers can be worked out by hand, and against changes really made."""
+
+import dataclasses
+import json
+import math
+import re
+import statistics
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collector import InputError, StepStatsCollector, clock, load
+from collector.analysis.prediction import predict
+from collector.protos import RunMetadata
+from collector.trace.model import IMPORTED, DeviceKind, Level, NodeInfo, Phase
+from tests import prediction_jobs as jobs
+from tests.drawn_traces import Drawing
+from tests.helpers import DATA, ROOT, stepstats
+
+US = 1000
+KINETO = ROOT.parent / "shared/data/kineto"
+
+
+def micros(traces, **what_if):
+    return predict(traces, **what_if).predicted_ns / US
+
+
+def op(name, phase=Phase.FORWARD, within=""):
+    return NodeInfo(name, name.rpartition("/")[2], within=within, phase=phase)
+
+
+def gpu_bound(level="kernels"):
+    """`a` and `b` each take 100 to launch and 2,000 to run. The host waits for them, and then logs for 500."""
+    drawing = Drawing(level=level)
+    drawing.step(0, 4600, level=Level.KERNELS)
+    drawing.kernel("gemm", 95, 2095, 90, drawing.span("a", 0, 100))
+    drawing.kernel("softmax", 2096, 4096, 190, drawing.span("b", 100, 200))
+    drawing.span("log", 4100, 4600)
+    if level == IMPORTED:
+        drawing.wait("cudaDeviceSynchronize", 200, 4100)
+    return drawing.trace
+
+
+@pytest.mark.parametrize("level", ["kernels", IMPORTED])
+def test_a_wait_for_the_gpu_ends_when_the_gpu_does(level):
+    trace = gpu_bound(level)
+    result = predict(trace)
+    assert result.measured_ns == result.predicted_ns == 4600 * US
+    assert [(part.kind, part.node, part.ns / US) for part in result.critical_path.parts] == [
+        ("host", "a", 90),
+        ("launch", "a", 5),
+        ("kernel", "a", 2000),
+        ("queue", "b", 1),
+        ("kernel", "b", 2000),
+        ("host", None, 4),
+        ("host", "log", 500),
+    ]
+    assert micros(trace, faster_kernels={"b": 2}) == micros(trace, faster={"softmax": 2}) == 3600
+    assert micros(trace, faster={"a": 2}) == 4600 - 45 - 1000
+    assert micros(trace, faster={"b": 0.5, "log": math.inf}) == 4600 + 2000 - 500
+    # With nothing left to wait for, the host sets the pace.
+    assert micros(trace, faster_kernels={"*": math.inf}) == 200 + 4 + 500
+    assert micros(trace, no_launch_cost=True) == 1 + 2000 + 1 + 2000 + 500
+
+
+def test_faster_kernels_do_nothing_for_a_step_that_is_bound_by_launches():
+    drawing = Drawing()
+    drawing.step(0, 10_000, level=Level.KERNELS)
+    for start in range(0, 10_000, 100):
+        drawing.kernel("add", start + 55, start + 65, start + 50, drawing.span("layer", start, start + 100))
+
+    assert micros(drawing.trace, faster_kernels={"layer": 10}) == 10_000
+    assert micros(drawing.trace, faster={"layer": 2}) == 5000
+    assert micros(drawing.trace, no_launch_cost=True) == 100 * (10 + 1)
+
+
+def test_a_host_that_runs_ahead_is_held_to_the_gpus_pace_and_hides_its_input_behind_it():
+    drawing = Drawing(level=IMPORTED)
+    for step in range(5):
+        start = 400 * step
+        drawing.step(start, start + 400, input_wait_ns=300 * US)
+        drawing.phase(Phase.INPUT, start, start + 300)
+        drawing.kernel("gemm", 355 + 1000 * step, 1354 + 1000 * step, start + 350, node="net")
+
+    assert predict(drawing.trace).measured_ns / US == micros(drawing.trace, no_input_wait=True) == 1000
+    assert micros(drawing.trace, faster_kernels={"net": 2}) == pytest.approx(500.5)
+    assert micros(drawing.trace, faster_kernels={"net": 10}) == 400
+
+
+def test_a_full_launch_queue_is_a_wait():
+    drawing = Drawing()
+    drawing.step(0, 100_015, level=Level.KERNELS)
+    for index in range(2000):
+        launch = max(index, 10 + 50 * (index - 999) + 2) + 1
+        drawing.kernel("gemm", 10 + 50 * index, 60 + 50 * index, launch, node="net")
+    assert micros(drawing.trace, faster_kernels={"net": 2}) == pytest.approx(50_000, rel=0.01)
+
+
+def test_a_blocking_copy_waits_and_a_faster_link_shortens_it():
+    drawing = Drawing()
+    drawing.step(0, 5000, level=Level.KERNELS)
+    drawing.kernel("gemm", 15, 1015, 10, node="net")
+    drawing.kernel("", 1016, 2016, 20, kind=DeviceKind.COPY, copy_kind=2)
+    assert micros(drawing.trace, faster={"net": 2}) == micros(drawing.trace, faster_links=2) == 4500
+
+
+def data_parallel(rank, compute, clock_error=0):
+    """The all-reduce takes 1,000 once the slowest rank, which computes for 3,000, has come to it."""
+    drawing, shift = Drawing(rank, IMPORTED), clock_error
+    drawing.step(shift, shift + 4120)
+    drawing.kernel("gemm", shift + 10, shift + 10 + compute, shift + 5, node=f"net{rank}")
+    drawing.kernel("ncclAllReduce", shift + 11 + compute, shift + 4011, shift + 20, stream=9)
+    drawing.kernel("adam", shift + 4012, shift + 4112, shift + 30, phase=Phase.OPTIMIZER)
+    drawing.wait("cudaDeviceSynchronize", shift + 40, shift + 4120)
+    return drawing.trace
+
+
+def test_ranks_wait_for_each_other_whatever_their_clocks_say():
+    ranks = [data_parallel(0, 2000), data_parallel(1, 3000, clock_error=777_000)]
+
+    assert micros(ranks) == micros(ranks, faster={"net0": 2}) == 4120
+    assert micros(ranks, faster={"net1": 2}) == 3120  # Now rank 0 is the last.
+    assert micros(ranks, faster_links=2) == 3620  # Only the transfer shrinks, and not rank 0's wait.
+    assert {part.rank for part in predict(ranks).critical_path.parts if part.ns >= 2000 * US} == {1}
+    assert "wait for other ranks" in predict(ranks[0]).remarks[-1]
+
+
+def test_a_collective_that_was_hidden_shows_once_the_compute_is_faster():
+    drawing = Drawing(level=IMPORTED)
+    drawing.step(0, 3120)
+    drawing.kernel("first", 10, 1010, 5, node="net")
+    drawing.kernel("ncclAllReduce", 1011, 2511, 10, stream=9)
+    drawing.kernel("second", 1011, 3011, 15, node="net")
+    drawing.kernel("adam", 3012, 3112, 20, phase=Phase.OPTIMIZER)
+    drawing.wait("cudaDeviceSynchronize", 30, 3120)
+
+    assert micros(drawing.trace, faster_links=2) == 3120
+    assert micros(drawing.trace, faster={"net": 2}) == 3120 - 500 - 500
+
+
+def test_autograds_thread_works_while_the_loop_waits():
+    drawing = Drawing(level=IMPORTED)
+    drawing.step(0, 4000, level=Level.OPS)
+    drawing.span(op("net/mm"), 0, 1000)
+    drawing.span(op("net/mm/mm", Phase.BACKWARD), 1100, 2100, thread=2)
+    drawing.span(op("head/mm/mm", Phase.BACKWARD), 2100, 2600, thread=2)
+    drawing.span(op("optimizer/add", Phase.OPTIMIZER), 3600, 4000)
+    assert micros(drawing.trace, faster={"net": 2}) == 4000 - 500 - (100 + 1000) / 2
+    assert micros(drawing.trace, faster={"mm": 2}) == 2700
+
+
+def test_an_executors_nodes_wait_for_their_inputs(tmp_path):
+    metadata = RunMetadata()
+    device = metadata.step_stats.dev_stats.add(device="/job:a/replica:0/task:0/device:CPU:0")
+    for label, thread, start, end in (
+        ("x = Const()", 1, 0, 100),
+        ("left = MatMul(x)", 1, 100, 700),
+        ("right = MatMul(x:0)", 2, 110, 510),
+        ("sum = Add(left, ^right)", 3, 710, 810),
+    ):
+        times = {
+            "all_start_micros": 10**15 + start,
+            "op_end_rel_micros": end - start,
+            "all_end_rel_micros": end - start,
+        }
+        device.node_stats.add(node_name=label.split()[0], timeline_label=label, thread_id=thread, **times)
+    (tmp_path / "step.pb").write_bytes(metadata.SerializeToString())
+    trace = load(tmp_path / "step.pb")
+
+    assert micros(trace) == micros(trace, faster={"right": 4}) == 810
+    assert micros(trace, faster={"left": 4}) == pytest.approx(620, abs=10)
+    assert micros(trace, faster={"MatMul": 2}) == pytest.approx(510, abs=10)
+    assert micros(trace, faster={"right": 0.5}) == pytest.approx(1020, abs=10)
+
+
+def test_the_cost_of_observing_ops_is_taken_out_by_plain_steps():
+    """Forward is `many`'s 20 ops of 10, `one`'s op of 800 and `one`'s Python of 1,000. Observing adds 100 an op."""
+    drawing = Drawing()
+    for step in range(8):
+        start, cost = 10_000 * step, 100 * (step == 2)
+        forward = 2000 + 21 * cost
+        drawing.step(start, start + forward + 500, level=Level.OPS * bool(cost), input_wait_ns=3000 * US * (step % 2))
+        drawing.phase(Phase.FORWARD, start, start + forward)
+        drawing.phase(Phase.OPTIMIZER, start + forward, start + forward + 500)
+        for index in range(20 if cost else 0):
+            drawing.span(op("many/add"), start + 110 * index + 100, start + 110 * (index + 1))
+        if cost:
+            drawing.span(op("one/mm"), start + forward - 800, start + forward)
+
+    waited = 3000 * 3 / 5  # In steps 3 to 7.
+    assert predict(drawing.trace).replayed_ns / US == micros(drawing.trace) == 2500 + waited
+    assert micros(drawing.trace, faster={"one": 2}) == 1600 + waited
+    assert micros(drawing.trace, faster={"many": 2}) == 2400 + waited
+    assert micros(drawing.trace, faster={"optimizer": 2}, no_input_wait=True) == 2250
+    assert micros(drawing.trace, step=2) == 4600
+
+
+INTERVALS = st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 900), st.integers(0, 2)), max_size=8)
+
+
+@settings(max_examples=60, deadline=None)
+@given(INTERVALS, INTERVALS, INTERVALS, st.integers(-3, 400), st.sampled_from([1, 300]))
+def test_any_step_replays_as_it_was_and_is_never_slower_for_being_faster(spans, kernels, waits, delay, grain):
+    def coarse(intervals):
+        return [(start // grain * grain, (start + length) // grain * grain, lane) for start, length, lane in intervals]
+
+    drawing = Drawing(level=IMPORTED)
+    drawing.step(0, 3900)
+    drawing.span("a", 1, 2)
+    for index, (start, end, lane) in enumerate(coarse(spans)):
+        drawing.span("ab"[index % 2], start, end, thread=lane)
+    for index, (start, end, lane) in enumerate(coarse(kernels)):
+        launch = None if index == 3 else start - delay
+        drawing.kernel("nccl" if lane else "k", start, end, launch, span=index % (len(spans) + 1), stream=lane)
+    for start, end, lane in coarse(waits):
+        drawing.wait("sync", start, end, thread=lane)
+
+    assert micros(drawing.trace) == 3900
+    result = predict(drawing.trace, faster={"a": 3}, faster_links=2)
+    assert 0 <= result.predicted_ns <= 3900 * US <= predict(drawing.trace, faster={"a": 0.5}).predicted_ns
+    assert sum(part.ns for part in result.critical_path.parts) == result.predicted_ns
+    assert all(part.ns > 0 for part in result.critical_path.parts)
+
+
+@pytest.mark.parametrize(
+    "path", [*DATA.glob("tensorflow/*/run_metadata_1.pb"), *KINETO.glob("tracelens/h100_*")], ids=lambda path: path.stem
+)
+def test_other_tools_steps_replay_as_they_were(path):
+    [trace] = load(path)
+    [(number, start, end)] = trace.steps.rows("number", "start", "end")
+    assert predict(trace, step=number).replayed_ns == end - start
+
+
+def test_the_replay_of_a_cuda_graph_from_its_eager_step():
+    trace, on_gpu, _ = jobs.gpt_graph()
+    result = predict(trace, no_launch_cost=True)
+    assert result.measured_ns > 30 * statistics.median(on_gpu)
+    assert result.predicted_ns == pytest.approx(statistics.median(on_gpu), rel=0.1)
+
+
+@pytest.fixture
+def sleep(monkeypatch):
+    """Moves a clock that nothing else moves by more than a microsecond, however busy the machine is."""
+    now = [clock.now()]
+
+    def advance(seconds=1e-6):
+        now[0] += round(seconds * 1e9)
+        return now[0]
+
+    monkeypatch.setattr(clock, "now", advance)
+    monkeypatch.setattr("collector.record.node.monotonic_ns", lambda: advance() - clock.EPOCH_OFFSET_NS)
+    monkeypatch.setattr(jobs.time, "perf_counter_ns", advance)
+    return advance
+
+
+@pytest.mark.parametrize(
+    ("what_if", "change"), [({"faster": {"encoder": 4}}, {"encoder": 0.01}), ({"no_input_wait": True}, {"load": 0})]
+)
+def test_predictions_come_true_when_the_change_is_made(sleep, what_if, change):
+    trace, before = jobs.run(jobs.chain, 12, sleep=sleep)
+    _, after = jobs.run(jobs.chain, 12, sleep=sleep, **change)
+    result = predict(trace, **what_if)
+    assert (result.measured_ns, result.predicted_ns) == pytest.approx((before, after), rel=0.01)
+
+
+def test_input_that_is_fetched_inside_the_step_counts_once(sleep):
+    with StepStatsCollector(level="steps") as stats:
+        batches = stats.iterate(jobs.loader(6, 0.02, sleep))
+        for _ in range(6):
+            with stats.step():
+                next(batches)
+                with stats.node("net"):
+                    sleep(0.03)
+    result = predict(stats.trace(), no_input_wait=True)
+    assert (result.measured_ns, result.predicted_ns) == pytest.approx((50e6, 30e6), rel=0.01)
+
+
+def test_a_faster_thread_helps_only_until_the_other_is_the_slower():
+    """With real threads and sleeps, so the bounds are wide. Without the other thread, it would save 45 ms."""
+    trace, _ = jobs.run(jobs.branches, 7, level="steps")
+    result = predict(trace, faster={"left": 4, "right": 1})
+    assert result.measured_ns - result.predicted_ns == pytest.approx(20e6, abs=10e6)
+
+
+def test_the_command(tmp_path, sleep):
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        for _ in jobs.chain(stats, 6, sleep=sleep):
+            with stats.node("outside steps"):
+                pass
+
+    options = "--faster", "model/encoder=2x", "--no-input-wait", "--no-launch-cost"
+    result = json.loads(stepstats("predict", tmp_path, *options, "--json").stdout)
+    same = predict(load(tmp_path), faster={"model/encoder": 2}, no_input_wait=True, no_launch_cost=True)
+    assert result == dataclasses.asdict(same)
+    assert [round(ns / 1e6) for ns in (*result["changes"].values(), result["predicted_ns"])] == [50, 50, 70, 30]
+    assert result["remarks"] == ["no kernel was recorded"]
+    output = stepstats("predict", tmp_path).stdout
+    assert re.search(r"with no input wait +50.0 ms +-28.6%", output)
+    assert re.search(r"model/encoder +host +40.0 ms +57%", output)
+
+    refused = stepstats("predict", tmp_path, "--faster", "model/encodr=2", check=False)
+    assert refused.returncode == 2
+    assert re.fullmatch(rf"stepstats: {tmp_path}: no node.*did you mean model/encoder\?\n", refused.stderr)
+
+
+@pytest.mark.parametrize(
+    ("what_if", "cause"),
+    [
+        ({"faster": {"a": 0}}, "no factor"),
+        ({"faster_links": math.nan}, "no factor"),
+        ({"faster_kernels": {"log": 2, "absent": 2}}, "is called absent"),
+        ({"step": 3}, "no step 3"),
+    ],
+)
+def test_what_cannot_be_answered_is_refused(what_if, cause):
+    with pytest.raises(InputError, match=cause):
+        predict(gpu_bound(), **what_if)
+
+
+def test_names_stay_text(capsys):
+    from rich.console import Console
+
+    from collector.ui.prediction import print_prediction
+
+    drawing, name = Drawing(), "[bold]a[1]\x1b[2J"
+    drawing.span(name, 0, 100)
+    print_prediction(predict(drawing.trace, faster={name: 2}), Console(), rows=5)
+    output = capsys.readouterr().out
+    assert output.count(r"[bold]a[1]\x1b[2J") == 2 and "50.0 us" in output
