@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collector.analysis.comparison import compare
     from collector.analysis.cost_model import CostModel, CostModelManager
     from collector.analysis.node_cost import NodeCost, TimeSource
     from collector.analysis.scan import summarize_files
@@ -25,6 +26,7 @@ __all__ = [
     "StepStatsCollector",
     "TimeSource",
     "Trace",
+    "compare",
     "load",
     "summarize",
     "summarize_files",
@@ -41,6 +43,7 @@ _MODULES = {
     "StepStatsCollector": "record.collector",
     "TimeSource": "analysis.node_cost",
     "Trace": "trace.model",
+    "compare": "analysis.comparison",
     "load": "formats.inputs",
     "summarize": "analysis.summary",
     "summarize_files": "analysis.scan",

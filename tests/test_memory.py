@@ -1,6 +1,7 @@
 """Memory by node and allocator, and the report of its owners."""
 
 import itertools
+import textwrap
 import threading
 import tracemalloc
 from types import SimpleNamespace
@@ -74,7 +75,9 @@ def test_a_peak_belongs_to_the_step_in_which_it_happened():
                 np.ones(between << 20, np.uint8)
         print(*stats.trace().steps["host_peak_bytes"] >> 20)
     """
-    first, second, third = map(int, run_code(code).stdout.split())
+    # A process starts with the peak of its parent, so it needs a small one.
+    launch = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], check=True)"
+    first, second, third = map(int, run_code(launch, textwrap.dedent(code)).stdout.split())
     assert (second, third) == pytest.approx((first, first + 800), abs=10)
 
 

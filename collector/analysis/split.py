@@ -10,7 +10,7 @@ from collector.analysis.measured_steps import is_inflated
 from collector.analysis.sums import Sums
 from collector.trace.intervals import covered_within, merged
 from collector.trace.model import COPY_KINDS, NO_NODE, UNKNOWN, DeviceKind, Phase, Trace
-from collector.trace.steps import waits_before_steps
+from collector.trace.steps import step_periods, waits_before_steps
 from collector.trace.table import Array, Groups, Table, lookup, position_of
 
 GPU_PARTS = "compute", "exposed_communication", "copies", "idle_input", "idle_launch", "idle_sync", "idle_other"
@@ -29,10 +29,10 @@ _MATMULS = {
 }
 
 
-def add_host_split(sums: Sums, trace: Trace, numbers: Array, step_times: Array) -> None:
+def add_host_split(sums: Sums, trace: Trace, numbers: Array) -> None:
     is_chosen = np.isin(trace.steps["number"], numbers)
     waits = trace.steps["input_wait_ns"][is_chosen]
-    sums["step"]["period"] += int((step_times + waits_before_steps(trace))[is_chosen].sum())
+    sums["step"]["period"] += int(step_periods(trace)[is_chosen].sum())
     sums["step"]["inflated"] += int(is_inflated(trace.steps)[is_chosen].sum())
     sums["step"]["input"] += int(waits[waits != UNKNOWN].sum())
 

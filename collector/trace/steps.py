@@ -33,6 +33,13 @@ def step_times(trace: Trace) -> StepTimes:
     return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, following, caught_up)))
 
 
+def step_periods(trace: Trace) -> Array:
+    """With the wait for input, and with as much of JAX's work as may have outlasted the step."""
+    longest = step_times(trace).at_most
+    periods: Array = np.where(longest == UNKNOWN, trace.steps["end"] - trace.steps["start"], longest)
+    return periods + waits_before_steps(trace)
+
+
 def waits_before_steps(trace: Trace) -> Array:
     """The part of each step's wait for input that came before its start."""
     steps, inputs = trace.steps, trace.phases.take(trace.phases["phase"] == Phase.INPUT)

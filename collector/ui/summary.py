@@ -143,7 +143,7 @@ def _spread(spread: Spread) -> str:
     return ", ".join(f"{name} {text.duration(value)}" for name, value in figures.items())
 
 
-def _table(first_column: str, *figures: str) -> Table:
+def figure_table(first_column: str, *figures: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), caption_justify="left")
     table.add_column(_plain(first_column), overflow="fold")
     for figure in figures:
@@ -152,7 +152,7 @@ def _table(first_column: str, *figures: str) -> Table:
 
 
 def _advice_table(advice: list[Advice]) -> Table:
-    table = _table("Advice, most to gain first", "Saves a step")
+    table = figure_table("Advice, most to gain first", "Saves a step")
     for each in advice:
         lines = Text.assemble((each.title, "bold"), _plain(f": {each.evidence}. "), _plain(each.remedy, "cyan"))
         table.add_row(lines, "?" if each.saving_ns is None else f"~{text.duration(each.saving_ns)}")
@@ -173,7 +173,7 @@ def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | Non
         *(("Forward", "Backward") if has_phases else ()),
         *(("Peak", "Kept") if has_memory else ()),
     ]
-    table = _table(heading, *columns)
+    table = figure_table(heading, *columns)
     whole: list[NodeSummary | TimeInNoNode] = [node for node in nodes if node.depth == 0]
     whole += [rest] if rest else []
     all_host, all_gpu = sum(part.host_ns or 0 for part in whole) or 1, sum(part.gpu_ns or 0 for part in whole) or 1
@@ -212,7 +212,7 @@ def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | Non
 
 def _op_table(summary: Summary) -> Table:
     has_gpu = any(op.gpu_ns is not None for op in summary.ops)
-    table = _table("Op, in a mean step", "Calls", "Host", *["GPU"] * has_gpu, "FLOPs")
+    table = figure_table("Op, in a mean step", "Calls", "Host", *["GPU"] * has_gpu, "FLOPs")
     for op in summary.ops[:_OP_ROWS]:
         times = ("?" if time is None else text.duration(time) for time in (op.host_ns, op.gpu_ns)[: 1 + has_gpu])
         flops = "?" if op.flops is None else text.count(op.flops)
@@ -222,7 +222,7 @@ def _op_table(summary: Summary) -> Table:
 
 def _peak_table(peak: dict[str, Any]) -> Table:
     heading = f"At the peak of step {peak['step']} in {peak['allocator']}"
-    table = _table(heading, text.size(peak["bytes"]))
+    table = figure_table(heading, text.size(peak["bytes"]))
     for kind, size in Counter(peak["by_kind"]).most_common():
         table.add_row(_plain(kind.replace("_", " ")), text.size(size))
     table.add_section()
@@ -235,7 +235,7 @@ def _peak_table(peak: dict[str, Any]) -> Table:
 
 
 def _kernel_table(summary: Summary) -> Table:
-    table = _table("Kernel, over all traced steps", "Calls", "Time")
+    table = figure_table("Kernel, over all traced steps", "Calls", "Time")
     for kernel in summary.kernels[:_KERNEL_ROWS]:
         name = _plain(kernel.name.removeprefix("void "))
         name.truncate(56, overflow="ellipsis")

@@ -17,6 +17,7 @@ _REMEMBERED_GROWTHS = 256
 _SAMPLING_SHARE = 0.002  # Of wall time.
 _SAVED_UP_NS = 2_500_000_000
 _OVERDRAFT_NS = 1_000_000_000
+_LONGEST_NS = 300_000  # A reading that took longer lost its CPU meanwhile, which is no cost of ours.
 
 
 class SamplingAllowance:
@@ -33,7 +34,7 @@ class SamplingAllowance:
 
     def spend(self, start: int, end: int) -> bool:
         """Returns whether the burst may go on."""
-        self._paid_at = max(self._paid_at, start - _SAVED_UP_NS) + int((end - start) / _SAMPLING_SHARE)
+        self._paid_at = max(self._paid_at, start - _SAVED_UP_NS) + int(min(end - start, _LONGEST_NS) / _SAMPLING_SHARE)
         return self._paid_at < end + _OVERDRAFT_NS
 
 

@@ -1,0 +1,146 @@
+"""The split of a step, the verdict and the advice."""
+
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from collector import StepStatsCollector, load, summarize
+from collector.analysis.peaks import peak_flops
+from collector.trace.model import Level, Phase
+from tests.helpers import MS, ROOT, spin, stepstats
+from tests.timelines import US, timeline
+
+KINETO = ROOT.parent / "shared/data/kineto"
+
+
+def parts(summary):
+    return {part: time / US for part, time in summary.split.items() if time}
+
+
+def savings(summary):
+    return {each.kind: each.saving_ns / US for each in summary.advice}
+
+
+def test_each_part_of_a_step_and_the_advice_in_order():
+    events = [
+        ("Memcpy HtoD (Pageable -> Device)", 3000, 3000, 3400, {"bytes": 1 << 20}),
+        ("volta_sgemm_128x64_nn", 3100, 3400, 6400),
+        ("ncclKernel_AllReduce", 3200, 5400, 7400),
+        ("queued", 3300, 7500, 8000),
+        ("late", 8970, 9000, 10_000),
+    ]
+    summary = summarize(timeline(10_000, events, wait=3000))
+    assert parts(summary) == {
+        "compute": 4500,
+        "exposed_communication": 1000,
+        "copies": 400,
+        "idle_input": 3000,
+        "idle_launch": 1000,
+        "idle_other": 100,
+    }
+    assert (summary.bound, summary.verdict) == ("input", "input-bound: 30% of a step is spent waiting for its batch")
+    assert [*savings(summary).items()] == [
+        ("input", 3000),
+        ("float32", 2000),
+        ("collectives", 1000),
+        ("launch", 1000),
+        ("pageable", 400),
+    ]
+
+
+def test_idle_time_is_a_syncs_fault_only_as_far_as_the_host_was_blocked():
+    events = [("work", 0, 0, 2990), ("Memcpy DtoH", 1000, 2990, 3000), ("next", 7990, 8000, 10_000)]
+    summary = summarize(timeline(10_000, events))
+    assert savings(summary) == {"launch": 3000, "sync": 2000} and summary.bound == "host"
+    assert "longest in net" in summary.advice[1].evidence
+
+
+def test_a_sampled_step_is_not_idle_while_the_gpu_finishes_the_untraced_one_before():
+    trace = timeline(10_000, [("bf16_gemm", 10, 6000, 16_000)], steps=3)
+    trace.device_events = trace.device_events.take(trace.device_events["step"] == 1)
+    summary = summarize(trace)
+    assert (parts(summary), summary.bound, summary.advice) == ({"compute": 10_000}, "compute", [])
+
+
+def test_a_gpu_that_level_ops_left_idle_is_not_called_host_bound():
+    summary = summarize(timeline(10_000, [("kernel", 9000, 9010, 9100)], level=Level.OPS))
+    assert (summary.bound, summary.advice, summary.mfu) == ("unknown", [], None)
+
+
+@pytest.mark.parametrize("kernel", ["elementwise", "multi_tensor_apply_kernel<FusedAdamMathFunctor>"])
+def test_an_unfused_optimizer(kernel):
+    events = [(kernel, 0, 10 * i, 10 * i + 10, {"phase": Phase.OPTIMIZER}) for i in range(200)]
+    assert savings(summarize(timeline(2000, events))) == ({} if "Fused" in kernel else {"optimizer": 1000})
+
+
+def test_recompiles_count_after_warm_up_and_beyond_the_first():
+    def advice(*steps):
+        return savings(
+            summarize(
+                timeline(10_000, [("k", 0, 0, 10_000)], steps=10, notes=[("compiling", step, 5 * MS) for step in steps])
+            )
+        )
+
+    assert advice(0, 1, 5) == {} and advice(0, 4, 6) == {"recompiles": 1000}
+
+
+def test_mfu_needs_a_known_gpu():
+    def mfu(name):
+        return summarize(
+            timeline(10_000, [("k", 0, 0, 10_000)], flops=156 * 10**10, notes=[("gpu_name", -1, name)])
+        ).mfu
+
+    assert (mfu("NVIDIA A100-SXM4-80GB"), mfu("NVIDIA A100-SXM4-80GB MIG 1g.10gb"), mfu("Other")) == (0.5, None, None)
+    names = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA L40S", "NVIDIA L4", "NVIDIA A10G", "NVIDIA RTX A1000"
+    assert list(map(peak_flops, names)) == [989e12, 756e12, 362e12, 121e12, 70e12, None]
+
+
+@pytest.mark.parametrize("delay", [100, 4000])
+def test_scenario_19_the_late_rank_has_the_shortest_collective(delay):
+    def rank(number):
+        joins = 5000 + delay * (number == 2)
+        return timeline(10_000, [("work", 0, 0, joins), ("ncclAllReduce", 10, joins, 10_000)], rank=number)
+
+    late = summarize([rank(number) for number in range(4)]).late_rank
+    assert (late and dataclasses.astuple(late)) == ((2, delay * US) if delay > 1000 else None)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["k", "nccl", "Memcpy DtoH"]), *[st.integers(0, 500)] * 3), min_size=1, max_size=8
+    ),
+    st.integers(0, 300),
+)
+def test_the_parts_add_up_to_the_step(kernels, wait):
+    events = [(name, wait + launch, wait + start, wait + start + length) for name, launch, start, length in kernels]
+    summary = summarize(timeline(2000, events, wait=wait))
+    assert sum(summary.split.values()) == pytest.approx(2000 * US, abs=4) and min(summary.split.values()) >= 0
+
+
+def test_a_real_run_that_waits_for_its_input(tmp_path):
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        for _ in stats.iterate(spin(5 * MS) for _ in range(8)):
+            with stats.step():
+                pass
+    summary = json.loads(stepstats("summary", tmp_path, "--json").stdout)
+    assert (summary["bound"], summary["split_of"], summary["advice"][0]["kind"]) == ("input", "host", "input")
+    assert summary["split"]["input"] == summary["input_wait"]["mean_ns"] >= 5 * MS
+    assert "Input-bound: a step waits" in stepstats("summary", tmp_path).stdout
+
+
+@pytest.mark.skipif(not KINETO.exists(), reason="needs the public traces")
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [
+        ("tb_plugin/v100_resnet50_input_bound", "input"),
+        ("tracelens/h100_bert_small", "host"),
+        ("tracelens/h100_qwen_0.5b", "compute"),
+        ("tracelens/mi300_resnet_act_checkpoint", "communication"),
+    ],
+)
+def test_public_traces_get_their_verdicts(name, bound):
+    assert summarize(load(KINETO / f"{name}.json.gz")).verdict.startswith(f"{bound}-bound")
