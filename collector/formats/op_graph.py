@@ -10,7 +10,7 @@ from collector.trace.devices import device_name, task_name
 from collector.trace.model import PARAMETER_OP, NodeInfo, Phase, Trace
 from collector.trace.table import Groups
 
-_TRAINABLE = "_trainable_variables"  # The type by which tfprof finds parameters.
+TRAINABLE = "_trainable_variables"  # The type by which tfprof finds parameters.
 
 
 def has_ops(trace: Trace) -> bool:
@@ -49,7 +49,7 @@ def to_op_log(trace: Trace) -> OpLogProto:
         if info.phase:
             entry.types.append(Phase(info.phase).name.lower())
         if info.op == PARAMETER_OP:
-            entry.types.append(_TRAINABLE)
+            entry.types.append(TRAINABLE)
         for line in trace.names.stacks.get(info.stack, ()):
             entry.code_def.traces.add(
                 lineno=line.line,

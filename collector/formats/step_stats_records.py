@@ -40,23 +40,28 @@ class Batch(NamedTuple):
         return self.records.take(is_wanted[self.records["device"]])
 
 
-def batches(saved: Iterable[Saved]) -> Iterator[Batch]:
+def batches(saved: Iterable[Saved], *rows: Row) -> Iterator[Batch]:
+    """With the records of these kinds of row, or of all."""
     waiting, size = [], 0
     for step in saved:
         waiting.append(step)
         if (size := size + len(step.step_stats)) >= _BATCH_BYTES:
-            yield _batch(waiting)
+            yield _batch(waiting, rows or tuple(Row))
             waiting, size = [], 0
     if waiting:
-        yield _batch(waiting)
+        yield _batch(waiting, rows or tuple(Row))
 
 
-def _batch(saved: list[Saved]) -> Batch:
+def _batch(saved: list[Saved], rows: tuple[Row, ...]) -> Batch:
     entries, owners = Columns(StepStats, [each.step_stats for each in saved], "dev_stats").all_messages("dev_stats")
     steps = np.array([each.step for each in saved], np.int64)[owners]
     fields = Columns(DeviceStepStats, entries, "device", "node_stats", "thread_names")
     ids: dict[bytes, int] = {}
     devices = np.array([ids.setdefault(name, len(ids)) for name in fields.texts("device")], np.int64)
+    is_wanted = np.array([parse_device(name.decode()).row in rows for name in ids], bool)[devices]
+    if not is_wanted.all():
+        steps, devices = steps[is_wanted], devices[is_wanted]
+        fields = Columns(DeviceStepStats, entries[is_wanted], "device", "node_stats", "thread_names")
 
     names, owners = fields.all_messages("thread_names")
     pairs = Columns(field_class(DeviceStepStats, "thread_names"), names, "key", "value")

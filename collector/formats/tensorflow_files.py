@@ -41,13 +41,6 @@ def read_tensorflow_files(paths: Iterable[Path]) -> Trace:
         return files.trace()
 
 
-def read_run_metadata(path: Path) -> Path:
-    return path
-
-
-trace_from_run_metadata = read_tensorflow_files
-
-
 def read_graph(path: Path) -> GraphDef:
     """From a GraphDef, a ProfileProto, or an event file to which TensorFlow 1 wrote one."""
     contents = read_bytes(path)

@@ -1,0 +1,181 @@
+"""A profile: every node of a run, with its figures for one step or for the mean of several."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.analysis.profile.figures import Figures, figures_of
+from collector.analysis.profile.nodes import NONE, Nodes, Shape
+from collector.analysis.profile.options import ANYTHING, Options, matcher
+from collector.analysis.profile.records import Records
+from collector.analysis.profile.runs import Runs, runs_of
+from collector.analysis.profile.steps import Steps, chosen_steps, is_tensorflows
+from collector.analysis.profile.views import View
+from collector.protos import AttrValue
+from collector.trace.model import CodeLine, Phase, Trace
+from collector.trace.table import Array
+
+
+class MeanStep(NamedTuple):
+    host_ns: int  # Its length, or its nodes' times together where they overlap or are inflated.
+    gpu_ns: int  # Its kernels and transfers together.
+
+
+class Profile:
+    """`step` is a number, or counts back from the end; None averages. Ranks are averaged like steps.
+
+    Raises IndexError for a step that is not there, and ValueError for an unknown phase.
+    """
+
+    def __init__(self, traces: Trace | Sequence[Trace], *, step: int | None = None, phase: str | None = None) -> None:
+        if phase is not None and phase.upper() not in Phase.__members__:
+            raise ValueError(f"phase is {phase!r}, not one of {', '.join(each.name.lower() for each in Phase)}")
+        self.phase = None if phase is None else Phase[phase.upper()]
+        chosen = chosen_steps([traces] if isinstance(traces, Trace) else traces, step)
+        self.nodes = Nodes([trace for trace, _ in chosen])
+        self.parts: list[tuple[Records, Steps]] = [
+            (Records(trace, self.nodes, None if is_tensorflows(trace) else steps.every), steps)
+            for trace, steps in chosen
+        ]
+        self.figures, self._is_in_phase = figures_of(self.nodes, self.parts, self.phase)
+
+    def __len__(self) -> int:
+        return int(self._is_in_phase.sum())
+
+    def __iter__(self) -> Iterator["Node"]:
+        return iter(self.matching(*ANYTHING))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.nodes.numbers and bool(self._is_in_phase[self.nodes.numbers[name]])
+
+    def __getitem__(self, name: str) -> "Node":
+        if name not in self:
+            raise KeyError(name)
+        return self.node(self.nodes.numbers[name])
+
+    def node(self, number: int) -> "Node":
+        return Node(self.nodes.names[number], self, number)
+
+    def matching(self, *type_patterns: str) -> list["Node"]:
+        """The nodes that have a type which one of the patterns matches. Each is listed once."""
+        return list(map(self.node, np.flatnonzero(self.has_type(type_patterns)).tolist()))
+
+    def total(self, *type_patterns: str) -> Figures:
+        """The figures of those nodes together."""
+        return Figures._make(self.figures[:-1][self.has_type(type_patterns)].sum(axis=0).tolist())
+
+    def view(self, kind: str, options: Options | None = None, **changes: Any) -> View:
+        """`kind` is scope, op, graph or code. Keyword arguments are fields of Options."""
+        return View(self, kind, Options(**(vars(options or Options()) | changes)))
+
+    @functools.cached_property
+    def mean_step(self) -> MeanStep:
+        """What shares are taken of, whichever phase was asked for."""
+        figures = self.figures if self.phase is None else figures_of(self.nodes, self.parts, None)[0]
+        whole = Figures._make(figures.sum(axis=0).tolist())
+        lengths = [
+            records.trace.of_steps("end", steps.host, 0) - records.trace.of_steps("start", steps.host, 0)
+            for records, steps in self.parts
+        ]
+        step_ns = sum(int(each.sum()) for each in lengths) // max(sum(map(len, lengths)), 1)
+        return MeanStep(max(step_ns, whole.host_ns), whole.gpu_ns)
+
+    def has_type(self, patterns: Sequence[str]) -> Array:
+        """For each node."""
+        if ANYTHING[0] in patterns:
+            return self._is_in_phase
+        matches = functools.cache(matcher(patterns))
+        has_type = np.array([any(map(matches, self.op_types(number))) for number in range(len(self.nodes))], bool)
+        result: Array = has_type & self._is_in_phase
+        return result
+
+    def op_types(self, number: int) -> list[str]:
+        return sorted({self.nodes.ops[number], *self.nodes.logged_types(number), *self.devices[number]})
+
+    @functools.cached_property
+    def devices(self) -> list[tuple[str, ...]]:
+        """For each node, those that it ran on, in order of appearance."""
+        devices: list[tuple[str, ...]] = [()] * len(self.nodes)
+        for records, _ in self.parts:
+            names = [(name,) for name in records.devices]
+            for number, device in zip(records.number_of.tolist(), records.device_of.tolist(), strict=True):
+                if number != NONE and names[device][0] not in devices[number]:
+                    devices[number] += names[device]
+        return devices
+
+    def runs(self, is_wanted: Array) -> Iterator[tuple[int, int, Runs]]:
+        """The part, the node's number and the runs, for each step of each node that is wanted."""
+        is_wanted = np.append(is_wanted, False)
+        for part, (records, steps) in enumerate(self.parts):
+            spans, listed = records.trace.spans, records.listed
+            of_spans = is_wanted[records.number_of[spans["node"]]] & np.isin(spans["step"], steps.every)
+            of_listed = is_wanted[listed["node"]] & np.isin(listed["step"], steps.every)
+            if self.phase is not None:
+                of_spans &= records.span_phases == self.phase
+                of_listed &= records.device_phases(listed) == self.phase
+            yield from ((part, number, runs) for number, runs in runs_of(records, of_spans, of_listed))
+
+
+@dataclass(frozen=True)
+class Node:
+    """Shapes are as tfprof has them: (1,) for a scalar, and empty if the rank is unknown."""
+
+    name: str
+    _profile: Profile = field(repr=False)
+    _number: int = field(repr=False)
+
+    @property
+    def op(self) -> str:
+        return self._profile.nodes.ops[self._number]
+
+    @property
+    def op_types(self) -> list[str]:
+        """What type patterns are matched against: its op, its devices, and its phase or the types of an op log."""
+        return self._profile.op_types(self._number)
+
+    @property
+    def figures(self) -> Figures:
+        return Figures._make(self._profile.figures[self._number].tolist())
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self._profile.devices[self._number]
+
+    @property
+    def host_device(self) -> str:
+        return re.sub(r"gpu:\d+", "cpu:0", "".join(self.devices[:1]))
+
+    @property
+    def inputs(self) -> list[tuple[str, int] | None]:
+        """Each one's producer and port, or None if the producer is not in the profile."""
+        nodes = self._profile.nodes
+        return [None if number == NONE else (nodes.names[number], port) for number, port in nodes.inputs(self._number)]
+
+    @property
+    def shape(self) -> Shape:
+        return self._profile.nodes.shape(self._number)
+
+    @property
+    def input_shapes(self) -> dict[int, Shape]:
+        return self._profile.nodes.input_shapes(self._number)
+
+    @property
+    def output_shapes(self) -> dict[int, Shape]:
+        return self._profile.nodes.output_shapes(self._number)
+
+    @property
+    def attrs(self) -> Mapping[str, AttrValue]:
+        return self._profile.nodes.attrs(self._number)
+
+    @property
+    def call_stack(self) -> tuple[CodeLine, ...]:
+        return self._profile.nodes.call_stack(self._number)
+
+    @functools.cached_property
+    def runs(self) -> list[Runs]:
+        """For each step in which it has a record."""
+        return [runs for _, _, runs in self._profile.runs(np.arange(len(self._profile.nodes)) == self._number)]
