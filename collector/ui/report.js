@@ -79,9 +79,9 @@ function drawMemory() {
   svg.append(...phases.map(([from, to, name]) => shape("rect", {
     x: x(Math.max(from, start)), width: x(to) - x(Math.max(from, start)), y: 8, height: y(0) - 8, fill: COLORS.get(name), opacity: 0.22,
   })));
-  const outline = `M${x(view.time[0])},${y(0)}${view.time.map((time, index) => `H${x(time)}V${y(view.bytes[index])}`).join("")}H${x(end)}`;
+  const outline = `M${x(view.time[0])},${y(view.bytes[0])}${view.time.map((time, index) => `H${x(time)}V${y(view.bytes[index])}`).join("")}H${x(end)}`;
   svg.append(
-    shape("path", { d: `${outline}V${y(0)}`, fill: `${PALETTE[0]}38` }),
+    shape("path", { d: `${outline}V${y(0)}H${x(view.time[0])}`, fill: `${PALETTE[0]}38` }),
     shape("path", { d: outline, fill: "none", stroke: PALETTE[0] }),
     shape("circle", { cx: x(view.time[view.bytes.indexOf(highest)]), cy: y(highest), r: 4, fill: PALETTE[1] }),
   );

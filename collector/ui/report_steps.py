@@ -131,7 +131,7 @@ def _telling_steps(traces: list[Trace]) -> Iterator[tuple[Trace, int, str]]:
     for index, number in noted[-1:]:
         for row in np.flatnonzero((owners == index) & (steps["number"] == number)).tolist():
             reasons.setdefault(row, "with the owners of memory")
-    for row, reason in reasons.items():
+    for row, reason in sorted(reasons.items(), key=lambda item: not (has_kernels[item[0]] or has_ops[item[0]])):
         yield traces[owners[row]], int(steps["number"][row]), reason
 
 
@@ -225,5 +225,5 @@ def _owners(trace: Trace, allocator: str, time: int, total: int) -> dict[str, An
     return {
         "peak": total,
         "kinds": Counter(noted["by_kind"] if noted else ()).most_common(),
-        "owners": largest + [row for row in rest if row[1] > 0],
+        "owners": sorted(largest + [row for row in rest if row[1] > 0], key=lambda row: -row[1]),
     }

@@ -62,7 +62,8 @@ function showTimeline(section, steps) {
       pen.fillStyle = "#8883";
       pen.fillRect(x(time), 4, 1, canvas.clientHeight);
       pen.fillStyle = dim;
-      pen.fillText(isClose && index ? `+${duration(time - marks[0])}` : duration(time), x(time) + 3, 12);
+      const label = isClose && index ? `+${duration(time - marks[0])}` : duration(time);
+      if (x(time) + 45 < canvas.clientWidth) pen.fillText(label, x(time) + 3, 12);
     });
     for (const track of step.tracks) {
       pen.fillStyle = dim;

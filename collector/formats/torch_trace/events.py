@@ -183,11 +183,10 @@ class Events:
         if not 0 <= base < _MAX_MICROS * 1000:
             raise ValueError("baseTimeNanoseconds is out of range")
         is_on_gpu = np.isin(self.table["category"], (Category.KERNEL, Category.COPY, Category.MEMSET))
-        is_dated = is_sound & (starts > 0)
-        if is_dated.any() and starts[is_dated].min() > _SOON_NS:
-            is_sound = is_dated
-        else:
-            is_sound = is_sound & ~(is_on_gpu & (starts <= 0) & ((durations == 0) | (starts < -_SOON_NS)))
+        if (is_dated := is_sound & (starts > 0)).any():
+            first, last = starts[is_dated].min(), (starts + durations)[is_dated].max()
+            is_stray = is_on_gpu & ((durations == 0) | (first - starts - durations > last - first))
+            is_sound = is_dated if first > _SOON_NS else is_dated | (is_sound & ~is_stray)
         if (earliest := int(starts[is_sound].min(initial=1)) + base) <= 0:
             base += 1_000_000_000 - earliest
         self.table["start"] = (starts + base) * is_sound

@@ -15,6 +15,7 @@ from collector.trace.naming import OPTIMIZER
 from collector.trace.table import Array, Groups, Table, lookup
 
 _HOMES: dict[int, str] = {Phase.OPTIMIZER: OPTIMIZER, Phase.INPUT: "input"}  # Of ops that have no module.
+_MAX_ROUNDS = 32
 _SIGNATURE = "step", "phase", "name", "within", "module", "stack", "dims", "types", "values", "home", "cause"
 
 
@@ -29,20 +30,20 @@ def name_spans(events: Events, host: Host, modules: Table, names: Names) -> list
         spans[column], namer.texts[column] = events.texts(spans, column)
     # Elsewhere they hold things such as the learning rate, which would make a new node in each step.
     spans["values"][~events.named(spans, "aten::convolution")] = -1
-    spans["name"] = np.where(spans["category"] == Category.CALL, -1, spans["name"])
     spans["home"], spans["node"] = _backward_homes(events, spans), np.zeros(len(spans), np.int64)
 
     scopes = ~spans["is_op"]
     used, which = np.unique(spans["within"][scopes], return_inverse=True)
     spans["node"][scopes] = np.array([namer.node(NodeInfo(namer.scopes[each])) for each in used], np.int64)[which]
-    # Backward goes under its forward, which can be an op that was recomputed for an earlier part of backward.
-    is_backward = np.isin(spans["phase"], (Phase.BACKWARD, Phase.RECOMPUTE))
-    is_waiting = spans["is_op"].copy()
-    while is_waiting.any():
-        is_ready = is_waiting & ~(is_backward & flag(is_waiting, spans["origin"]))
-        ready = np.flatnonzero(is_ready if is_ready.any() else is_waiting)
+    causes, is_waiting = _causes(events, spans), spans["is_op"].copy()
+    # In rounds, since a name builds on that of its cause. Only a made-up trace has so long a chain, or a loop.
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
+        if not is_waiting.any():
+            break
+        ready = np.flatnonzero(is_waiting & ~(flag(is_waiting, causes) & bool(rounds_left)))
         ops = spans.take(ready)
-        ops["cause"] = lookup(spans["node"], ops["origin"], 0)
+        ops["cause"] = lookup(spans["node"], causes[ready], 0)
+        ops["name"][ops["category"] == Category.CALL] = -1
         groups = Groups(*(ops[column] for column in _SIGNATURE))
         firsts = groups.first(np.arange(len(ops)))
         order = np.argsort(ops["start"][firsts], kind="stable")
@@ -50,6 +51,15 @@ def name_spans(events: Events, host: Host, modules: Table, names: Names) -> list
         nodes[order] = [namer.op(*signature) for signature in ops.take(firsts[order]).rows(*_SIGNATURE)]
         spans["node"][ready], is_waiting[ready] = groups.spread(nodes), False
     return namer.calls
+
+
+def _causes(events: Events, spans: Table) -> Array:
+    """The op that each goes under: in backward its forward op, and otherwise the autograd.Function that ran it."""
+    is_function = spans["is_op"] & (spans["sequence"] >= 0) & ~events.named(spans, r"\w+::")
+    functions = lookup(nearest(spans["parent"], is_function), spans["parent"], -1)
+    for column in ("module", "within"):
+        functions[lookup(spans[column], functions, -1) != spans[column]] = -1
+    return np.where(spans["root"] >= 0, spans["origin"], functions)
 
 
 def _scopes(events: Events, host: Host) -> tuple[Array, list[str]]:
@@ -124,8 +134,9 @@ class _Namer:
         kind = kind.replace("::", ".").replace("nccl:", "nccl.").replace("/", "|") or "(unnamed)"
         origin, path, is_repeat = self._names.nodes[cause], self.modules[module], phase == Phase.RECOMPUTE
         modules: tuple[str, ...] = (path,) if path else ()
-        if phase == Phase.BACKWARD and cause:
-            home, modules, stack = self._stems[cause], origin.modules, origin.stack
+        if cause and not is_repeat:
+            home, modules = self._stems[cause], origin.modules
+            stack = origin.stack if phase == Phase.BACKWARD else stack
         elif phase == Phase.BACKWARD:
             home, modules = _BACKWARD_HOMES[backward_home] or "(unknown module)" * self._has_modules, ()
         elif is_repeat and not path:
