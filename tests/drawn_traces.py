@@ -26,6 +26,7 @@ class Drawing:
 
     def span(self, node, start, end, thread=1, **columns):
         columns.setdefault("self_ns", round((end - start) * 1000))
+        columns["self_micros"] = round(columns["self_ns"] / 1000)
         return self._add("spans", model.SPAN, node=self._node(node), start=start, end=end, thread=thread, **columns)
 
     def kernel(self, name, start, end, launch=None, span=-1, node=None, stream=7, **columns):

@@ -126,6 +126,23 @@ def test_ranks_wait_for_each_other_whatever_their_clocks_say():
     assert "wait for other ranks" in predict(ranks[0]).remarks[-1]
 
 
+def test_hosts_that_wait_for_a_late_rank_gain_when_it_does():
+    ranks = [Drawing(rank, "steps") for rank in range(12)]
+    for rank, drawing in enumerate(ranks):
+        for start in range(0, 20_000, 5000):
+            arrival = start + (3000 if rank == 10 else 1000)
+            drawing.step(start, start + 3500)
+            drawing.span("net", start, start + 1000)
+            drawing.span("logging", start + 1000, arrival)
+            drawing.span("all_reduce", arrival, start + 3500)
+    traces = [drawing.trace for drawing in ranks]
+
+    assert micros(traces) == 3500
+    assert micros(traces, faster={"logging": 4}) == 2000
+    assert micros(traces, faster={"all_reduce": 2}) == 3250
+    assert predict(traces).remarks == ["replayed the 8 of 12 ranks that waited least for the others"]
+
+
 def test_a_collective_that_was_hidden_shows_once_the_compute_is_faster():
     drawing = Drawing(level=IMPORTED)
     drawing.step(0, 3120)
@@ -302,6 +319,14 @@ def test_the_command(tmp_path, sleep):
     refused = stepstats("predict", tmp_path, "--faster", "model/encodr=2", check=False)
     assert refused.returncode == 2
     assert re.fullmatch(rf"stepstats: {tmp_path}: no node.*did you mean model/encoder\?\n", refused.stderr)
+
+
+def test_a_placement_takes_as_long_as_place_said(tmp_path):
+    source = DATA / "tensorflow/mlp_train/run_metadata_0.pb"
+    (file := tmp_path / "placement.json").write_text(stepstats("place", source, "--devices", 2, "--json").stdout)
+    result = json.loads(stepstats("predict", source, "--placement", file, "--json").stdout)
+    assert result["changes"] == {"this placement": json.loads(file.read_text())["step_ns"]}
+    assert result["predicted_ns"] == result["changes"]["this placement"] != result["measured_ns"]
 
 
 @pytest.mark.parametrize(

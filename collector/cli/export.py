@@ -1,5 +1,6 @@
 """`stepstats export`."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def export(
     from collector.analysis import exports
     from collector.ui.progress import progress_line
 
+    gc.set_threshold(1_000_000)  # Names are many and live to the end, so looking through them is wasted.
     with progress_line("Exporting") as progress:
         remarks = exports.export(
             inputs, format_name, output, step=step, rank=rank, graph=graph, op_log=op_log, progress=progress

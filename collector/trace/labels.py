@@ -9,6 +9,8 @@ from collector.trace.table import Array, Groups
 
 PHASE_LABELS = [phase.name.lower() if phase else "" for phase in Phase]
 
+# Of the program's own nodes.
+COMMUNICATING_NODE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm|collective", re.I)
 _COLLECTIVE_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
 
 

@@ -24,7 +24,6 @@ _KINDS = {
 # Nodes are merged into their modules, and at last numbered ones with each other, until the rows hold this much.
 _SHARE_SHOWN = 0.7
 _SHORTENINGS: list[Callable[[str], str]] = [
-    str,
     *(functools.partial(lambda depth, name: "/".join(name.split("/")[:depth]), depth) for depth in range(6, 0, -1)),
     lambda name: re.sub(r"_\d+$", "", name.partition("/")[0]),
 ]
@@ -51,14 +50,18 @@ def print_prediction(prediction: Prediction, console: Console, *, rows: int) -> 
 
 def _parts_table(path: CriticalPath, prediction: Prediction, rows: int) -> Table:
     """The heaviest, in the order in which they first come up."""
+    totals: Counter[tuple[str, str, str]] = Counter()
+    for part in path.parts:
+        name = part.node or part.kernel or ("(in no node)" if part.kind == "host" else "-")
+        rank = f"rank {part.rank}: " if len(prediction.ranks) > 1 else ""
+        totals[rank + name, _KINDS.get(part.kind, part.kind), part.phase or ""] += part.ns
     for shorten in _SHORTENINGS:
-        totals: Counter[tuple[str, str, str]] = Counter()
-        for part in path.parts:
-            name = shorten(part.node) if part.node else part.kernel or ("(in no node)" if part.kind == "host" else "")
-            rank = f"rank {part.rank}: " if len(prediction.ranks) > 1 else ""
-            totals[rank + name, _KINDS.get(part.kind, part.kind), part.phase or ""] += part.ns
         if sum(ns for _, ns in totals.most_common(rows)) >= _SHARE_SHOWN * totals.total():
             break
+        merged: Counter[tuple[str, str, str]] = Counter()
+        for (name, kind, phase), ns in totals.items():
+            merged[shorten(name), kind, phase] += ns
+        totals = merged if len(merged) > 1 else totals
     shown = dict(totals.most_common(rows))
     table = _table("On that path, in order", "Kind", "Phase", "Time", "Share")
 

@@ -1,29 +1,30 @@
 """`export()`, the call behind `stepstats export`. docs/exports.md describes each format."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from collector.analysis.exports import folders, single_files, tensorflow
 from collector.analysis.exports.request import Request
 from collector.errors import InputError
 from collector.trace.model import Trace
 
 _Path = str | os.PathLike[str]
 
-_WRITERS = {
-    "perfetto": single_files.write_perfetto,
-    "chrome": single_files.write_chrome,
-    "pprof": single_files.write_pprof,
-    "tensorboard": folders.write_tensorboard,
-    "parquet": folders.write_parquet,
-    "profile": tensorflow.write_profile,
-    "run-metadata": tensorflow.write_run_metadata,
-    "cost-graph": tensorflow.write_cost_graph,
-    "graph": tensorflow.write_graph,
-    "op-log": tensorflow.write_op_log,
+# Each format's module has a write_ function for it, and is imported only if it is needed.
+_MODULES = {
+    "perfetto": "single_files",
+    "chrome": "single_files",
+    "pprof": "single_files",
+    "tensorboard": "folders",
+    "parquet": "folders",
+    "profile": "tensorflow",
+    "run-metadata": "tensorflow",
+    "cost-graph": "tensorflow",
+    "graph": "tensorflow",
+    "op-log": "tensorflow",
 }
-FORMATS = tuple(_WRITERS)
+FORMATS = tuple(_MODULES)
 
 
 def export(
@@ -42,10 +43,11 @@ def export(
     `step` is a step's number or a slice of numbers; negative ones count from the end. `progress` is told the share
     of the processes that is done. Raises InputError.
     """
-    if format not in _WRITERS:
+    if format not in _MODULES:
         raise InputError(f"{format}: not a format; there are {', '.join(FORMATS)}")
     given = [inputs] if isinstance(inputs, str | os.PathLike | Trace) else list(inputs)
     graph_path, op_log_path = (None if path is None else Path(path) for path in (graph, op_log))
     request = Request(given, Path(output), step, rank, graph_path, op_log_path, progress)
-    _WRITERS[format](request)
+    module = importlib.import_module(f"{__name__}.{_MODULES[format]}")
+    getattr(module, f"write_{format.replace('-', '_')}")(request)
     return list(dict.fromkeys(request.remarks))

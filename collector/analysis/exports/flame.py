@@ -37,14 +37,14 @@ class _Samples:
     def __init__(self, trace: Trace) -> None:
         self.steps = len(trace.steps)
         self.rows: list[tuple[list[Frame], dict[str, int], int]] = []
-        self._places = {
-            "/".join(path_parts(node.name)): lines[-1]
+        self._frames = {
+            node.name: Frame(node.name, lines[-1].file, lines[-1].line)
             for node in trace.names.nodes
             if (lines := trace.names.stacks.get(node.stack))
         }
         measured = measured_steps([trace])
         nodes, rest = nodes_in_steps([trace], measured) if self.steps else (nodes_outside_steps([trace]), None)
-        phases = {"/".join(path_parts(node.name)): node.phase for node in trace.names.nodes}
+        phases = {node.name: node.phase for node in trace.names.nodes}
         for node in nodes:
             values = {"host": node.self_host_ns or 0, "calls": round(node.calls)}
             self.rows.append((self._stack(node.name), values, phases.get(node.name, 0)))
@@ -80,5 +80,9 @@ class _Samples:
 
     def _stack(self, name: str) -> list[Frame]:
         """pprof merges frames of one name, so each has its whole path."""
-        paths = accumulate(path_parts(name), lambda path, part: f"{path}/{part}")
-        return [Frame(path, *self._places[path][:2]) if path in self._places else Frame(path) for path in paths]
+        stack = []
+        for path in accumulate(path_parts(name), "{}/{}".format):
+            if path not in self._frames:
+                self._frames[path] = Frame(path)
+            stack.append(self._frames[path])
+        return stack

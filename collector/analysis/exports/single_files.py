@@ -28,7 +28,7 @@ def write_pprof(request: Request) -> None:
     contents = to_pprof(request.chosen(), request.remarks).SerializeToString()
     # pprof's files are gzipped whatever their name.
     is_packed_anyway = request.output.suffix.lower() == ".gz"
-    write_bytes(request.output, contents if is_packed_anyway else gzip.compress(contents, mtime=0))
+    write_bytes(request.output, contents if is_packed_anyway else gzip.compress(contents, 6, mtime=0))
 
 
 def _write_timeline(request: Request, encode: Callable[[Timeline], Iterator[bytes]]) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from collector.analysis.lateness import lead_times
+from collector.analysis.prediction.calibration import Region, waits_for_others
 from collector.analysis.prediction.critical_path import CriticalPath
 from collector.analysis.prediction.job import Job
 from collector.analysis.prediction.sample import Sample, Sampler
@@ -91,11 +93,13 @@ def _samplers(traces: Sequence[Trace], step: int | None, remarks: list[str]) -> 
     return [Sampler(trace) for trace in sorted(chosen, key=lambda trace: trace.process.rank)]
 
 
-def _time_in_collectives(trace: Trace) -> tuple[float, float]:
-    """The rank that the others wait for spends the least. Without collectives, the slowest comes first."""
+def _time_in_collectives(trace: Trace) -> tuple[float, float, float]:
+    """The rank that the others wait for spends the least. Without kernels, it is the last to come."""
     events, steps = trace.device_events.take(is_collective(trace)), trace.steps
     waited = float((events["end"] - events["start"]).mean()) if len(events) else np.inf
-    return waited, -float(np.median(steps["end"] - steps["start"])) if len(steps) else 0
+    if not len(steps):
+        return waited, 0, 0
+    return waited, -float(np.median(lead_times(trace))), -float(np.median(steps["end"] - steps["start"]))
 
 
 def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> list[Sample]:
@@ -108,8 +112,8 @@ def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> 
             candidates = [choose(sampler) for sampler in samplers]
             shared = functools.reduce(np.intersect1d, candidates)
             samples = [
-                sampler.calibrated(samplers[0].typical(shared) if len(shared) else sampler.typical(own))
-                for sampler, own in zip(samplers, candidates, strict=True)
+                sampler.calibrated(samplers[0].typical(shared) if len(shared) else sampler.typical(own), waited)
+                for sampler, own, waited in zip(samplers, candidates, _waits(samplers), strict=True)
             ]
         graphs = [graph for sample in samples for graph in sample.graphs]
         names = *what_if.faster, *what_if.faster_kernels
@@ -119,6 +123,13 @@ def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> 
     known = {path for name in known for path in itertools.accumulate(name.split("/"), "{}/{}".format)}
     hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(missing[0], known, 1))
     raise InputError(f"no node, module, op, phase or kernel of a typical step is called {missing[0]}{hint}")
+
+
+def _waits(samplers: Sequence[Sampler]) -> list[dict[Region, float]]:
+    if any(len(sampler.trace.device_events) for sampler in samplers):
+        return [{} for _ in samplers]
+    sends_gradients = all(sampler.trace.bodies("collectives") for sampler in samplers)
+    return waits_for_others([sampler.regions for sampler in samplers], sends_gradients)
 
 
 def _common_changes(graphs: Sequence[StepGraph]) -> WhatIf:

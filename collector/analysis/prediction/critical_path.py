@@ -12,6 +12,8 @@ from collector.trace.table import Array, Table
 
 BEFORE = "earlier"  # That of the step before on the GPU, or of a rank that began this step later.
 
+_KIND_LABELS = [kind.name.lower() for kind in Kind]
+
 
 @dataclass
 class PathPart:
@@ -44,7 +46,7 @@ def describe_path(path: Table, graphs: Sequence[StepGraph], replayed_ns: float, 
         if length:
             (kind, node, phase, label), trace = columns[index][edge], graphs[index].trace
             part = PathPart(
-                Kind(kind).name.lower(),
+                _KIND_LABELS[kind],
                 trace.process.rank,
                 trace.names.nodes[node].name or None,
                 PHASE_LABELS[phase] or None,

@@ -1,20 +1,22 @@
 """Which steps of a process are replayed, and the step time that they stand for."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from collector.analysis.measured_steps import measured_steps
 from collector.analysis.prediction.build import build_graph, input_waits
-from collector.analysis.prediction.calibration import calibrate, region_times
+from collector.analysis.prediction.calibration import Region, calibrate, region_times
 from collector.analysis.prediction.replay import Replay
 from collector.analysis.prediction.step_graph import Kind, StepGraph
 from collector.trace.model import IMPORTED, NO_STEP, STEP, UNKNOWN, Level, Trace
 from collector.trace.steps import step_times
 from collector.trace.table import Array, Table, position_of
 
-_MAX_REPLAYED, _MAX_PLAIN = 5, 40
+_MAX_REPLAYED, _MAX_PLAIN, _MAX_BEHIND = 5, 40, 8
 _MAX_RECORDS = 200_000  # In all the steps that are replayed, unless one alone has more.
 
 
@@ -60,29 +62,36 @@ class Sampler:
 
     def exactly(self, numbers: Array) -> Sample:
         is_ops = self.trace.of_steps("level", numbers, Level.STEPS) == Level.OPS
-        return Sample([self._graph(number) for number in numbers.tolist()], None, bool(is_ops.any()))
+        return Sample(self._graphs(numbers), None, bool(is_ops.any()))
 
-    def calibrated(self, numbers: Array) -> Sample:
+    def calibrated(self, numbers: Array, waits: Mapping[Region, float]) -> Sample:
         """With the host's times, and the total, of the run's plain steps."""
         sample, trace, every = self.exactly(numbers), self.trace, self.plain_steps()
         if trace.process.level == IMPORTED:
             return sample
-        plain = self.typical(every, _MAX_PLAIN)
-        rows = self._rows(plain)
-        regions = region_times([self._graph(number) for number in plain.tolist()])
         # The first wait is for a loader to start.
         input_ns = float(self._inputs[self._rows(every[every > 0] if every.any() else every)].mean())
         for graph in sample.graphs:
-            calibrate(graph, regions, input_ns)
-        is_inflated = bool((trace.steps["level"][rows] == Level.OPS).any())
-        on_host, on_gpu = self._work[rows].mean() + input_ns, np.median(trace.steps["gpu_ns"][rows])
-        if on_gpu == UNKNOWN:
-            on_gpu = np.mean([_gpu_time(graph) for graph in sample.graphs])
-        return Sample(sample.graphs, float(max(on_host, on_gpu)), is_inflated)
+            calibrate(graph, self.regions, waits, input_ns)
+        rows = self._rows(self._typical_plain)
+        on_host, timed = self._work[rows].mean() + input_ns, trace.steps["gpu_ns"][rows]
+        on_gpu = np.median(timed[timed != UNKNOWN].tolist() or [_gpu_time(graph) for graph in sample.graphs])
+        return Sample(sample.graphs, float(max(on_host, on_gpu)), bool((trace.steps["level"][rows] == Level.OPS).any()))
 
-    def _graph(self, number: int) -> StepGraph:
-        [row] = self._rows(np.array([number]))
-        return build_graph(self.trace, number, int(self._before[row]), int(self._within[row]))
+    @functools.cached_property
+    def regions(self) -> dict[Region, float]:
+        return {} if self.trace.process.level == IMPORTED else region_times(self._graphs(self._typical_plain))
+
+    @functools.cached_property
+    def _typical_plain(self) -> Array:
+        return self.typical(self.plain_steps(), _MAX_PLAIN)
+
+    def _graphs(self, numbers: Array) -> list[StepGraph]:
+        # A GPU can still be busy with the steps before.
+        nearby = self.trace.select_steps(np.concatenate(([NO_STEP], *(numbers - back for back in range(_MAX_BEHIND)))))
+        rows = self._rows(numbers)
+        waits = self._before[rows].tolist(), self._within[rows].tolist()
+        return list(map(functools.partial(build_graph, nearby), numbers.tolist(), *waits))
 
     def _rows(self, numbers: Array) -> Array:
         return position_of(numbers, self.trace.steps["number"])

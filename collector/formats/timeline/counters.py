@@ -43,7 +43,7 @@ def add_counters(timeline: Timeline, trace: Trace, group_of: Callable[[str], int
             timeline.counters.append(Counter(group_of(device), name, unit, times[known], values[known]))
 
     levels = _memory_levels(trace)
-    for allocator in np.unique(levels["allocator"]).tolist():
+    for allocator in np.flatnonzero(np.bincount(levels["allocator"])).tolist():
         own = levels.take(levels["allocator"] == allocator)
         add("", f"memory in {trace.names.strings[allocator]}", "bytes", own["time"], own["in_use_bytes"])
     for column, name, unit in _OF_STEPS:
