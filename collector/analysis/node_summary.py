@@ -128,7 +128,9 @@ class NodeTotals:
             sums.add_up("calls", paths, nodes, np.ones(len(nodes)))
             sums.add_up("flops", paths, nodes[flops != UNKNOWN], flops[flops != UNKNOWN])
             _add_times(sums, paths, nodes, times, phase_of[nodes])
-        ops.add_up("within", {node: _path(infos[node].within or "") for node in used}, nodes, times)
+        ops.add_up(
+            "within", {node: (within := infos[node].within or "") and _path(within) for node in used}, nodes, times
+        )
 
         traced = spans["node"][np.isin(spans["step"], gpu_steps)]
         gpu.add_up("time", paths, traced, np.zeros(len(traced)))

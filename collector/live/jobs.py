@@ -1,10 +1,13 @@
 """Follows one job's log as it grows."""
 
+import itertools
 import os
 import struct
 from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from collector.analysis.alerts import Alert, StepAlerts
 from collector.analysis.step_records import StepRecord, step_records
@@ -56,9 +59,14 @@ class Job:
     def is_local(self) -> bool:
         return self.process.machine == board.machine_id()
 
-    def traces(self) -> list[Trace]:
-        """The latest steps, and the latest raised ones however old."""
-        return list({id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values())
+    def traces(self, count: int) -> list[Trace]:
+        """About that many of the latest steps, and the latest of each raised level however old."""
+        numbers = [step.number for step in itertools.islice(reversed(self.steps), count)]
+        numbers += (
+            int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._raised.items()
+        )
+        kept = {id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values()
+        return [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
 
     def poll(self) -> tuple[list[StepRecord], list[Alert]]:
         if self.state != "running":

@@ -13,7 +13,7 @@ from collector.analysis.summary import Summary, summarize
 from collector.formats.runlog import board
 from collector.live.jobs import Job
 from collector.live.run import Run
-from collector.trace.model import LINE_OP, UNKNOWN
+from collector.trace.model import LINE_OP, NO_STEP, UNKNOWN, Note
 
 _RECENT_STEPS = 50
 _ROWS = 12
@@ -105,8 +105,9 @@ def _verdict(summary: Summary, gpus: list[dict[str, Any]], uuid: str | None) -> 
 
 
 def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
-    if job is None or not (traces := job.traces()):
+    if job is None or not (traces := job.traces(_RECENT_STEPS)):
         return {"verdict": "no step has finished yet", "advice": [], "model": None, "nodes": [], "kernels": []}
+    traces[-1].notes.append(Note("gpu_name", NO_STEP, job.notes.get("gpu_name")))
     summary = summarize(traces)
     # The time of its own ops is a module's, so that the heaviest is not simply the outermost.
     own: Counter[str] = Counter()

@@ -129,3 +129,13 @@ def test_kernels_get_flax_paths_and_named_scopes_from_the_live_program(gpu):
     nodes = {node.name: node for node in summarize(trace).nodes}
     assert nodes["Net/second/Dense_0"].gpu_ns_by_phase.keys() == {"forward", "backward"}
     assert nodes["Net/loss"].gpu_ns
+
+
+def test_changing_shapes_get_advice_about_recompiling():
+    inputs = [jnp.ones((size, size)) for size in (11, 11, 11, 12, 12, 13)]
+    with StepStatsCollector(level="steps") as stats:
+        for x in inputs:
+            with stats.step():
+                work(x).block_until_ready()
+    assert [note.step for note in stats.trace().notes if note.kind == "compiling"] == [0, 3, 5]
+    assert "recompiles" in [each.kind for each in summarize(stats.trace()).advice]

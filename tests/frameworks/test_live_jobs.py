@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from collector import StepStatsCollector
+from collector import StepStatsCollector, load, summarize
 from tests.helpers import MIB, run_python
 from tests.live_helpers import alerts_of, caught_up
 
@@ -97,3 +97,5 @@ def test_scenario_19_a_sleeping_rank_among_four(tmp_path):
     (tmp_path / "job.py").write_text(textwrap.dedent(code))
     run_python(tmp_path / "job.py", tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     assert alerts_of(tmp_path / "run") == [("late rank", "rank 2")]
+    summary = summarize(load(tmp_path / "run"))
+    assert (summary.late_rank.rank, summary.bound, summary.advice[0].kind) == (2, "communication", "late_rank")

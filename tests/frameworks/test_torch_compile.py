@@ -161,3 +161,13 @@ def test_two_like_models_in_one_graph_and_a_graph_called_twice():
     forward = {"first/0": 2 * 512, "second/0": 2 * 128}
     assert flops_by_module(trace) == {"forward": forward, "backward": scaled(forward, 2)}
     assert not [op.name for op, _, _ in ops_of(trace) if "aten.addmm/" in op.name]
+
+
+def test_changing_shapes_get_advice_about_recompiling():
+    model = torch.compile(torch.nn.Linear(4, 4), backend="eager", dynamic=False)
+    with StepStatsCollector(level="steps") as stats:
+        for size in (2, 2, 2, 3, 3, 4, 4):
+            with stats.step():
+                model(torch.ones(size, 4)).sum().backward()
+    assert [note.step for note in stats.trace().notes if note.kind == "compiling"] == [0, 3, 5]
+    assert "recompiles" in [each.kind for each in summarize(stats.trace()).advice]

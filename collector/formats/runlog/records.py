@@ -104,7 +104,7 @@ class Records:
         highest = max(max(defined, default=0), also_used, *used)
         if highest >= MAX_NAMES or min(defined, default=0) < 0:
             raise ValueError(f"it refers to {kind} outside the {MAX_NAMES} that there can be")
-        entries += (lost(f"(lost name {number})") for number in range(len(entries), highest + 1))
+        entries += (defined.get(number) or lost(f"(lost name {number})") for number in range(len(entries), highest + 1))
         for number, entry in defined.items():
             entries[number] = entry
 
@@ -118,11 +118,14 @@ def encode_saved(saved: Saved) -> bytes:
 
 
 def _entry(kind: type[_Entry], line: dict[str, Any]) -> _Entry:
-    return kind(**{key: _frozen(line[key]) for key in kind._fields if key in line})  # type: ignore[attr-defined]
+    fields = kind._fields  # type: ignore[attr-defined]
+    return kind(
+        **{key: _frozen(value) if type(value) is list else value for key, value in line.items() if key in fields}
+    )
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if type(value) is list else value
+def _frozen(values: list[Any]) -> tuple[Any, ...]:
+    return tuple(map(_frozen, values) if values and type(values[0]) is list else values)
 
 
 def _lines(contents: bytes) -> list[Any]:
