@@ -106,10 +106,14 @@ class Kineto:
         return self
 
     def as_of_2021(self):
-        """Other categories, thread ids as text, absolute times, and backward ops without the engine's wrapper."""
+        """Other categories, most thread ids as text, absolute times, no totals, and no wrapper around backward ops."""
         del self.document["baseTimeNanoseconds"]
-        kept = [event for event in self.events if event["cat"] in _OLD_CATEGORIES and "::engine::" not in event["name"]]
-        self.events[:] = kept
+        memory = [event for event in self.events if event["ph"] == "i"]
+        for event in memory:
+            del event["cat"], event["args"]["Addr"], event["args"]["Total Allocated"]
+            event["ts"] += BASE_NS // 1000
+        kept = [each for each in self.events if each.get("cat") in _OLD_CATEGORIES and "::engine::" not in each["name"]]
+        self.events[:] = kept + memory
         for event in kept:
             event["tid"] = str(event["tid"]) if event["pid"] == MAIN else f"stream {event['args'].pop('stream')}"
             event["cat"], event["ts"] = _OLD_CATEGORIES[event["cat"]], event["ts"] + BASE_NS // 1000

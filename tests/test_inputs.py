@@ -38,6 +38,7 @@ def test_a_folder_of_traces_is_ranks_and_later_steps_whatever_else_it_holds(tmp_
     training(1).write(tmp_path / "a.json")
     training(0, (8, 9)).write(tmp_path / "b.pt.trace.json")
     write_bytes(tmp_path / "c.json.gz", TEXT)
+    write_bytes(tmp_path / "b.pt.trace.json.gz", read_bytes(tmp_path / "b.pt.trace.json"))
     for name, contents in {"config.json": b'{"lr": 1}', "._a.json": b"\0", "notes.txt": b"", "model.pb": b"x"}.items():
         (tmp_path / name).write_bytes(contents)
     (tmp_path / "old.json").mkdir()

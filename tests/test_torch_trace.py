@@ -29,12 +29,8 @@ def test_steps_phases_and_the_process(read):
     assert (trace.process.rank, trace.process.pid, trace.process.level) == (1, MAIN, IMPORTED)
     assert (trace.bodies("world_size"), trace.bodies("gpu_name")) == ([2], ["NVIDIA H100 80GB HBM3"])
     start = BASE_NS + (ORIGIN + 4000) * US
-    assert next(iter(trace.steps.rows("number", "start", "end", "input_wait_ns"))) == (
-        4,
-        start,
-        start + 10**6,
-        100 * US,
-    )
+    first, _ = trace.steps.rows("number", "start", "end", "input_wait_ns")
+    assert first == (4, start, start + 1000 * US, 100 * US)
     assert {phase.name: (phase.host_ns, phase.gpu_ns) for phase in summarize(trace).phases} == {
         "input": (100 * US, None),
         "forward": (200 * US, 50 * US),
@@ -109,10 +105,8 @@ def test_memory_has_its_peak_and_a_free_has_the_owner_of_its_block(read):
 
 
 def test_memory_without_totals_has_no_peak_and_says_so(read):
-    kineto = training()
-    for event in kineto.events:
-        event["args"] = {key: value for key, value in event["args"].items() if key not in ("Addr", "Total Allocated")}
-    trace = read(kineto)
+    trace = read(training().as_of_2021())
+    assert node_names(trace, trace.spans.take(trace.allocations["span"][1:3])) == ["aten.addmm_1"] * 2
     assert trace.allocations["in_use_bytes"].tolist() == [1000, 3000, 1000, 0] * 2
     assert not trace.spans["persistent_bytes"].any()
     assert summarize(trace).device_peak_bytes is None and "by size" in trace.bodies("message")[0]

@@ -21,7 +21,10 @@ AnyPath = str | os.PathLike[str]
 _HEAD_BYTES = 1 << 14
 # A protobuf message can start with a line break and a brace too, but not go on like this.
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[\w ]+"\s*:')
-_KINETO_KEY = re.compile(rb'"(schemaVersion|deviceProperties|distributedInfo|cpu_op|user_annotation|cuda_runtime)"')
+_KINETO_KEY = re.compile(
+    rb'"(schemaVersion|deviceProperties|distributedInfo|process_labels)"'
+    rb'|"cat":\s*"(cpu_op|Operator|user_annotation|python_function|cuda_runtime|[kK]ernel)"'
+)
 # TensorFlow's files in a folder, by name. A name belongs to the first that it matches.
 _ROLES = {
     "unused": re.compile(r"(saved_model|cost_graph|partition|fingerprint|keras_metadata)|.*\.xplane\.", re.IGNORECASE),
@@ -124,8 +127,9 @@ def _in_folder(folder: Path) -> list[tuple[Path, Format]]:
     if logs := [(file, Format.RUN_LOG) for file in files if file.suffix == SUFFIX]:
         return logs
     files = list(filter(Path.is_file, files))
-    if traces := [(file, Format.PYTORCH) for file in files if _is_torch_trace(file)]:
-        return traces
+    # x.json.gz beside x.json is the same trace.
+    if traces := {file.name.removesuffix(".gz"): file for file in reversed(files) if _is_torch_trace(file)}:
+        return [(file, Format.PYTORCH) for file in reversed(traces.values())]
     if not (of_tensorflow := _tensorflow_files(files)):
         for file in files:
             _refuse_xplane(file)

@@ -86,7 +86,7 @@ function tooltip(target, describe) {
 
 // About `wanted` round numbers from `low` to `high`, as multiples of a power of `base`.
 function ticks(low, high, wanted, base = 10) {
-  const rough = Math.max((high - low) / wanted, 1);
+  const rough = Math.max((high - low) / Math.max(wanted, 1), 1);
   const power = base ** Math.floor(Math.log(rough) / Math.log(base));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough && (base === 10 || factor < 5));
   const first = Math.ceil(low / step);
@@ -95,7 +95,7 @@ function ticks(low, high, wanted, base = 10) {
 
 // Draws axes, and returns the scales for whatever goes on them.
 function axes(svg, [low, high], top, showX, showY) {
-  const [left, right, bottom] = [62, svg.clientWidth - 16, svg.clientHeight - 20];
+  const [left, right, bottom] = [62, Math.max(svg.clientWidth - 16, 63), svg.clientHeight - 20];
   const x = (value) => (high > low ? left + ((value - low) / (high - low)) * (right - left) : (left + right) / 2);
   const y = (value) => bottom - (Math.min(value, top) / (top || 1)) * (bottom - 8);
   svg.replaceChildren(

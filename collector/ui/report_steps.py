@@ -12,7 +12,7 @@ from collector.formats.timeline.layout import add_trace
 from collector.formats.timeline.model import Timeline
 from collector.trace.devices import task_name
 from collector.trace.labels import PHASE_LABELS
-from collector.trace.model import NO_STEP, UNKNOWN, Trace
+from collector.trace.model import NO_STEP, UNKNOWN, Phase, Trace
 from collector.trace.steps import step_times
 from collector.trace.table import Array, Groups, Table, lookup
 
@@ -149,7 +149,8 @@ def step_timeline(step: ChosenStep) -> dict[str, Any]:
         for name, column in (own | {"node": part.texts.get("node", none), "phase": phase_of[phases]}).items():
             columns[name].append(column)
     slices = Table({name: np.concatenate(column) for name, column in columns.items()})
-    slices = slices.take(slices["start"] > 0)  # The others have no time.
+    # A start of 0 is no time, and a step's garbage collections are one slice, which would look like one long pause.
+    slices = slices.take((slices["start"] > 0) & (slices["phase"] != Phase.GARBAGE_COLLECTION))
     total = len(slices)
 
     busy = np.bincount(slices["track"], slices["length"] + 1)
@@ -212,6 +213,7 @@ def _owners(trace: Trace, allocator: str, time: int, total: int) -> dict[str, An
     if noted:
         total = noted["bytes"]
         owners.update({path or "(the model itself)": sum(kinds.values()) for path, kinds in noted["by_module"].items()})
+    unowned = "(in no module)" if owners else "(no known owner)"
     if not owners:
         rows = trace.allocations
         is_own = np.array([text == allocator for text in trace.names.strings])[rows["allocator"]]
@@ -221,7 +223,7 @@ def _owners(trace: Trace, allocator: str, time: int, total: int) -> dict[str, An
             owners[trace.names.nodes[node].name] += size
     largest = (+owners).most_common(_MAX_OWNERS)
     smaller = (+owners).total() - sum(size for _, size in largest)
-    rest = [(f"({len(+owners) - len(largest):,} smaller)", smaller), ("(no known owner)", total - (+owners).total())]
+    rest = [(f"({len(+owners) - len(largest):,} smaller)", smaller), (unowned, total - (+owners).total())]
     return {
         "peak": total,
         "kinds": Counter(noted["by_kind"] if noted else ()).most_common(),

@@ -132,7 +132,8 @@ def _rank_rows(summary: Summary, traces: Sequence[Trace]) -> Iterable[Sequence[A
     for trace in traces:
         peaks[trace.process.rank] = max(peaks[trace.process.rank], int(trace.steps["device_peak_bytes"].max(initial=0)))
     late = summary.late_rank
-    for each in summary.processes if len(peaks) > 1 else ():
+    late_first = sorted(summary.processes, key=lambda each: late is None or each.rank != late.rank)
+    for each in late_first if len(peaks) > 1 else ():
         remark = f"late by {duration(late.delay_ns)} a step" if late and late.rank == each.rank else late and ""
         times = each.step_ns, each.input_wait_ns, each.communication_ns
         yield each.rank, remark, each.gpu_name, each.steps, *times, peaks[each.rank] or None

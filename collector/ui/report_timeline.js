@@ -5,7 +5,7 @@ function showTimeline(section, steps) {
   const canvas = find("canvas", section);
   const pen = canvas.getContext("2d");
   let step, whole, from, to, drag;
-  const width = () => canvas.clientWidth - LABELS;
+  const width = () => Math.max(canvas.clientWidth - LABELS, 1);
   const x = (time) => LABELS + ((time - from) / (to - from)) * width();
   const timeAt = (event) => from + ((event.offsetX - LABELS) / width()) * (to - from);
 

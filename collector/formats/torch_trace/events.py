@@ -139,7 +139,9 @@ class Events:
         every.clear()  # A third of them are arrows, whose memory the columns can use.
         self._args = np.fromiter(map(attrgetter("args"), self._events), object, len(rows))
         name, self.names = numbered(map(attrgetter("name"), self._events))
-        lane, self.lanes = numbered(map(attrgetter("tid"), self._events))
+        thread, threads = numbered(map(attrgetter("tid"), self._events))
+        lanes, self.lanes = numbered(map(str, threads))  # Old traces have one id both as a number and as text.
+        lane = lanes[thread]
         self.table = Table({"row": np.arange(len(rows)), "category": categories[rows], "name": name, "lane": lane})
 
         stamps = list(map(attrgetter("ts"), self._events))
