@@ -144,3 +144,9 @@ def test_a_real_run_that_waits_for_its_input(tmp_path):
 )
 def test_public_traces_get_their_verdicts(name, bound):
     assert summarize(load(KINETO / f"{name}.json.gz")).verdict.startswith(f"{bound}-bound")
+
+
+@pytest.mark.skipif(not KINETO.exists(), reason="needs the public traces")
+def test_work_launched_before_the_profiler_started_is_no_part_of_the_first_step():
+    summary = summarize(load(KINETO / "tracelens/mi300_resnet_act_checkpoint.json.gz"))
+    assert 3 * sum(summary.split.values()) == pytest.approx(56_517_603, rel=0.02)  # TraceLens' total.

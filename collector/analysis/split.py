@@ -9,7 +9,7 @@ from collector.analysis.devices import named_like
 from collector.analysis.measured_steps import is_inflated
 from collector.analysis.sums import Sums
 from collector.trace.intervals import covered_within, merged
-from collector.trace.model import COPY_KINDS, NO_NODE, UNKNOWN, DeviceKind, Phase, Trace
+from collector.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
 from collector.trace.steps import step_periods, waits_before_steps
 from collector.trace.table import Array, Groups, Table, lookup, position_of
 
@@ -72,7 +72,9 @@ def _windows(trace: Trace, events: Table) -> Table:
         np.append(True, rows[:-1] < 0)[: len(rows)] & (first_launch > 0) & (first_start - first_launch > _QUEUED_NS)
     )
     is_behind &= steps["overhead_ns"] != UNKNOWN  # Other profilers trace without a break.
-    starts = np.where(is_behind, np.maximum(first_start, starts), starts)
+    stepless = events.take(events["step"] == NO_STEP)  # As those launched before a profiler started.
+    backlog = np.append(0, np.maximum.accumulate(stepless["end"]))[np.searchsorted(stepless["start"], first_start)]
+    starts = np.maximum(starts, np.where(is_behind, first_start, np.minimum(backlog, first_start)))
     ends = np.maximum.accumulate(np.maximum(steps["end"], lookup(groups.max(events["end"]), rows, 0)))
     starts[1:] = np.maximum(starts[1:], ends[:-1])
     return Table(

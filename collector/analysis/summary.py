@@ -21,7 +21,7 @@ from collector.trace.model import UNKNOWN, GpuSource, Level, Trace
 
 _TOP_KERNELS = 20
 _LATE_SHARE, _LATE_STEPS = 0.1, 3
-_MATRIX_OP = re.compile(r"mm|matmul|linear|conv|attention|rnn|lstm")
+_MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
 
 
 @dataclass
@@ -220,7 +220,11 @@ def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> floa
     """Recomputing is no work of the model's. Without a figure for each matrix op, it would be too low."""
     peaks = {peak_flops(name) for each in totals.processes.values() if (name := each.note("gpu_name"))}
     gpus = max((len(each.devices) for each in totals.processes.values()), default=0) or 1
-    is_lacking = any(each.flops is None and each.gpu_ns and _MATRIX_OP.search(each.op) for each in ops)
+    # In PyTorch's traces an op can have the figure, and an op of its kind inside it the kernels.
+    kinds = [(each, (kind.lastindex, "backward" in each.op)) for each in ops if (kind := _MATRIX_OP.search(each.op))]
+    is_lacking = {kind for each, kind in kinds if each.gpu_ns} - {
+        kind for each, kind in kinds if each.flops is not None
+    }
     if len(peaks) != 1 or (peak := peaks.pop()) is None or not flops or not step_ns or is_lacking:
         return None
     return (flops - totals.sums.ops.means("step").get("recomputed flops", 0)) / (step_ns / 1e9 * peak * gpus)

@@ -21,7 +21,7 @@ from collector.trace.memory_report import MemoryReport
 from collector.trace.model import Trace
 from collector.ui.report_steps import chosen_steps, memory_over_step, step_series, step_timeline
 from collector.ui.report_tables import flame_nodes, tables
-from collector.ui.summary import _PART_NAMES, _caveats, _facts
+from collector.ui.summary import PART_NAMES, summary_caveats, summary_facts
 
 _SCRIPTS = "report_parts.js", "report_flame.js", "report_timeline.js", "report.js"
 _MAX_TEXT = 1000  # Templates make some kernels' names many times as long.
@@ -69,11 +69,11 @@ def _contents(traces: list[Trace], title: str, steps: Sequence[int], ranks: Sequ
     return {
         "title": title,
         "verdict": summary.verdict,
-        "split": [(_PART_NAMES.get(part, part), time) for part, time in (summary.split or {}).items()],
+        "split": [(PART_NAMES.get(part, part), time) for part, time in (summary.split or {}).items()],
         "split_of": summary.split_of,
         "advice": list(map(vars, summary.advice)),
-        "facts": [fact for fact in _facts(summary) if not fact[0].startswith(("Verdict", "Split"))],
-        "notes": [*reports, *alerts, *_caveats(summary)],
+        "facts": [fact for fact in summary_facts(summary) if not fact[0].startswith(("Verdict", "Split"))],
+        "notes": [*reports, *alerts, *summary_caveats(summary)],
         "steps": step_series(traces),
         "flame": flame_nodes(summary),
         "timelines": [step_timeline(each) for each in chosen],

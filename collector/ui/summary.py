@@ -21,7 +21,7 @@ from collector.trace.model import LINE_OP
 _KERNEL_ROWS = _OP_ROWS = _ALERT_ROWS = 8
 _PEAK_OWNERS = 5
 _BACKWARD = ("backward", "recompute")
-_PART_NAMES = {
+PART_NAMES = {
     "exposed_communication": "exposed communication",
     "idle_input": "idle for input",
     "idle_launch": "idle for launches",
@@ -35,7 +35,7 @@ _SOURCE_NAMES = {"cupti": "CUPTI", "cuda_events": "CUDA events, gaps included", 
 def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
-    for label, value in _facts(summary):
+    for label, value in summary_facts(summary):
         facts.add_row(label, _plain(value))
     console.print(facts)
     if summary.advice:
@@ -63,7 +63,7 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
         console.print(Text(str(MemoryReport.from_json(last))))
     for alert in summary.alerts[-_ALERT_ROWS:]:
         console.print(_plain(f"Alert, {alert['kind']}: {alert['message']}", "red"))
-    for caveat in _caveats(summary):
+    for caveat in summary_caveats(summary):
         console.print(_plain(f"Note: {caveat}", "yellow"))
 
 
@@ -71,11 +71,11 @@ def _plain(value: str, style: str = "") -> Text:
     return Text(text.printable(value), style)
 
 
-def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Verdict", summary.verdict
     if summary.split and (total := sum(summary.split.values())):
         parts = (
-            f"{_PART_NAMES.get(part, part)} {time / total:.0%}"
+            f"{PART_NAMES.get(part, part)} {time / total:.0%}"
             for part, time in summary.split.items()
             if time >= total / 200
         )
@@ -124,7 +124,10 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     peaks = (summary.host_peak_bytes, "resident on the host"), (summary.device_peak_bytes, "on the GPU")
     if known := [f"{text.size(size)} {where}" for size, where in peaks if size is not None]:
         yield "Peak memory", ", ".join(known)
-    sources = [f"{count:,} steps by {_SOURCE_NAMES[source]}" for source, count in summary.steps_by_gpu_source.items()]
+    sources = [
+        f"{count:,} step{'s' * (count != 1)} by {_SOURCE_NAMES[source]}"
+        for source, count in summary.steps_by_gpu_source.items()
+    ]
     yield "GPU records", "; ".join(sources) or ("outside steps only" if summary.device_events else "none")
     if summary.device_events:
         busy, unattributed = text.duration(summary.busy_ns), text.duration(summary.unattributed_ns)
@@ -243,7 +246,7 @@ def _kernel_table(summary: Summary) -> Table:
     return table
 
 
-def _caveats(summary: Summary) -> Iterator[str]:
+def summary_caveats(summary: Summary) -> Iterator[str]:
     if summary.step_time_is_inflated:
         yield "every step was at level ops, which inflates host times"
     for error, count in summary.steps_by_error.items():
