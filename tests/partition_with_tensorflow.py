@@ -1,12 +1,16 @@
 """Partitions fresh graphs both in a real session and with stepstats. test_partition.py runs this."""
 
+import json
 import random
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import rewriter_config_pb2
 
+from collector import load
 from collector.graph.partition import partition
+from collector.graph.placement import Cluster, Device, Link, place_run
+from tests.helpers import DATA
 from tests.partitions import structure
 
 v1 = tf.compat.v1
@@ -151,9 +155,36 @@ def run_parts_as_functions():
     np.testing.assert_array_equal(result, expected)
 
 
+def run_placed(case, *, has_shared_constant=False):
+    """TensorFlow takes our devices as they are, computes what it did before, and splits the graph as we do."""
+    folder = DATA / "tensorflow" / case
+    names, values = json.loads((folder / "case.json").read_text()), np.load(folder / "io.npz")
+    traces = load(*sorted(folder.glob("run_metadata_?.pb")), graph=folder / "graph.pb")
+    cluster = Cluster([Device(f"CPU:{index}") for index in range(DEVICES)], Link(latency_ns=0))
+    placed, metadata = place_run(traces, cluster, effort=0.1).to_graph_def(), v1.RunMetadata()
+    with tf.Graph().as_default() as graph, v1.Session(config=config()) as session:
+        tf.import_graph_def(v1.GraphDef.FromString(placed.SerializeToString()), name="")
+        for name in (key.removeprefix("before0/") for key in values if key.startswith("before0/")):
+            initializer = graph.get_operation_by_name(f"{name.removesuffix(':0')}/Assign")
+            session.run(initializer, {initializer.inputs[1]: values[f"before0/{name}"]})
+        feeds = {name: values[f"feed/{name}"] for name in names["feeds"]}
+        options = v1.RunOptions(output_partition_graphs=True)
+        results = session.run([*names["fetches"], *names["targets"]], feeds, options=options, run_metadata=metadata)
+    for name, result in zip(names["fetches"], results, strict=False):
+        np.testing.assert_allclose(result, values[f"fetch0/{name}"], rtol=1e-4, atol=1e-6)
+    parts = partition(placed, **{key: names[key] for key in ("feeds", "fetches", "targets")})
+    ours, theirs = structure(part.graph_def for part in parts), structure(metadata.partition_graphs)
+    assert len(parts) > 1
+    assert [part.device for part in parts] == sorted(each.node[0].device for each in metadata.partition_graphs)
+    if not has_shared_constant:  # A session would first give each device a copy of it.
+        assert ours == theirs, (case, [key[:3] for key in ours - theirs], [key[:3] for key in theirs - ours])
+
+
 if __name__ == "__main__":
     v1.disable_control_flow_v2()
     named = loop, nested_loops, control_edge_in_a_loop, branches, mixed_types, reference_variable, resource_variable
     for each in (*named, *map(random_graph, range(10))):
         compare(each)
     run_parts_as_functions()
+    run_placed("mlp_train", has_shared_constant=True)
+    run_placed("while_rnn")

@@ -55,7 +55,7 @@ def test_a_function_s_partitions_arguments_and_results(case, ints_on_device):
 
 @pytest.mark.extras
 def test_fresh_partitions_of_a_real_session():
-    run_python("-m", "tests.partition_with_tensorflow")
+    run_python("-m", "tests.partition_with_tensorflow", TF_ENABLE_ONEDNN_OPTS="0")  # It would rename ops.
 
 
 def test_a_device_in_another_s_loop_gets_a_loop_of_its_own():

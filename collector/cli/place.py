@@ -54,7 +54,7 @@ def place(
     import gc
 
     from collector import load
-    from collector.formats.tensorflow_files import read_graph, write_message
+    from collector.formats.tensorflow_files import write_message
     from collector.graph.placement import Placement, place_pipeline, place_run
     from collector.graph.placement.layers import is_pytorch_run
     from collector.graph.placement.plans import naming
@@ -62,8 +62,9 @@ def place(
     gc.disable()  # A large graph is millions of objects, and little of that is garbage.
     if sum(bool(options[key]) for key in ("count", "named", "cluster_file")) != 1:
         raise click.UsageError("say which devices there are, with one of --devices, --device and --cluster")
-    _check_output(output, (*inputs, graph, options["cluster_file"]))
-    traces, graph_def = load(*inputs), read_graph(graph) if graph else None
+    if output:
+        _check_output(output, inputs, graph, options["cluster_file"])
+    traces = load(*inputs, graph=graph)
     is_pipeline = is_pytorch_run(traces) and not (by_node or graph)
     given = {key: options[key] for key in _PIPELINE_OPTIONS if options[key]}
     if is_pipeline and (pins or output):
@@ -73,9 +74,7 @@ def place(
         if given and not is_pipeline:
             raise InputError(f"--{min(given)} is for a pipeline, which needs a PyTorch run with a step at level ops")
         result: Placement | PipelinePlan = (
-            place_pipeline(traces, cluster, **given)
-            if is_pipeline
-            else place_run(traces, cluster, graph_def, pinned=dict(pins))
+            place_pipeline(traces, cluster, **given) if is_pipeline else place_run(traces, cluster, pinned=dict(pins))
         )
     placed = result.to_graph_def() if output and isinstance(result, Placement) else None
     _show(result, as_json)
@@ -87,11 +86,14 @@ def place(
         write_message(placed, output)
 
 
-def _check_output(output: Path | None, sources: Sequence[Path | None]) -> None:
+def _check_output(output: Path, inputs: Sequence[Path], *others: Path | None) -> None:
+    from collector.formats.inputs import sources
+    from collector.formats.runlog.board import SAMPLES_SUFFIX
     from collector.formats.runlog.frames import SUFFIX
 
-    present = [source for source in sources if source and source.exists()]
-    if output and (output.suffix == SUFFIX or (output.exists() and any(map(output.samefile, present)))):
+    files = [*(path for source in sources(*inputs) for path in source.paths), *filter(None, others)]
+    is_input = output.exists() and any(file.exists() and output.samefile(file) for file in files)
+    if is_input or output.suffix in (SUFFIX, SAMPLES_SUFFIX):
         raise InputError(f"{output}: refusing to write over an input or a run log")
 
 

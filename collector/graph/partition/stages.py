@@ -51,7 +51,7 @@ def split(source: Any, devices: Mapping[str, Any], split_points: Sequence[str]) 
     ]
     consumers = graph.consumers()
     stages = tuple(_stage(graph, module, device, nodes, consumers) for device, nodes in runs)
-    return Stages(stages, _chained(module, stages))
+    return Stages(stages, _chained(module, copy.deepcopy(module.graph) if module is program else module.graph, stages))
 
 
 def _enclosing(node: Node) -> list[str]:
@@ -94,8 +94,8 @@ def _stage(graph: Graph, root: Any, device: Any, nodes: list[Node], consumers: M
     return Stage(device, torch.fx.GraphModule(root, fx_graph), inputs, outputs)
 
 
-def _chained(root: Any, stages: tuple[Stage, ...]) -> Any:
-    fx_graph = copy.deepcopy(root.graph)  # It knows how the inputs and outputs are packed.
+def _chained(root: Any, fx_graph: Any, stages: tuple[Stage, ...]) -> Any:
+    """Rewrites the original's graph, which knows how the inputs and outputs are packed."""
     values = {node.name: node for node in fx_graph.nodes}
     originals, names = list(values.values()), FreshNames(dir(root))
     end = originals[-1]
@@ -103,7 +103,7 @@ def _chained(root: Any, stages: tuple[Stage, ...]) -> Any:
     with fx_graph.inserting_before(end):
         for stage in stages:
             attributes[name := names.numbered("stage")] = stage.module
-            results = fx_graph.call_module(name, tuple(values[each] for each in stage.inputs))
+            results = fx_graph.create_node("call_module", name, tuple(values[each] for each in stage.inputs))
             for index, output in enumerate(stage.outputs):
                 values[output] = fx_graph.call_function(operator.getitem, (results, index))
     end.args = torch.fx.node.map_arg(end.args, lambda node: values[node.name])

@@ -160,7 +160,8 @@ class Pipeline:
 
 def _sums(values: Sequence[float]) -> Array:
     totals = np.cumsum([0.0, *values])
-    return np.maximum(totals[None, :] - totals[:, None], 0)
+    sums: Array = np.triu(totals[None, :] - totals[:, None])
+    return sums
 
 
 def _maxima(values: Array) -> Array:

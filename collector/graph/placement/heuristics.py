@@ -1,5 +1,6 @@
 """Quick ways to a first placement. Each gives a device to every group of nodes that must stay together."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from collector.graph.placement.problem import NO_TENSOR, Problem
 from collector.graph.placement.schedule import Simulator
 
 _UNPLACED = -1
+_SHARE_FOR_COPIES = 0.6  # Of the memory that weights leave free.
 
 
 class Groups(NamedTuple):
@@ -56,60 +58,125 @@ def by_earliest_finish(simulator: Simulator, groups: Groups, *, fill: float = 1,
     latencies, ns_per_byte = simulator.latencies, simulator.ns_per_byte
     producers, sizes, repeats, group_of = problem.producers, problem.sizes, problem.repeats, groups.of_node
     is_weight, urgency = _weights(problem, groups), _urgency(simulator)
-    chosen, group_bytes = [_UNPLACED] * len(groups.allowed), [0] * len(groups.allowed)
-    for group, size in zip(group_of, problem.resident, strict=True):
-        group_bytes[group] += size
-    held = _held_bytes(problem)
-    room, free_at = [capacity * fill for capacity in simulator.capacities], [0.0] * len(slowness)
-    finishes, readers = [0.0] * len(group_of), list(map(len, problem.consumers))
-    copies: dict[int, set[int]] = {}
+    ledger, chosen = _Ledger(simulator, groups, fill), [_UNPLACED] * len(groups.allowed)
+    free_at, finishes = [0.0] * len(slowness), [0.0] * len(group_of)
 
     for node in sorted(range(len(group_of)), key=urgency.__getitem__, reverse=True):
         if is_weight[node] and any(problem.consumers[tensor] for tensor in problem.writes[node]):
             continue
-        group, reads, time = group_of[node], problem.reads[node], problem.times[node]
-        joining = {each for each in (group, *[group_of[producers[t]] for t in reads]) if chosen[each] == _UNPLACED}
-        inputs = [(t, home) for t in reads if (home := chosen[group_of[producers[t]]]) != _UNPLACED]
-        made = sum([held[tensor] for tensor in problem.writes[node]])
-        need = made + problem.temporary[node] + sum([group_bytes[each] for each in joining])
-        most = need + sum([sizes[tensor] for tensor in reads])
-        arrivals = free_at
-        for tensor, home in inputs:
-            at, size, count = finishes[producers[tensor]], sizes[tensor], repeats[tensor]
+        group, time = group_of[node], problem.times[node]
+        joining = [group] if chosen[group] == _UNPLACED else []  # With the weights that it is the first to use.
+        inputs, arrivals, anchor, largest = [], free_at, 0, -1
+        for tensor in problem.reads[node]:
+            producer = producers[tensor]
+            if (home := chosen[group_of[producer]]) == _UNPLACED:
+                joining += {group_of[producer]}.difference(joining)
+                continue
+            inputs.append((tensor, home))
+            at, size, count = finishes[producer], sizes[tensor], repeats[tensor]
             arrivals = [
                 there if (there := at + (latency + size * rate) * count) > other else other
                 for latency, rate, other in zip(latencies[home], ns_per_byte[home], arrivals, strict=True)
             ]
-        anchor = max(inputs, key=lambda each: sizes[each[0]])[1] if inertia and inputs else _UNPLACED
+            if size > largest:
+                anchor, largest = home, size
 
-        best, least_excess, soonest = _UNPLACED, math.inf, math.inf
-        for device in groups.allowed[group] if group in joining else (chosen[group],):
-            finish, excess = arrivals[device] + time * slowness[device], 0.0
-            if anchor != _UNPLACED:
-                finish += inertia * (latencies[device][anchor] + made * ns_per_byte[device][anchor])
-            if most > room[device]:
-                fetched = sum(sizes[t] for t, home in inputs if home != device and device not in copies.get(t, ()))
-                excess = max(need + fetched - room[device], 0)
-            if excess < least_excess or (excess == least_excess and finish < soonest):
-                best, least_excess, soonest = device, excess, finish
+        candidates = groups.allowed[group] if chosen[group] == _UNPLACED else (chosen[group],)
+        if ledger.is_limited:
+            candidates = ledger.roomiest(node, joining, inputs, candidates)
+        back, made = inertia if inputs else 0, sizes[problem.writes[node][0]] if problem.writes[node] else 0
+        best, soonest, latency_back, rate_back = candidates[0], math.inf, latencies[anchor], ns_per_byte[anchor]
+        for device in candidates:
+            finish = (
+                arrivals[device] + time * slowness[device] + back * (latency_back[device] + made * rate_back[device])
+            )
+            if finish < soonest:
+                best, soonest = device, finish
 
         finishes[node] = free_at[best] = arrivals[best] + time * slowness[best]
         for each in joining:
             chosen[each] = best if best in groups.allowed[each] else groups.allowed[each][0]
-            room[chosen[each]] -= group_bytes[each]
-        room[best] -= sum([held[tensor] for tensor in problem.writes[node] if readers[tensor]])
-        for tensor in reads:
-            home = chosen[group_of[producers[tensor]]]
-            if home != best and best not in copies.setdefault(tensor, set()):
-                copies[tensor].add(best)
-                room[best] -= sizes[tensor]
-            readers[tensor] -= 1
-            if not readers[tensor]:
-                room[home] += held[tensor]
-                for device in copies.pop(tensor, ()):
-                    room[device] += sizes[tensor]
+        if ledger.is_limited:
+            ledger.run(node, best, joining, chosen)
     return [
         allowed[0] if device == _UNPLACED else device for device, allowed in zip(chosen, groups.allowed, strict=True)
+    ]
+
+
+class _Ledger:
+    """An estimate of each device's free memory, as nodes are placed one after another.
+
+    A weight, and what is computed from weights alone, is sent as the step begins, so such tensors never make room
+    for each other. Their copies are rationed over the whole graph, lest the first nodes use up what the last need.
+    """
+
+    def __init__(self, simulator: Simulator, groups: Groups, fill: float) -> None:
+        self._problem = problem = simulator.problem
+        self._room = [capacity * fill for capacity in simulator.capacities]
+        self.is_limited = min(self._room) < math.inf
+        self._group_of, self._is_early = groups.of_node, _early_tensors(problem) if self.is_limited else []
+        self._group_bytes = [0] * len(groups.allowed)
+        for group, size in zip(groups.of_node, problem.resident, strict=True):
+            self._group_bytes[group] += size
+        self._held = problem.own_sizes.copy()  # As if each view took over the memory of its base.
+        for tensor, base in enumerate(problem.bases):
+            if base != NO_TENSOR:
+                self._held[tensor] = self._held[base]
+        self._readers = list(map(len, problem.consumers))
+        self._copies: dict[int, set[int]] = {}
+        fixed = sum(problem.resident) + sum(itertools.compress(problem.own_sizes, self._is_early))
+        spare = max(sum(self._room) - fixed, 0) * _SHARE_FOR_COPIES
+        self._ration, self._allowance = spare / len(problem.names), spare / 10
+
+    def roomiest(
+        self, node: int, joining: list[int], inputs: list[tuple[int, int]], candidates: Sequence[int]
+    ) -> Sequence[int]:
+        """The devices with room for it, or else those that lack the least. `inputs` are tensors and their homes."""
+        problem, room = self._problem, self._room
+        need = problem.temporary[node] + sum(map(self._held.__getitem__, problem.writes[node]))
+        need += sum(map(self._group_bytes.__getitem__, joining))
+        is_rationed = self._allowance < 0 and any(self._is_early[tensor] for tensor, _ in inputs)
+        if not is_rationed and need + sum(map(problem.sizes.__getitem__, problem.reads[node])) <= min(room):
+            return candidates
+        lacks = []
+        for device in candidates:
+            fetched = [t for t, home in inputs if home != device and device not in self._copies.get(t, ())]
+            lacking = max(need + sum(map(problem.sizes.__getitem__, fetched)) - room[device], 0)
+            lacks.append((sum(problem.sizes[t] for t in fetched if self._is_early[t]) if is_rationed else 0, lacking))
+        least = min(lacks)
+        return [device for device, lack in zip(candidates, lacks, strict=True) if lack == least]
+
+    def run(self, node: int, device: int, joined: list[int], chosen: list[int]) -> None:
+        problem, room, readers = self._problem, self._room, self._readers
+        self._allowance += self._ration
+        for group in joined:
+            room[chosen[group]] -= self._group_bytes[group]
+        for tensor in problem.writes[node]:
+            room[device] -= self._held[tensor] if readers[tensor] else 0
+        for tensor in problem.reads[node]:
+            home, size = chosen[self._group_of[problem.producers[tensor]]], problem.sizes[tensor]
+            if home != device and device not in self._copies.setdefault(tensor, set()):
+                self._copies[tensor].add(device)
+                room[device] -= size
+                self._allowance -= size if self._is_early[tensor] else 0
+            readers[tensor] -= 1
+            if not readers[tensor] and not self._is_early[tensor]:
+                room[home] += self._held[tensor]
+                for other in self._copies.pop(tensor, ()):
+                    room[other] += size
+
+
+def _early_tensors(problem: Problem) -> list[bool]:
+    """Those that can be made as the step begins, but are needed only much later."""
+    depths, producers = [0] * len(problem.names), problem.producers
+    for node, reads in enumerate(problem.reads):
+        for tensor in reads:
+            if depths[producers[tensor]] >= depths[node]:
+                depths[node] = depths[producers[tensor]] + 1
+    beginning = max(depths) / 20
+    return [
+        depths[producer] <= beginning and (not depths[producer] or any(depths[each] > beginning for each in consumers))
+        for producer, consumers in zip(producers, problem.consumers, strict=True)
     ]
 
 
@@ -125,15 +192,6 @@ def _urgency(simulator: Simulator) -> list[float]:
             if way > urgency[producer]:
                 urgency[producer] = way
     return urgency
-
-
-def _held_bytes(problem: Problem) -> list[int]:
-    """As if each view took over the memory of its base."""
-    held = problem.own_sizes.copy()
-    for tensor, base in enumerate(problem.bases):
-        if base != NO_TENSOR:
-            held[tensor] = held[base]
-    return held
 
 
 def in_stretches(simulator: Simulator, groups: Groups, devices: Sequence[int]) -> list[int]:

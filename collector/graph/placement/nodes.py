@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from collector.analysis.cost_model import CostModel
+from collector.analysis.cost_totals import CostTotals
 from collector.analysis.node_cost import NodeCost, TimeSource
 from collector.errors import InputError
 from collector.graph.model import Graph
@@ -25,6 +26,7 @@ from collector.graph.placement.problem import to_problem
 from collector.graph.placement.schedule import Simulator
 from collector.graph.placement.search import search
 from collector.protos import AttrValue, GraphDef
+from collector.trace.model import Trace
 
 HOST = "CPU:0"
 
@@ -90,27 +92,32 @@ def place_nodes(
     of_node = [numbers.setdefault(leaders[name], len(numbers)) for name in problem.names]
     groups, simulator = Groups(of_node, [allowed[leader] for leader in numbers]), Simulator(problem, cluster)
 
-    choice = search(simulator, groups, _present_choice(graph, cluster, numbers, groups), effort).choice
-    schedule = simulator.run([choice[group] for group in of_node])
+    _, step_ns, choice, peaks, _ = search(simulator, groups, _present_choice(graph, cluster, numbers, groups), effort)
+    devices = [choice[group] for group in of_node]
     names, slowness = cluster.names, simulator.slowness
     nodes = {
         name: names[choice[numbers[leader]] if leader in numbers else allowed[leader][0]]
         for name, leader in leaders.items()
     }
     counts, busy = [0] * len(names), [0.0] * len(names)
-    for device, time in zip(schedule.devices, problem.times, strict=True):
+    for device, time in zip(devices, problem.times, strict=True):
         counts[device] += 1
         busy[device] += time * slowness[device]
     loads = [
         DeviceLoad(name, count, round(time), peak, round(max(peak - capacity, 0)))
-        for name, count, time, peak, capacity in zip(
-            names, counts, busy, simulator.peaks(schedule), cluster.capacities, strict=True
-        )
+        for name, count, time, peak, capacity in zip(names, counts, busy, peaks, cluster.capacities, strict=True)
     ]
     unsized = [problem.names[problem.producers[t]] for t in sorted(problem.unknown_sizes) if problem.consumers[t]]
     notes = _notes(graph, by_name, problem.names, unsized)
     alone = round(sum(problem.times) * min(slowness))
-    return Placement(cluster, nodes, round(schedule.step_ns), alone, loads, notes, graph, by_name)
+    return Placement(cluster, nodes, round(step_ns), alone, loads, notes, graph, by_name)
+
+
+def cost_model_of(traces: Sequence[Trace]) -> CostModel:
+    totals = CostTotals()
+    for trace in traces:
+        totals.add(trace)
+    return CostModel(totals=totals)
 
 
 def costs_by_name(costs: CostModel) -> dict[str, NodeCost]:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.cost_model import CostModel
 from collector.analysis.measured_steps import measured_steps
 from collector.analysis.node_cost import TimeSource
 from collector.errors import InputError
-from collector.graph.placement.nodes import costs_by_name
+from collector.graph.placement.nodes import cost_model_of, costs_by_name
 from collector.trace.model import Level, NodeInfo, Phase, Trace
 from collector.trace.table import Array, Groups, Table
 
@@ -24,10 +23,7 @@ class OpTimes(NamedTuple):
 
 def op_times(traces: Sequence[Trace], infos: Sequence[NodeInfo], is_on_gpu: bool) -> OpTimes:
     """Each op's median over the steps that timed it."""
-    model = CostModel()
-    for trace in traces:
-        model.add(trace)
-    by_name = costs_by_name(model)
+    by_name = costs_by_name(cost_model_of(traces))
     costs = [by_name[info.name] if info.is_op else None for info in infos]
     if is_on_gpu or any(cost and cost.source not in _ON_HOST for cost in costs):
         times = np.array([cost.time.p50_ns if cost and cost.source not in _ON_HOST else 0 for cost in costs], float)

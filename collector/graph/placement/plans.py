@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from collector.analysis.cost_model import CostModel
 from collector.errors import InputError
 from collector.formats.files import read_bytes
 from collector.graph.model import Graph
 from collector.graph.placement.chain import SCHEDULES
 from collector.graph.placement.cluster import Cluster
 from collector.graph.placement.graphs import first_rank, recorded_graph
-from collector.graph.placement.nodes import Placement, place_nodes
+from collector.graph.placement.nodes import Placement, cost_model_of, place_nodes
 from collector.graph.placement.pipeline import DEFAULT_MICROBATCHES, place_pipeline
 from collector.trace.model import Trace
 
@@ -22,10 +21,8 @@ _MAX_FILE_BYTES = 1 << 30
 
 def place_run(traces: Sequence[Trace], cluster: Cluster, graph: Any = None, **options: Any) -> Placement:
     """`place_nodes` with the traces' costs, and with their own graph unless one is given."""
-    traces, costs = first_rank(traces), CostModel()
-    for trace in traces:
-        costs.add(trace)
-    return place_nodes(recorded_graph(traces) if graph is None else graph, costs, cluster, **options)
+    traces = first_rank(traces)
+    return place_nodes(recorded_graph(traces) if graph is None else graph, cost_model_of(traces), cluster, **options)
 
 
 def predict_placement(traces: Sequence[Trace], placement_file: Path) -> int:

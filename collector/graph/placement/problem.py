@@ -1,6 +1,7 @@
 """A graph and its costs as plain lists, on which placements are tried."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -75,20 +76,19 @@ def to_problem(graph: Graph, costs: Mapping[str, NodeCost], signatures: Signatur
     problem = Problem()
     tensors: dict[tuple[str, int], int] = {}
     allocations: list[int] = []  # By tensor.
-    used_ports: dict[str, set[int]] = {}
+    unrecorded: defaultdict[str, list[int]] = defaultdict(list)  # Ports that are used, but have no record.
     for node in order:
         for name, port in node.inputs:
-            if port:
-                used_ports.setdefault(name, set()).add(port)
+            if name not in costs or port not in costs[name].outputs:
+                unrecorded[name].append(port)
         for name in node.controls:
-            used_ports.setdefault(name, set()).add(_CONTROL)
-    read_ports = {port for node in order for port in node.inputs}
+            unrecorded[name].append(_CONTROL)
 
     for node in order:
         name, cost = node.name, costs.get(node.name)
         ports = (*node.inputs, *((each, _CONTROL) for each in node.controls)) if node.controls else node.inputs
         # What is missing is a loop's back edge.
-        reads = list(dict.fromkeys([tensors[port] for port in ports if port in tensors]))
+        reads = list({tensors[port] for port in ports if port in tensors})
         outputs: Mapping[int, OutputCost] = {}
         time = resident = temporary = 0
         repeats = 1.0
@@ -98,7 +98,7 @@ def to_problem(graph: Graph, costs: Mapping[str, NodeCost], signatures: Signatur
         number = problem.add_node(name, time, reads, resident, temporary)
 
         is_resident, held = node.op in _RESIDENT_OPS, 0
-        for port in {*outputs, *used_ports.get(name, ()), *((0,) if (name, 0) in read_ports else ())}:
+        for port in dict.fromkeys((*outputs, *unrecorded[name])) if name in unrecorded else outputs:
             output, base = outputs.get(port), NO_TENSOR
             size = 0 if port == _CONTROL else _size(node, port, output, signatures)
             allocation = output.allocation_id if output else 0
@@ -115,7 +115,8 @@ def to_problem(graph: Graph, costs: Mapping[str, NodeCost], signatures: Signatur
                 problem.unknown_sizes.add(tensor)
         if node.op in _VARIABLES:  # A handle's own size says nothing of the variable's.
             held = max(held, _declared_size(node, 0, signatures) or 0)
-        problem.resident[number] = max(resident, held)
+        if held > resident:
+            problem.resident[number] = held
     return problem
 
 

@@ -6,6 +6,7 @@ needs it, as soon as it is made, and transfers delay neither nodes nor each othe
 
 import heapq
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,33 +62,42 @@ class Simulator:
     def peaks(self, schedule: Schedule) -> list[int]:
         """A tensor takes memory until its last reader on that device has finished, and its last copy has arrived."""
         problem, (devices, starts, finishes, _) = self.problem, schedule
-        resident, changes = [0] * len(self.slowness), [list[tuple[float, int]]() for _ in self.slowness]
-        for node, device in enumerate(devices):
-            resident[device] += problem.resident[node]
-            if size := problem.temporary[node]:
-                changes[device] += (starts[node], size), (finishes[node], -size)
+        count = len(self.slowness)
+        resident = [0] * count
+        # By device, flat lists of when, how much, and when it is given back.
+        blocks: list[list[float]] = [[] for _ in range(count)]
+        for node, (device, held, size) in enumerate(zip(devices, problem.resident, problem.temporary, strict=True)):
+            resident[device] += held
+            if size:
+                blocks[device] += starts[node], size, finishes[node]
 
         viewed: dict[int, dict[int, float]] = {}  # Until when views of a tensor keep it alive, by device.
-        for tensor in reversed(range(len(problem.producers))):
-            producer, size = problem.producers[tensor], problem.sizes[tensor]
+        columns = range(len(problem.sizes)), problem.producers, problem.consumers, problem.sizes, problem.own_sizes
+        for tensor, producer, consumers, size, own_size in zip(*map(reversed, columns), strict=True):
             home, made, needed = devices[producer], finishes[producer], viewed.pop(tensor, {})
-            for consumer in problem.consumers[tensor]:
+            for consumer in consumers:
                 if finishes[consumer] > needed.get(devices[consumer], 0):
                     needed[devices[consumer]] = finishes[consumer]
             end = needed.pop(home, made)
             for device, until in needed.items():
-                changes[device] += (made, size), (until, -size)
-                end = max(end, made + self.latencies[home][device] + size * self.ns_per_byte[home][device])
-            if (base := problem.bases[tensor]) != NO_TENSOR:
+                blocks[device] += made, size, until
+                if (arrival := made + self.latencies[home][device] + size * self.ns_per_byte[home][device]) > end:
+                    end = arrival
+            if own_size:
+                blocks[home] += starts[producer], own_size, end
+            elif (base := problem.bases[tensor]) != NO_TENSOR:
                 ends = viewed.setdefault(base, {})
                 ends[home] = max(end, ends.get(home, 0))
-            elif size := problem.own_sizes[tensor]:
-                changes[home] += (starts[producer], size), (end, -size)
-        return [
-            held + max(itertools.accumulate((size for _, size in sorted(each)), initial=0))
-            for held, each in zip(resident, changes, strict=True)
-        ]
+        return [held + _most_at_once(each) for held, each in zip(resident, blocks, strict=True)]
 
     def excess(self, peaks: Sequence[int]) -> float:
         """Bytes over the devices' memory, in all."""
         return sum(max(peak - capacity, 0) for peak, capacity in zip(peaks, self.capacities, strict=True))
+
+
+def _most_at_once(blocks: list[float]) -> int:
+    sizes = blocks[1::3]
+    # The sort is stable, so at any one moment memory is given back before it is taken.
+    times, changes = blocks[2::3] + blocks[::3], [*map(operator.neg, sizes), *sizes]
+    order = sorted(range(len(times)), key=times.__getitem__)
+    return int(max(itertools.accumulate(map(changes.__getitem__, order), initial=0)))

@@ -9,11 +9,13 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from collector.graph.placement.heuristics import Groups, by_earliest_finish, in_stretches, on_one_device
 from collector.graph.placement.schedule import Schedule, Simulator
 
 _WORK = 3_000_000  # About a second or two.
-_LARGE = 100_000  # Nodes and edges. Above this, a second opinion costs seconds.
+_LARGE = 40_000  # Nodes and edges. Above this, a second opinion costs seconds.
 _TRIALS_PER_MOVE = 3000
 _TRIALS_PER_ROUND = 30  # For each possible move, before starting hot again.
 _EXCESS_WEIGHT = 4
@@ -26,11 +28,15 @@ class Trial(NamedTuple):
     excess: float
     step_ns: float
     choice: Sequence[int]  # Each group's device.
+    peaks: Sequence[int] = ()  # Each device's memory.
+    schedule: Schedule | None = None
 
 
 def search(simulator: Simulator, groups: Groups, known: Sequence[Sequence[int]] = (), effort: float = 1) -> Trial:
     """Never worse than any of the `known` choices."""
-    return _Search(simulator, groups, effort).run(known)
+    best = _Search(simulator, groups, effort).run(known)
+    assert best.schedule is not None
+    return best._replace(peaks=best.peaks or simulator.peaks(best.schedule))
 
 
 class _Search:
@@ -52,14 +58,15 @@ class _Search:
             for each in itertools.product(*allowed):
                 self._consider(each)
             return self._best
-        # In order of time, since memory takes as long again to work out, and only a new best needs it.
-        first = [(self._schedule(choice), choice) for choice in (*self._first_choices(), *known)]
-        for schedule, choice in sorted(first, key=lambda pair: pair[0].step_ns):
-            self._consider(choice, schedule)
-        is_tight = self._best.step_ns > min(schedule.step_ns for schedule, _ in first)
-        if self._best.excess or (is_tight and self._is_thorough):
-            for choice in self._frugal_choices():
+        # The most promising first, so that most of the others need not be played at all.
+        first = [(self._bounds(choice), choice) for choice in (*self._first_choices(), *known)]
+        for bounds, choice in sorted(first, key=lambda pair: pair[0]):
+            if bounds < self._best[:2]:
                 self._consider(choice)
+        if not self._always_fits and (self._best.excess or self._is_thorough):
+            for choice in self._frugal_choices():
+                if self._bounds(choice) < self._best[:2]:
+                    self._consider(choice)
                 if not self._best.excess and not self._is_thorough:
                     break
         if self._is_thorough:
@@ -74,31 +81,42 @@ class _Search:
         devices = self._by_speed()
         for device in dict.fromkeys((devices[0], max(devices, key=self._simulator.capacities.__getitem__))):
             yield on_one_device(self._groups, device)
-        for inertia in (0, 1, 4) if self._is_thorough else (1,):
-            yield by_earliest_finish(self._simulator, self._groups, inertia=inertia)
+        # Its idea of memory is rough, so a large graph's only try leaves a margin.
+        for inertia, fill in ((0, 1), (1, 1), (4, 1)) if self._is_thorough else ((1, 0.95),):
+            yield by_earliest_finish(self._simulator, self._groups, fill=fill, inertia=inertia)
 
     def _frugal_choices(self) -> Iterator[list[int]]:
         devices = self._by_speed()
         fewer = sorted({2, 3, len(devices) // 2, len(devices) - 1} & set(range(2, len(devices))))
         for count in (len(devices), *(fewer if self._is_thorough else ())):
             yield in_stretches(self._simulator, self._groups, sorted(devices[:count]))
-        for fill in (0.9, 0.75, 0.5) if self._is_thorough else (0.8,):
+        for fill in (0.9, 0.75, 0.5) if self._is_thorough else ():
             yield by_earliest_finish(self._simulator, self._groups, fill=fill, inertia=1)
 
     def _schedule(self, choice: Sequence[int]) -> Schedule:
         return self._simulator.run([choice[group] for group in self._groups.of_node])
 
-    def _excess(self, schedule: Schedule) -> float:
-        return 0 if self._always_fits else self._simulator.excess(self._simulator.peaks(schedule))
+    def _bounds(self, choice: Sequence[int]) -> tuple[float, float]:
+        """The least that its excess and its time can be."""
+        simulator, problem = self._simulator, self._simulator.problem
+        devices, count = np.array(choice)[self._groups.of_node], len(simulator.slowness)
+        resident, busy = (
+            np.bincount(devices, np.array(each, float), count) for each in (problem.resident, problem.times)
+        )
+        return simulator.excess(resident.tolist()), float(max(busy * simulator.slowness))
 
-    def _consider(self, choice: Sequence[int], schedule: Schedule | None = None) -> None:
-        schedule = schedule or self._schedule(choice)
+    def _consider(self, choice: Sequence[int]) -> None:
+        schedule = self._schedule(choice)
         if self._best.excess or schedule.step_ns < self._best.step_ns:
-            self._keep_if_best(Trial(self._excess(schedule), schedule.step_ns, choice))
+            self._judge(choice, schedule)
 
-    def _keep_if_best(self, trial: Trial) -> None:
+    def _judge(self, choice: Sequence[int], schedule: Schedule) -> float:
+        """Keeps it if it is the best so far. Returns its excess."""
+        peaks = () if self._always_fits else self._simulator.peaks(schedule)
+        trial = Trial(self._simulator.excess(peaks) if peaks else 0, schedule.step_ns, choice, peaks, schedule)
         if trial[:2] < self._best[:2]:
             self._best = trial
+        return trial.excess
 
     # Simulated annealing
 
@@ -132,8 +150,7 @@ class _Search:
             pace = math.log(schedule.step_ns) * (0.1 if self._best.excess else 1)  # Fitting comes first.
             if pace <= limit:
                 was_short = self._best.excess > 0
-                excess = self._excess(schedule)
-                self._keep_if_best(Trial(excess, schedule.step_ns, moved))
+                excess = self._judge(moved, schedule)
                 if was_short and not excess:
                     choice, energy = moved, math.log(schedule.step_ns)
                 elif (total := pace + price * excess + heat * (excess > 0)) <= limit:
