@@ -27,7 +27,7 @@ class FunctionLibrary:
         if self.functions:
             yield from (name for name in (node.op, *_named_in(node.attr)) if name in self.functions)
 
-    def reachable(self, nodes: Iterable[Node | NodeDef]) -> list[str]:
+    def reachable(self, nodes: Iterable[Node | NodeDef], *, with_equivalents: bool = True) -> list[str]:
         """What these nodes may come to call, in library order. That includes gradients and other implementations."""
         if not self.functions:
             return []
@@ -50,7 +50,7 @@ class FunctionLibrary:
             pending += _named_in(function.attr)
             pending += (called for node in function.node_def for called in self.called_by(node))
             pending += (text_attr(function, key) for key in (FORWARD_OF, BACKWARD_OF))
-            if INTERFACE in function.attr:
+            if with_equivalents and INTERFACE in function.attr:
                 pending += implementations.pop(function.attr[INTERFACE].s, ())
         return [name for name in self.functions if name in seen]
 

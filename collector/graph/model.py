@@ -36,7 +36,7 @@ class Node(NamedTuple):
     @property
     def attr(self) -> Mapping[str, AttrValue]:
         """Read it with `get`: indexing a protobuf map adds the key."""
-        return self.source.attr
+        return {} if self.source is _BLANK else self.source.attr
 
     def producers(self) -> list[str]:
         """The nodes that it waits for, once for each edge."""
@@ -195,6 +195,9 @@ class Graph:
                         seen.add(producer)
                         pending.append(producer)
         return seen
+
+    def sort(self) -> None:
+        self.nodes = {node.name: node for node in self.topological_order()}
 
     def topological_order(self) -> list[Node]:
         """Producers first, and otherwise as near to the present order as can be. A loop's back edges do not count."""

@@ -1,0 +1,122 @@
+"""Pruning, and the removal of identities, NoOps and control edges that order nothing."""
+
+import dataclasses
+import itertools
+
+from collector.graph.graphdef.facts import PASSING, SOURCES, Facts
+from collector.graph.model import Graph, Node, Port
+from collector.graph.optimizer.passes import Context
+from collector.graph.optimizer.rewriting import MAX_INHERITED, Sweep, unique
+
+_MAX_SEARCHED = 48  # Ancestors in which to look for a path that makes a control edge needless.
+
+
+def prune(graph: Graph, context: Context) -> Graph:
+    """Drops what no kept node needs, and identities that wait for nothing. A call runs its body's effects anyway."""
+    roots = context.keep | context.feeds
+    if context.function:
+        roots |= {node.name for node in graph if not context.facts.is_pure(node)}
+    needed = graph.ancestors(roots)
+    if len(needed) < len(graph):
+        graph = dataclasses.replace(graph, nodes={node.name: node for node in graph if node.name in needed})
+    if not any(node.op in PASSING and not node.controls and node.name not in roots for node in graph):
+        return graph
+    return _Bypass(graph, context, with_controls=False).run()
+
+
+def simplify(graph: Graph, context: Context) -> Graph:
+    return _Bypass(graph, context, with_controls=True).run()
+
+
+class _Bypass:
+    """Every ordering, and every dependence on a branch or a loop, holds afterwards as it did before."""
+
+    def __init__(self, graph: Graph, context: Context, with_controls: bool) -> None:
+        self._sweep, self._facts, self._with_controls = (
+            Sweep(graph, context.check_deadline),
+            context.facts,
+            with_controls,
+        )
+        self._mutable = context.facts.mutable(graph.nodes)
+        self._identities: dict[Port, Node] = {}  # Those that only some consumers can do without.
+
+    def run(self) -> Graph:
+        sweep, facts = self._sweep, self._facts
+        needed = _needed_for_values(sweep.graph, facts) if self._with_controls else sweep.nodes
+        for node in sweep:
+            if self._identities and not self._identities.keys().isdisjoint(node.inputs):
+                node = self._past_identities(node)
+            if node.controls and self._with_controls and (controls := self._needed_controls(node)) != node.controls:
+                node = sweep.put(node._replace(controls=controls))
+            if node.op in PASSING and len(node.inputs) == 1 and facts.is_free(node):
+                self._offer_identity(node)
+            elif node.name not in needed or (node.op == "Const" and self._with_controls and facts.is_pure(node)):
+                self._offer_controls(node)
+        return sweep.finish(facts.is_free, drop_all_unused=self._with_controls)
+
+    def _offer_identity(self, node: Node) -> None:
+        producer = self._sweep.nodes[node.inputs[0][0]]
+        # An Identity of an old variable says when it is read.
+        if producer.name in self._mutable or (node.controls and not self._with_controls) or self._is_crowded(node):
+            return
+        if node.controls or node.device not in ("", producer.device):
+            self._identities[node.name, 0] = node
+        else:
+            self._sweep.moved_outputs[node.name, 0] = node.inputs[0]
+        self._offer_controls(node)
+
+    def _offer_controls(self, node: Node) -> None:
+        """Whatever waits for it can wait for its inputs instead."""
+        nodes = self._sweep.nodes
+        if not self._is_crowded(node) and all(self._facts.can_wait_on(nodes[name]) for name, _ in node.inputs):
+            self._sweep.moved_controls[node.name] = unique(node.producers())
+
+    def _is_crowded(self, node: Node) -> bool:
+        own = self._sweep.graph[node.name]
+        return len(node.controls) > MAX_INHERITED + len(own.controls)
+
+    def _past_identities(self, node: Node) -> Node:
+        inputs, controls = list(node.inputs), list(node.controls)
+        for index, port in enumerate(node.inputs):
+            if (identity := self._identities.get(port)) is None:
+                continue
+            # On a third device it is a copy that someone asked for. A Merge would wait for a branch not taken.
+            is_copy = identity.device not in ("", node.device, self._sweep.nodes[identity.inputs[0][0]].device)
+            if not is_copy and not (identity.controls and node.op.endswith("Merge")):
+                inputs[index] = identity.inputs[0]
+                controls += identity.controls
+        if tuple(inputs) == node.inputs:
+            return node
+        return self._sweep.put(node._replace(inputs=tuple(inputs), controls=unique(controls)))
+
+    def _needed_controls(self, node: Node) -> tuple[str, ...]:
+        nodes, feeds = self._sweep.nodes, self._facts.feeds
+        controls = unique(name for name in node.controls if nodes[name].op not in SOURCES or nodes[name].controls)
+        if not controls or node.op.endswith("Merge") or node.op == "ControlTrigger":
+            return controls
+        # A fed node does not run for the sake of its data edges, and passes on nothing of what it waits for.
+        implied = {name for name, _ in node.inputs if name not in feeds}
+        pending = [*implied, *controls]
+        for name in itertools.islice(pending, _MAX_SEARCHED + len(controls)):  # It grows on the way.
+            ancestor = nodes[name]
+            if self._facts.is_pure(ancestor) or (ancestor.op == "Switch" and name not in feeds):
+                found = [each for each in _nearest(ancestor) if each not in implied and each not in feeds]
+                implied.update(found)
+                pending += found
+        return tuple(name for name in controls if name not in implied)
+
+
+def _needed_for_values(graph: Graph, facts: Facts) -> set[str]:
+    """The rest are only waited for."""
+    needed: set[str] = set()
+    for node in reversed(graph.nodes.values()):
+        if node.name in needed or not facts.is_free(node):
+            needed.add(node.name)
+            for name, _ in node.inputs:
+                needed.add(name)
+    return needed
+
+
+def _nearest(node: Node) -> list[str]:
+    """A few of its producers: a node may have thousands, and as many consumers."""
+    return [*(name for name, _ in node.inputs[:_MAX_SEARCHED]), *node.controls[:_MAX_SEARCHED]]

@@ -1,0 +1,133 @@
+"""Replaces calls with their functions' bodies.
+
+Only a function without effects is inlined. Two calls share the state of a function's random ops, which two copies
+would not, and a call also orders all that it does against its caller.
+"""
+
+from collector.errors import InputError
+from collector.graph.functions import INTERFACE, FunctionLibrary
+from collector.graph.graphdef.bodies import Body, why_left_alone
+from collector.graph.graphdef.facts import NOTES, has_unknown_fields
+from collector.graph.graphdef.tensors import type_attrs
+from collector.graph.model import Graph, Node, Port
+from collector.graph.optimizer.passes import Context
+from collector.graph.optimizer.rewriting import Sweep, unique
+from collector.protos import AttrValue
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_CALLING = CALLS | {"StatelessIf", "StatelessWhile", "StatelessCase"}
+_BRANCHING = ("Switch", "SwitchN", "Enter", "Recv")
+# Any other attribute may ask for a compiler, an executor or a cluster.
+_CALL_ATTRS = NOTES | frozenset(
+    "f Tin Tout config config_proto executor_type _class _read_only_resource_inputs _collective_manager_ids "  # noqa: SIM905
+    "_gradient_op_type _disable_call_shape_inference _acd_function_control_output".split()
+)
+
+
+def inline(graph: Graph, context: Context, max_added_nodes: int) -> Graph:
+    return _Inliner(graph, context, max_added_nodes).run() if graph.library.function else graph
+
+
+class _Inliner:
+    def __init__(self, graph: Graph, context: Context, max_added_nodes: int) -> None:
+        self._graph, self._context, self._facts = graph, context, context.facts
+        self._library = FunctionLibrary(graph.library)
+        self._limit = len(context.original) + max_added_nodes
+        self._pure = self._pure_functions()
+        self._bodies: dict[str, Body | None] = {}
+        self._has_branches = any(node.op.endswith(_BRANCHING) for node in graph)
+
+    def run(self) -> Graph:
+        """Each round inlines one level of calls. A function that reaches itself does not count as pure."""
+        graph = self._graph
+        while True:
+            sweep, mutable = Sweep(graph, self._context.check_deadline), self._facts.mutable(graph.nodes)
+            for node in sweep:
+                if (body := self._body_of(node)) is None or len(node.inputs) != len(body.arguments):
+                    continue
+                if len(sweep.nodes) + len(body.graph) > self._limit:
+                    self._context.notes[:] = ["some calls stay: inlining them would add too many nodes"]
+                elif node.name not in mutable:
+                    self._expand(sweep, node, body)
+            if (result := sweep.finish(self._facts.is_free)) is graph:
+                return graph
+            graph = result
+
+    def _pure_functions(self) -> set[str]:
+        functions, waiting_for = self._library.functions, {}
+        for name, function in functions.items():
+            nodes = [Node(f"{name}:", message.op, source=message) for message in function.node_def]
+            if all(node.op in _CALLING or node.op in functions or self._facts.is_pure(node) for node in nodes):
+                called = {each for node in nodes for each in self._library.called_by(node)}
+                if all(any(self._library.called_by(node)) for node in nodes if node.op in _CALLING):
+                    waiting_for[name] = called
+        pure: set[str] = set()
+        while ready := [name for name, called in waiting_for.items() if name not in pure and called <= pure]:
+            self._context.check_deadline()
+            pure.update(ready)
+        return pure
+
+    def _body_of(self, call: Node) -> Body | None:
+        name = called_function(call)
+        if name not in self._pure or call.name in self._facts.keep or call.name in self._facts.feeds:
+            return None
+        asked = [key for key in call.attr if key not in _CALL_ATTRS and call.attr[key] != AttrValue(b=False)]
+        if asked or has_unknown_fields(call) or ("executor_type" in call.attr and call.attr["executor_type"].s):
+            return None
+        if name not in self._bodies:
+            function, self._bodies[name] = self._library.functions[name], None
+            # An implementation stays a call, so that another can be chosen once the call has a device.
+            is_marked = INTERFACE in function.attr or ("_noinline" in function.attr and function.attr["_noinline"].b)
+            if not is_marked and not why_left_alone(function):
+                try:
+                    self._bodies[name] = Body(function, self._graph, self._facts.signatures)
+                except InputError as error:
+                    self._context.notes.append(f"{name} is not inlined: {error}")
+        return self._bodies[name]
+
+    def _expand(self, sweep: Sweep, call: Node, body: Body) -> None:
+        """The body runs only if the call would have, and its results wait for all that the call's did."""
+        ports: dict[str, Port] = {}  # Of the arguments.
+        for name, port in zip(body.arguments, call.inputs, strict=True):
+            if not self._facts.can_wait_on(sweep.nodes[port[0]]):
+                port = self._identity(sweep, call, name, port, body.graph[name], ()), 0
+            ports[name] = port
+        producers = unique(name for name, _ in ports.values())
+        gate = unique((*call.controls, *producers)) if self._has_branches else call.controls
+
+        names = {name: port[0] for name, port in ports.items()}
+        for node in body.graph:
+            if node.op not in ("_Arg", "_Retval"):
+                names[node.name] = sweep.names.like(f"{call.name}/{node.name}")
+                inputs = tuple(ports.get(name) or (names[name], index) for name, index in node.inputs)
+                is_first = all(name in ports for name in node.producers())
+                controls = unique((*(names[name] for name in node.controls), *(gate if is_first else ())))
+                if "_class" in node.attr:
+                    prefix = f"loc:@{call.name}/".encode()
+                    groups = [prefix + each.removeprefix(b"loc:@") for each in node.attr["_class"].list.s]
+                    node = node.with_attrs(_class=AttrValue(list=AttrValue.ListValue(s=groups)))
+                sweep.put(Node(names[node.name], node.op, inputs, controls, node.device or call.device, node.source))
+
+        finished = [*producers, *call.controls, *(names[name] for name in body.function.control_ret.values())]
+        ends = list(finished)
+        for index, name in enumerate(body.results):
+            [(source, slot)] = body.graph[name].inputs
+            port = ports.get(source) or (names[source], slot)
+            reached = {names[each] for each in body.graph.ancestors([source])}
+            waits = unique(each for each in finished if each not in reached and (source in ports or each not in gate))
+            if waits:
+                port = self._identity(sweep, call, f"output_{index}", port, body.graph[name], waits), 0
+            sweep.moved_outputs[call.name, index] = port
+            ends.append(port[0])
+        sweep.put(Node(call.name, "NoOp", (), unique(ends), call.device))
+        sweep.skip(call.name)
+
+    @staticmethod
+    def _identity(sweep: Sweep, call: Node, label: str, port: Port, typed: Node, waits: tuple[str, ...]) -> str:
+        name = sweep.names.like(f"{call.name}/{label}")
+        return sweep.put(Node(name, "Identity", (port,), waits, call.device, type_attrs(T=typed.attr["T"].type))).name
+
+
+def called_function(node: Node) -> str:
+    """The name that a call gives. For any other node it is the op, which no function has."""
+    return node.attr["f"].func.name if node.op in CALLS and "f" in node.attr else node.op

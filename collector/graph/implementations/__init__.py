@@ -1,0 +1,1 @@
+"""Chooses among equivalent functions: in a GraphDef's library, or in Python."""

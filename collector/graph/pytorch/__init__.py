@@ -1,0 +1,1 @@
+"""The passes for torch.fx and torch.export. These modules import PyTorch."""
