@@ -257,6 +257,18 @@ def test_a_tensor_that_cannot_be_named_is_pointed_out():
     assert plan.notes == ["the model has a tensor that the step never used: add it to the device_map"]
 
 
+def test_several_models_are_told_apart():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    with StepStatsCollector(model={"a": first, "b": second}, level="ops") as stats, stats.step():
+        second(first(torch.ones(4))).sum().backward()
+    plan = place_pipeline([stats.trace()], gpus(2))
+    assert plan.device_map == {"a": 0, "b": 1}
+    assert [note.split(",")[0] for note in plan.notes] == [
+        "the recorded step has no optimizer",
+        "several models were recorded",
+    ]
+
+
 def test_ops_can_be_placed_one_by_one_and_partitioned():
     _, traces = record_odd()
     placement = place_run(traces, gpus(2), effort=0.02)

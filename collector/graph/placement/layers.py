@@ -22,6 +22,7 @@ MAX_LAYERS = 512  # The search takes time and memory in their square.
 
 _FLOATS = {number for name, (number, _) in DTYPES.items() if "float" in name or "complex" in name}
 _PASSES = (Phase.FORWARD, Phase.BACKWARD, Phase.RECOMPUTE)
+_COMPILED_KERNELS = ("cpp_fused", "triton_poi_", "triton_per_", "triton_red_", "triton_tem_")
 _NO_LAYER = -1
 
 
@@ -104,6 +105,10 @@ class _Reader:
         ties = [(min(users[name]), layer) for name, each in holders.items() for layer in each - {min(users[name])}]
         if self._is_training and not (updaters == 0).any():
             self._notes.append("the recorded step has no optimizer, so its time and state are not counted")
+        if any(op.kind.startswith(_COMPILED_KERNELS) for op in self._ops.values()):
+            self._notes.append("torch.compile fuses kernels across modules, which hides cuts: record without it")
+        if not any(trace.bodies("model") for trace in traces):
+            self._notes.append("several models were recorded, so each name begins with that of its model")
         split_layers = {name.replace("/", "."): layer for layer, cut in enumerate(cuts, 1) for name in cut.aliases}
         return ModelLayers(chain, ties, module_layers, tensor_layers, split_layers, source, self._notes)
 

@@ -111,7 +111,7 @@ def place_pipeline(
 
     notes = list(model.notes)
     if count < len(names) and not given:
-        notes.append(f"the model can be cut in only {count - 1} places, so only {count} of the devices are used")
+        notes.append(f"the model has too few places for a cut, so only {count} of the devices can be used")
     if any(
         len({_stage_of(layer, bounds) for layer in weight.layers}) > 1 and weight.gradients for weight in chain.weights
     ):
