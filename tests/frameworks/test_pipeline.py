@@ -259,10 +259,10 @@ def test_a_tensor_that_cannot_be_named_is_pointed_out():
 
 def test_several_models_are_told_apart():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
-    with StepStatsCollector(model={"a": first, "b": second}, level="ops") as stats, stats.step():
+    with StepStatsCollector(level="ops") as stats, stats.step():
         second(first(torch.ones(4))).sum().backward()
     plan = place_pipeline([stats.trace()], gpus(2))
-    assert plan.device_map == {"a": 0, "b": 1}
+    assert plan.device_map == {"Linear": 0, "Linear_1": 1}
     assert [note.split(",")[0] for note in plan.notes] == [
         "the recorded step has no optimizer",
         "several models were recorded",
