@@ -8,7 +8,7 @@ from typing import Any
 from collector.analysis.prediction import predict
 from scripts.benchmark import row
 
-ROUNDS, STEPS = 3, 24
+ROUNDS, STEPS = 5, 24
 LIMIT = 0.05
 
 jobs: Any = importlib.import_module("tests.prediction_jobs")
@@ -17,10 +17,10 @@ jobs: Any = importlib.import_module("tests.prediction_jobs")
 def check(label: str, job: Any, what_if: dict[str, Any], change: dict[str, Any]) -> None:
     rounds = []
     for _ in range(ROUNDS):
-        result = predict(jobs.run(job, STEPS)[0], **what_if)
-        rounds.append((result.measured_ns, result.predicted_ns, jobs.run(job, STEPS, **change)[1]))
-    before, predicted, real = (statistics.median(column) / 1e6 for column in zip(*rounds, strict=True))
-    error = predicted / real - 1
+        trace, real = jobs.run(job, STEPS, change)
+        result = predict(trace, **what_if)
+        rounds.append((result.predicted_ns / real - 1, result.measured_ns / 1e6, result.predicted_ns / 1e6, real / 1e6))
+    error, before, predicted, real = sorted(rounds)[ROUNDS // 2]
     figures = f"{before:.1f} ms to {predicted:.1f}, really {real:.1f}"
     row(f"{label}: {figures}", f"{error:+.1%}", f"within {LIMIT:.0%}", abs(error) <= LIMIT)
 

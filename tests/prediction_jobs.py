@@ -1,6 +1,6 @@
 """Jobs that can really be changed, for checking predictions. scripts/check_prediction.py runs them too."""
 
-import itertools
+import contextlib
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +11,24 @@ from tests.drawn_traces import Drawing
 from tests.recordings import Recording
 
 
-def run(job, steps, **settings):
-    """Its trace, and the median time of its later steps by a clock of its own."""
-    marks = []
-    with StepStatsCollector(level=settings.pop("level", "auto")) as stats:
+class Unrecorded:
+    iterate = staticmethod(iter)
+    step = node = staticmethod(contextlib.nullcontext)
+
+
+def run(job, steps, change, **settings):
+    """The job's trace, and by a clock of our own the median step time of a copy of it that has the change.
+
+    The two take turns, step by step, so that a change in the machine's speed falls on both alike.
+    """
+    changed, times = job(Unrecorded, steps, **settings | change), []
+    with StepStatsCollector() as stats:
         for _ in job(stats, steps, **settings):
-            marks.append(time.perf_counter_ns())
-    return stats.trace(), statistics.median(b - a for a, b in itertools.pairwise(marks[4:]))
+            start = time.perf_counter_ns()
+            next(changed)
+            times.append(time.perf_counter_ns() - start)
+    changed.close()
+    return stats.trace(), statistics.median(times[2:])
 
 
 def loader(steps, seconds, sleep, batch=None):

@@ -7,7 +7,7 @@ import pytest
 
 from collector import InputError, load
 from collector.analysis.exports import export
-from collector.formats.parquet import connect
+from collector.formats.parquet import open_tables
 from collector.trace.model import DeviceKind
 from tests.drawn_traces import ORIGIN
 from tests.helpers import DATA, ROOT, run_code
@@ -143,7 +143,7 @@ def test_duckdb(tmp_path, folder):
     export([awkward_trace(rank) for rank in range(3)], "parquet", tmp_path / folder)
     export([awkward_trace(0), awkward_trace(1)], "parquet", tmp_path / folder)
 
-    with connect(tmp_path / folder) as tables:
+    with open_tables(tmp_path / folder) as tables:
 
         def rows(statement):
             return tables.sql(statement).fetchall()
@@ -166,11 +166,11 @@ def test_duckdb(tmp_path, folder):
 def test_duckdb_on_tensorflows_files_and_on_no_export(tmp_path):
     [trace] = load(*DATA.glob("tensorflow/gpu_names/run_metadata_?.pb"))
     with pytest.raises(InputError, match="no Parquet export"):
-        connect(tmp_path)
+        open_tables(tmp_path)
     export(trace, "parquet", tmp_path)
 
     kernels = trace.device_events.take(trace.device_events["kind"] == DeviceKind.KERNEL)
-    with connect(tmp_path) as tables:
+    with open_tables(tmp_path) as tables:
         [(total,)] = tables.sql("select sum(duration_ns) from device_events where kind = 'kernel'").fetchall()
         outputs = tables.sql("select dtype, shape from outputs").fetchall()
     assert total == (kernels["end"] - kernels["start"]).sum()

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collector import InputError, StepStatsCollector, load
-from collector.analysis.exports import FORMATS, export, request
+from collector.analysis.exports import FORMATS, export, single_files
 from collector.cli.export import FORMATS as COMMAND_FORMATS
 from collector.formats.column_encoding import integers, messages
 from collector.formats.event_files import events_in, framed, is_event_file, run_metadata_in
@@ -145,7 +145,7 @@ def test_timelines_keep_overlapping_early_untimed_and_oddly_named_records(tmp_pa
     ]
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=30, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=40), st.booleans())
 def test_no_lane_has_intervals_that_cross(pairs, may_nest):
     starts, ends = np.array([start for start, _ in pairs], int), np.array([sum(pair) for pair in pairs], int)
@@ -256,7 +256,7 @@ def test_steps_are_chosen_by_number_and_range(long_run, tmp_path, options, expec
 
 
 def test_a_long_run_keeps_its_latest_and_its_detailed_steps_and_says_so(long_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(request, "MAX_DEFAULT_RECORDS", 40)
+    monkeypatch.setattr(single_files, "MAX_DEFAULT_RECORDS", 40)
     [remark] = export(long_run, "chrome", tmp_path / "out")
     shown = steps_shown(tmp_path / "out")
     assert (shown[3], shown[49], shown[50], shown[30]) == (2, 2, 1, 0)

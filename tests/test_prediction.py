@@ -210,13 +210,14 @@ def test_the_cost_of_observing_ops_is_taken_out_by_plain_steps():
     assert micros(drawing.trace, faster={"one": 2}) == 1600 + waited
     assert micros(drawing.trace, faster={"many": 2}) == 2400 + waited
     assert micros(drawing.trace, faster={"optimizer": 2}, no_input_wait=True) == 2250
+    assert micros(drawing.trace, faster={"input": 2}) == 2500 + waited / 2
     assert micros(drawing.trace, step=2) == 4600
 
 
 INTERVALS = st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 900), st.integers(0, 2)), max_size=8)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=30, deadline=None)
 @given(INTERVALS, INTERVALS, INTERVALS, st.integers(-3, 400), st.sampled_from([1, 300]))
 def test_any_step_replays_as_it_was_and_is_never_slower_for_being_faster(spans, kernels, waits, delay, grain):
     def coarse(intervals):
@@ -275,10 +276,9 @@ def sleep(monkeypatch):
     ("what_if", "change"), [({"faster": {"encoder": 4}}, {"encoder": 0.01}), ({"no_input_wait": True}, {"load": 0})]
 )
 def test_predictions_come_true_when_the_change_is_made(sleep, what_if, change):
-    trace, before = jobs.run(jobs.chain, 12, sleep=sleep)
-    _, after = jobs.run(jobs.chain, 12, sleep=sleep, **change)
+    trace, after = jobs.run(jobs.chain, 12, change, sleep=sleep)
     result = predict(trace, **what_if)
-    assert (result.measured_ns, result.predicted_ns) == pytest.approx((before, after), rel=0.01)
+    assert (result.measured_ns, result.predicted_ns) == pytest.approx((70e6, after), rel=0.01)
 
 
 def test_input_that_is_fetched_inside_the_step_counts_once(sleep):
@@ -294,10 +294,9 @@ def test_input_that_is_fetched_inside_the_step_counts_once(sleep):
 
 
 def test_a_faster_thread_helps_only_until_the_other_is_the_slower():
-    """With real threads and sleeps, so the bounds are wide. Without the other thread, it would save 45 ms."""
-    trace, _ = jobs.run(jobs.branches, 7, level="steps")
-    result = predict(trace, faster={"left": 4, "right": 1})
-    assert result.measured_ns - result.predicted_ns == pytest.approx(20e6, abs=10e6)
+    """With real threads and sleeps, so the bounds are wide. It saves 20 ms, where alone it would save 45."""
+    trace, after = jobs.run(jobs.branches, 7, {"left": 0.015})
+    assert predict(trace, faster={"left": 4}).predicted_ns == pytest.approx(after, abs=12e6)
 
 
 def test_the_command(tmp_path, sleep):

@@ -67,7 +67,7 @@ def write_tables(trace: Trace, process: int, folder: Path) -> None:
                 writer.write_table(group)
 
 
-def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
+def open_tables(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     """A DuckDB connection, in memory, with a view for each table of a Parquet export."""
     tables = {part.parent for part in Path(folder).absolute().glob(PARTS)}
     if not tables:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,9 +17,6 @@ from collector.formats.runlog.frames import SUFFIX
 from collector.formats.timeline.layout import slice_counts
 from collector.trace.model import IMPORTED, NO_STEP, Level, Samples, Trace
 from collector.trace.table import Array
-
-# Perfetto's page is still quick with this many, and Chrome's JSON stays under the 256 MB that its viewer takes.
-MAX_DEFAULT_RECORDS = 1_000_000
 
 
 class Request:
@@ -101,15 +99,16 @@ class Request:
                 bounds = ("" if bound is None else str(bound) for bound in (self.step.start, self.step.stop))
                 raise InputError(f"{self.name}: there is no step in {':'.join(bounds)}{self._on_rank}")
 
-    def chosen_to_fit(self) -> Iterator[Trace]:
-        """The same, but by default only as many as a viewer can open."""
+    def chosen_to_fit(self, max_records: int, *, spares_imported: bool = False) -> Iterator[Trace]:
+        """The same, but by default only as many as the format's reader can take."""
         if self.step is not None:
             yield from self.chosen()
             return
-        share = MAX_DEFAULT_RECORDS // (len(self._readers) if self._rank is None else 1)
+        share = max_records // (len(self._readers) if self._rank is None else 1)
         kept = total = 0
         for trace in self.processes():
-            numbers = _fitting(trace, share)
+            is_spared = spares_imported and trace.process.level == IMPORTED
+            numbers = _fitting(trace, sys.maxsize if is_spared else share)
             kept, total = kept + int((numbers != NO_STEP).sum()), total + len(trace.steps)
             if len(numbers) <= len(trace.steps) > 0:
                 self.remarks += ["left out the records outside steps"] * (NO_STEP not in numbers)

@@ -9,6 +9,8 @@ from collector.formats.files import write_bytes
 from collector.formats.timeline.layout import add_trace
 from collector.formats.timeline.model import Timeline
 
+MAX_DEFAULT_RECORDS = 1_000_000  # That is up to 250 MB of JSON, which a browser still opens.
+
 
 def write_perfetto(request: Request) -> None:
     from collector.formats.timeline.perfetto import to_perfetto
@@ -33,7 +35,7 @@ def write_pprof(request: Request) -> None:
 
 def _write_timeline(request: Request, encode: Callable[[Timeline], Iterator[bytes]]) -> None:
     timeline = Timeline()
-    for trace in request.chosen_to_fit():
+    for trace in request.chosen_to_fit(MAX_DEFAULT_RECORDS):
         add_trace(timeline, trace)
     contents = io.BytesIO()
     contents.writelines(encode(timeline))

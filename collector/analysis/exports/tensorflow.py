@@ -14,11 +14,14 @@ from collector.trace.model import Trace
 if TYPE_CHECKING:
     from collector.protos import CostGraphDef
 
+_MAX_DEFAULT_RECORDS = 100_000  # A ProfileProto has several messages for each.
+
 
 def write_profile(request: Request) -> None:
     from collector.analysis.profile import to_profile_proto
 
-    write_message(to_profile_proto(list(request.chosen_to_fit())), request.output)
+    traces = list(request.chosen_to_fit(_MAX_DEFAULT_RECORDS, spares_imported=True))
+    write_message(to_profile_proto(traces), request.output)
 
 
 def write_run_metadata(request: Request) -> None:

@@ -142,4 +142,5 @@ class Stretches:
         rows = self.rows
         is_input = (rows["lane"] == MAIN) & ((rows["phase"] == Phase.INPUT) | (rows["end"] <= self.start))
         rows["kind"] = np.where(is_input, Kind.INPUT, Kind.HOST)
+        rows["phase"][is_input] = Phase.INPUT
         rows["is_launching"] &= ~is_input

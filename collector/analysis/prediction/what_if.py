@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -75,48 +75,42 @@ def uses_link(graph: StepGraph) -> Array:
 
 def edges_named(name: str, graphs: Sequence[StepGraph]) -> list[Array]:
     """By the first of the ways to read a name that finds anything."""
-    found = [np.zeros(len(graph.edges), bool) for graph in graphs]
-    for reading in _readings(name):
-        for index, graph in enumerate(graphs):
-            edges = graph.edges
-            if reading.is_of_kernels:
-                is_named = np.array([False, *(bool(reading.pattern.match(label)) for label in graph.labels)])
-                found[index] = is_named[edges["label"]]
-            else:
-                is_named, nodes = np.zeros(len(graph.trace.names.nodes), bool), graph.trace.names.nodes
-                used = np.setdiff1d(np.concatenate((edges["node"], edges["within"])), [0]).tolist()
-                is_named[used] = [reading.names(nodes[node]) for node in used]
-                found[index] = is_named[edges["node"]] | is_named[edges["within"]]
+    # Only * is special: brackets are common in the names of fused ops and of kernels.
+    literal = re.sub(r"[\[?]", r"[\g<0>]", name.strip("/") or name)
+    spellings = {literal, literal.replace(".", "/"), literal.replace("::", ".")}
+    is_path = _matcher(literal, f"{literal}/*")
+    is_in_path = _matcher(*(f"{at}{each}{end}" for each in spellings for at in ("", "*/") for end in ("", "/*")))
+    phase = PHASE_LABELS.index(name) if name in PHASE_LABELS[1:] else -1
+
+    def by_path(graph: StepGraph) -> Array:
+        result: Array = _of_nodes(graph, lambda node: is_path(node.name, node.within)) | (graph.edges["phase"] == phase)
+        return result
+
+    def by_part(graph: StepGraph) -> Array:
+        return _of_nodes(graph, lambda node: is_in_path(node.name, node.within, node.op, *node.modules))
+
+    def by_kernel(graph: StepGraph) -> Array:
+        result: Array = np.array([False, *map(_matcher(f"*{literal}*"), graph.labels)])[graph.edges["label"]]
+        return result
+
+    for reading in (by_path, by_part, by_kernel):
+        found = list(map(reading, graphs))
         if any(each.any() for each in found):
             break
-        if reading.is_last_for_nodes and name in PHASE_LABELS[1:]:
-            return [graph.edges["phase"] == PHASE_LABELS.index(name) for graph in graphs]
     return found
 
 
-@dataclass
-class _Reading:
-    pattern: re.Pattern[str]
-    is_last_for_nodes: bool = False
-    is_of_kernels: bool = False
-
-    def names(self, node: NodeInfo) -> bool:
-        texts = (node.name, node.within or "", *((node.op, *node.modules) if self.is_last_for_nodes else ()))
-        return any(text and self.pattern.match(text) for text in texts)
+def _matcher(*globs: str) -> Callable[..., bool]:
+    pattern = re.compile("|".join(map(fnmatch.translate, globs)))
+    return lambda *texts: any(text and pattern.match(text) for text in texts)
 
 
-def _readings(name: str) -> Iterator[_Reading]:
-    def pattern(*globs: str) -> re.Pattern[str]:
-        return re.compile("|".join(map(fnmatch.translate, globs)))
-
-    # Only * is special: brackets are common in the names of fused ops and of kernels.
-    literal = re.sub(r"[\[?]", r"[\g<0>]", name.strip("/") or name)
-    spellings = dict.fromkeys((literal, literal.replace(".", "/"), literal.replace("::", ".")))
-    yield _Reading(pattern(literal, f"{literal}/*"))
-    yield _Reading(
-        pattern(*(f"{at}{each}{end}" for each in spellings for at in ("", "*/") for end in ("", "/*"))), True
-    )
-    yield _Reading(pattern(f"*{literal}*"), is_of_kernels=True)
+def _of_nodes(graph: StepGraph, is_wanted: Callable[[NodeInfo], bool]) -> Array:
+    edges, nodes = graph.edges, graph.trace.names.nodes
+    is_named, used = np.zeros(len(nodes), bool), np.union1d(edges["node"], edges["within"]).tolist()
+    is_named[used] = [is_wanted(nodes[node]) for node in used]
+    result: Array = is_named[edges["node"]] | is_named[edges["within"]]
+    return result
 
 
 def _as_fast(factor: float) -> str:
