@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -37,6 +37,10 @@ def _filters(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _step(value: str) -> int | str:
+    return value if value == "outside" else int(value)
+
+
 def _columns(_context: click.Context, _option: click.Parameter, values: Sequence[str]) -> list[str]:
     names = [name.strip() for value in values for name in value.split(",")]
     for name in names:
@@ -50,7 +54,7 @@ def _columns(_context: click.Context, _option: click.Parameter, values: Sequence
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print every entry and figure as JSON.")
 @click.option("--phase", type=click.Choice(_PHASES), help="Only this phase.")
-@click.option("--step", type=int, help="Only this step; negative counts from the end. By default steps are averaged.")
+@click.option("--step", type=_step, metavar="N|outside", help="Only this step; negative counts from the end.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank. By default ranks are averaged.")
 @click.option("--graph", type=Path, help="A GraphDef, for edges, shapes, attributes and nodes that never ran.")
 @click.option("--op-log", type=Path, help="An OpLogProto, for FLOPs, types and call stacks.")
@@ -65,7 +69,7 @@ def view(
     inputs: Sequence[Path],
     as_json: bool,
     phase: str | None,
-    step: int | None,
+    step: int | Literal["outside"] | None,
     rank: int | None,
     graph: Path | None,
     op_log: Path | None,
@@ -75,8 +79,9 @@ def view(
 ) -> None:
     """Show time, memory and FLOPs by scope, by type of op, along the graph, or by line of code.
 
-    INPUT is a run folder, one of its logs, a PyTorch trace, or one of TensorFlow's files. A REGEX has to match a whole
-    name, and may be given several times. Each --min option hides the entries that have less of that figure.
+    INPUT is a run folder, one of its logs, a PyTorch trace, or one of TensorFlow's files. Steps are averaged unless one
+    is chosen. A REGEX has to match a whole name, and may be given several times. Each --min option hides the entries
+    that have less of that figure.
     """
     from collector import load
     from collector.analysis.profile import Options, Profile

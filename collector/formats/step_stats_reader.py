@@ -1,6 +1,7 @@
 """From StepStats, whoever wrote them, to the columns of a Trace."""
 
 import dataclasses
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
@@ -95,16 +96,25 @@ class _Growing:
         if end > self._room:
             self._room = _GROWTH * end
             for name, old in self._columns.items():
-                self._columns[name] = np.zeros((self._room, *old.shape[1:]), old.dtype)
-                self._columns[name][: self.count] = old[: self.count]
+                self._columns[name] = np.zeros((self._room, *old.shape[1:]), old.dtype, order="F")
+                _write(self._columns[name][: self.count], old[: self.count])
         for name, column in columns.items() if count else ():
             if name not in self._columns:
                 self._columns[name] = np.zeros(self._room, np.int64)
-            self._columns[name][self.count : end] = column
+            _write(self._columns[name][self.count : end], column)
         self.count = end
 
     def table(self) -> Table:
         return Table({name: column[: self.count] for name, column in self._columns.items()})
+
+
+def _write(zeros: Array, values: Any) -> None:
+    """Leaves untouched what stays 0, such as the axes that no tensor has."""
+    if zeros.ndim > 1:
+        for axis in range(zeros.shape[1]):
+            _write(zeros[:, axis], values[:, axis])
+    elif np.any(values):
+        zeros[:] = values
 
 
 class _Reader:
@@ -161,7 +171,7 @@ class _Reader:
         name = key[0].decode()
         op, _, inputs = key[1].decode().partition(f"{name} = ")[2].partition("(")
         inputs = inputs.removesuffix(")")
-        info = NodeInfo(name, op, tuple(inputs.split(", ")) if inputs else (), key[2] or "unknown")
+        info = NodeInfo(name, sys.intern(op), tuple(inputs.split(", ")) if inputs else (), key[2] or "unknown")
         self._node_ids[key] = node = self.nodes.id(info)
         return node
 

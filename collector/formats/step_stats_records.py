@@ -63,6 +63,7 @@ def _batch(saved: list[Saved], rows: tuple[Row, ...]) -> Batch:
         steps, devices = steps[is_wanted], devices[is_wanted]
         fields = Columns(DeviceStepStats, entries[is_wanted], "device", "node_stats", "thread_names")
 
+    del entries  # Each of these is a copy of the whole step.
     names, owners = fields.all_messages("thread_names")
     pairs = Columns(field_class(DeviceStepStats, "thread_names"), names, "key", "value")
     keys = zip(steps[owners].tolist(), devices[owners].tolist(), pairs.numbers("key").tolist(), strict=True)

@@ -12,7 +12,7 @@ from collector.analysis.profile.figures import COLUMN
 from collector.analysis.profile.nodes import IN_NO_NODE
 from collector.analysis.profile.options import FIGURES
 from collector.analysis.profile.steps import is_tensorflows
-from collector.trace.model import NO_STEP, Level
+from collector.trace.model import NO_STEP, Level, Phase
 from collector.trace.table import Array
 from collector.ui.summary import figure_table
 
@@ -57,6 +57,12 @@ def _candidates(view: View, figures: Array, keeps_idle: bool) -> Array:
         is_wanted[2:] &= (
             (view.ends[2:] != view.ends[1:-1]) | (view.depths[2:] <= view.depths[1:-1]) | view.own[1:-1].any(axis=1)
         )
+    if view.kind == "scope" and not keeps_idle and view.profile.phase is None and view.options.order_by == "cost":
+        # Below an op is its backward, which its own row shows.
+        (numbers, starts, ends), infos = view.members, view.profile.nodes.infos
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            if start < end and infos[numbers[start]].is_op and infos[numbers[start]].phase == Phase.FORWARD:
+                is_wanted[row + 1 : view.ends[row]] = False
     return np.flatnonzero(is_wanted[1:]) + 1
 
 
@@ -160,7 +166,7 @@ def _title(profile: Profile) -> str:
     numbers = np.concatenate([steps.every for _, steps in profile.parts])
     ranks = len({records.trace.process.rank for records, _ in profile.parts})
     if (numbers == NO_STEP).all():
-        title = "All records, which are in no step"
+        title = "All that ran outside steps"
     elif (numbers == numbers[0]).all():
         title = f"Step {numbers[0]}"
     else:
@@ -184,7 +190,7 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         yield f"Transfers {IN_NO_NODE.strip('()')}: {text.duration(rest)}."
     if any((trace.of_steps("level", steps.host, 0) == Level.OPS).any() for trace, steps in parts):
         yield "Host times are from steps in which every op was recorded, which inflates them."
-    elif any(len(steps.ops) and trace.names.of_nodes("is_op").any() for trace, steps in parts):
+    elif any((trace.of_steps("level", steps.ops, 0) == Level.OPS).any() for trace, steps in parts):
         yield "The host times of ops are from the steps at level ops, which inflates them."
     if any(
         trace.device_events["learned"][np.isin(trace.device_events["step"], steps.gpu)].any() for trace, steps in parts
@@ -194,5 +200,9 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         yield "Phases are inferred from the names and types of nodes."
     if incomplete := sum(int(trace.of_steps("incomplete", steps.gpu, 0).sum()) for trace, steps in parts):
         yield f"Steps that may lack GPU records: {incomplete:,}."
-    if any(NO_STEP not in steps.every and (trace.spans["step"] == NO_STEP).any() for trace, steps in parts):
-        yield "Nodes outside steps are left out."
+    stepped = [trace for trace, steps in parts if NO_STEP not in steps.every]
+    events = [trace.device_events.take(trace.device_events["step"] == NO_STEP) for trace in stepped]
+    outside_ns = sum(int((each["end"] - each["start"]).sum()) for each in events)
+    if outside_ns or any((trace.spans["step"] == NO_STEP).any() for trace in stepped):
+        gpu = f", with {text.duration(outside_ns)} on the GPU" * bool(outside_ns)
+        yield f"What ran outside steps is left out{gpu}: see --step outside."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.profile.nodes import IN_NO_NODE, NONE, Nodes
+from collector.analysis.profile.nodes import NONE, Nodes
 from collector.analysis.profile.records import Records
 from collector.analysis.profile.steps import Steps
 from collector.trace.model import IMPORTED, Level, Phase
@@ -48,6 +48,11 @@ class Figures(NamedTuple):
 COLUMN = {name: column for column, name in enumerate(Figures._fields)}
 _STORED = "host_temp_bytes", "host_persistent_bytes", "accelerator_temp_bytes", "accelerator_persistent_bytes"
 _MEMORY = "requested_bytes", "peak_bytes", "residual_bytes", "output_bytes", *_STORED
+
+
+def no_figures(rows: int) -> Array:
+    """Column by column, so that one which stays 0 takes no memory."""
+    return np.zeros((rows, len(COLUMN)), np.int64, order="F")
 
 
 def memory_of_spans(records: Records, name: str) -> Array:
@@ -110,7 +115,7 @@ class _Totals:
             if kind == "gpu":
                 # A kernel's name depends on whether its step was recognised, so an op's absence shows nothing.
                 is_learned = self._is_op & (records.trace.process.level != IMPORTED)
-                is_learned[self._nodes.numbers.get(IN_NO_NODE, NONE)] = True
+                is_learned[self._nodes.unowned] = True
                 counts[is_learned & (counts > 0)] = len(steps.gpu)
             self._entries[kind] += counts
 
@@ -178,9 +183,10 @@ class _Totals:
         columns["unmeasured_on_host"] = has_run & (sums["measured_runs"] == 0)
         columns["unmeasured_on_gpu"] = has_run & (entries["gpu"] == 0)
 
-        result = np.empty((self._size, len(COLUMN)), np.int64)
+        result = no_figures(self._size)
         for name, column in COLUMN.items():
-            result[:, column] = columns[name]
+            if columns[name].any():
+                result[:, column] = columns[name]
         return result
 
     def _suits(self, kind: str, node: Array, step: Array, steps: Steps) -> Array:

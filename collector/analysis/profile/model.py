@@ -13,7 +13,7 @@ from collector.analysis.profile.nodes import NONE, Nodes, Shape
 from collector.analysis.profile.options import ANYTHING, Options, matcher
 from collector.analysis.profile.records import Records
 from collector.analysis.profile.runs import Runs, runs_of
-from collector.analysis.profile.steps import Steps, chosen_steps, is_tensorflows
+from collector.analysis.profile.steps import Step, Steps, chosen_steps, is_tensorflows
 from collector.analysis.profile.views import View
 from collector.protos import AttrValue
 from collector.trace.model import CodeLine, Phase, Trace
@@ -26,12 +26,12 @@ class MeanStep(NamedTuple):
 
 
 class Profile:
-    """`step` is a number, or counts back from the end; None averages. Ranks are averaged like steps.
+    """`step` is a number, which counts from the end if negative, or "outside". None averages steps, and ranks alike.
 
     Raises IndexError for a step that is not there, and ValueError for an unknown phase.
     """
 
-    def __init__(self, traces: Trace | Sequence[Trace], *, step: int | None = None, phase: str | None = None) -> None:
+    def __init__(self, traces: Trace | Sequence[Trace], *, step: Step = None, phase: str | None = None) -> None:
         if phase is not None and phase.upper() not in Phase.__members__:
             raise ValueError(f"phase is {phase!r}, not one of {', '.join(each.name.lower() for each in Phase)}")
         self.phase = None if phase is None else Phase[phase.upper()]

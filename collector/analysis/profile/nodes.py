@@ -21,6 +21,7 @@ Shape = tuple[int, ...]  # (1,) for a scalar, and empty if the rank is unknown.
 
 _NOT_A_NODE = re.compile(r"(?:_SOURCE|RecvTensor)(?::|$)|.*MEMCPY")
 _KERNEL_OWNER = re.compile(r"(.+?)(?:(?<!:):(?!:)(\w*).*|#.*|@@.*)?", re.DOTALL)
+_SIGNATURE = re.compile(r"(?<=\w)[<(].*", re.DOTALL)
 _PORT = re.compile(r"(.*):(\d{1,9})", re.DOTALL)
 _RECEIVE = re.compile(r"/_\d+$")
 _GRADIENT = re.compile(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)/")
@@ -37,6 +38,7 @@ class Nodes:
         self.ops: list[str] = []
         self.numbers: dict[str, int] = {}
         self.infos: list[NodeInfo] = []
+        self.unowned: list[int] = []
         self._origins: dict[int, tuple[Trace, int]] = {}  # For those that a graph does not describe.
         self._stacks: dict[bytes, tuple[CodeLine, ...]] = {}
         self._traces = traces
@@ -82,11 +84,15 @@ class Nodes:
         if (number := self.owner(record_name)) != NONE:
             return number
         if (parts := _KERNEL_OWNER.fullmatch(record_name)) is None:
-            return self.add_no_node()
+            return self.add_unowned("(unnamed kernel)")
         return self._add_undeclared(parts[1], parts[2] or "")
 
-    def add_no_node(self) -> int:
-        return self.numbers[IN_NO_NODE] if IN_NO_NODE in self.numbers else self._add(IN_NO_NODE, IN_NO_NODE)
+    def add_unowned(self, kernel: str) -> int:
+        """Kernels and transfers that are in no node are nodes themselves, in a scope of their own."""
+        op = _SIGNATURE.sub("", kernel.removeprefix("void ").replace("(anonymous namespace)::", "")) or kernel
+        if (name := f"{IN_NO_NODE}/{op.replace('/', '|')}") not in self.numbers:
+            self.unowned.append(self._add(name, op))
+        return self.numbers[name]
 
     def _add_undeclared(self, name: str, op: str) -> int:
         """Beside a graph, such a node is a type of its own, as in tfprof."""

@@ -26,28 +26,28 @@ class Peaks:
         self.is_of_gpu = any(
             is_gpu[each.trace.memory["allocator"]].any() for is_gpu, (each, _) in zip(on_gpu, parts, strict=True)
         )
-        places = np.append(places, NONE)
+        places = np.append(places, NONE).astype(np.int32)
         self._largest = np.full(places.max() + 1, NONE)  # By place: the peak of any one execution.
         self._is_untold = np.zeros(len(self._largest), bool)  # Some execution there has no history.
-        self._histories: list[Table] = []
+        self._histories: list[tuple[Table, Table]] = []  # A trace's allocations, and its rows in order of place.
         for is_gpu, (records, steps) in zip(on_gpu, parts, strict=True):
             spans = records.trace.spans
             of_span = places[records.number_of[spans["node"]]]
             of_span[~np.isin(spans["step"], steps.memory)] = NONE
             if phase is not None:
                 of_span[records.span_phases != phase] = NONE
-            self._add(records, np.append(of_span, NONE), is_gpu == self.is_of_gpu)
+            self._add(records, np.append(of_span, np.int32(NONE)), is_gpu == self.is_of_gpu)
 
     def of(self, first: int, end: int) -> Peak | None:
         peak = int(self._largest[first:end].max(initial=NONE))
-        for history in self._histories:
+        for changes, history in self._histories:
             start, stop = np.searchsorted(history["place"], (first, end))
-            rows = start + np.argsort(history["turn"][start:stop])
-            sizes, steps = history["bytes"][rows], history["step"][rows]
+            rows = history["row"][start:stop][np.argsort(history["turn"][start:stop])]
             if len(rows):
-                levels = np.cumsum(sizes)
-                firsts = np.flatnonzero(np.diff(steps, prepend=steps[0] - 1))
-                peak = max(peak, int((np.maximum.reduceat(levels, firsts) - (levels - sizes)[firsts]).max()))
+                firsts = np.append(0, np.flatnonzero(np.diff(changes["step"][rows])) + 1)
+                levels = np.cumsum(changes["bytes"][rows])
+                before = levels[firsts] - changes["bytes"][rows[firsts]]
+                peak = max(peak, int((np.maximum.reduceat(levels, firsts) - before).max()))
         return None if peak == NONE else Peak(peak, bool(self._is_untold[first:end].any()))
 
     def _add(self, records: Records, of_span: Array, is_counted: Array) -> None:
@@ -58,9 +58,7 @@ class Peaks:
         turns = np.argsort(of_span[changes["span"][rows]], kind="stable")
         rows = rows[turns]
         place = of_span[changes["span"][rows]]
-        self._histories.append(
-            Table({"place": place, "turn": turns, "step": changes["step"][rows], "bytes": changes["bytes"][rows]})
-        )
+        self._histories.append((changes, Table({"place": place, "turn": turns, "row": rows})))
 
         has_history = np.zeros(len(spans), bool)
         has_history[changes["span"][rows]] = True

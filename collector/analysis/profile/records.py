@@ -1,5 +1,6 @@
 """One trace's records, by the nodes of a profile."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -8,6 +9,7 @@ from collector.analysis.profile.nodes import NONE, Nodes
 from collector.formats.step_stats_activities import Activity, activities, is_transfer
 from collector.formats.step_stats_records import Batch, batches, decode, distinct
 from collector.trace.devices import Row, device_name, parse_device, task_name
+from collector.trace.labels import device_event_labels
 from collector.trace.model import NO_NODE, DeviceKind, Phase, Trace
 from collector.trace.naming import phases_at
 from collector.trace.table import Array, Groups, Table
@@ -32,10 +34,10 @@ class Records:
 
         is_used = np.zeros(len(trace.names.nodes), bool)
         is_used[spans["node"] if steps is None else spans["node"][np.isin(spans["step"], steps)]] = True
-        is_used[events["node"]] = True
+        is_used[events["node"]], is_used[NO_NODE] = True, False
         self.number_of = np.full(len(is_used), NONE)  # By the trace's own ids.
         used = np.flatnonzero(is_used).tolist()
-        self.number_of[used] = [nodes.add_no_node() if at == NO_NODE else nodes.add_recorded(trace, at) for at in used]
+        self.number_of[used] = [nodes.add_recorded(trace, node) for node in used]
         self.device_of = self._devices_of_nodes()
         self.is_op = trace.names.of_nodes("is_op")
 
@@ -94,6 +96,9 @@ class Records:
 
     def _of_events(self, events: Table) -> tuple[Table, Table]:
         owners = {"node": self.number_of[events["node"]], "step": events["step"]}
+        if len(unowned := np.flatnonzero(events["node"] == NO_NODE)):
+            labels, of_event = device_event_labels(dataclasses.replace(self.trace, device_events=events.take(unowned)))
+            owners["node"][unowned] = np.array(list(map(self._nodes.add_unowned, labels)))[of_event]
         durations, is_compute = events["end"] - events["start"], events["on_stream_all"]
         rows = Groups(events["device"], is_compute)
         devices = [

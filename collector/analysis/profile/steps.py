@@ -1,7 +1,7 @@
 """Which steps each kind of figure is averaged over. Our own steps do not all hold the same kinds of record."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from collector.analysis.measured_steps import measured_steps
 from collector.formats.run_metadata import select_step
 from collector.trace.model import IMPORTED, NO_STEP, GpuSource, Level, Trace
 from collector.trace.table import Array
+
+OUTSIDE: Final = "outside"  # In place of a number: everything that is in no step, as if it were one.
+Step = int | Literal["outside"] | None
 
 
 class Steps(NamedTuple):
@@ -25,8 +28,12 @@ def is_tensorflows(trace: Trace) -> bool:
     return trace.process.level == IMPORTED and bool(trace.saved)
 
 
-def chosen_steps(traces: Sequence[Trace], step: int | None) -> list[tuple[Trace, Steps]]:
+def chosen_steps(traces: Sequence[Trace], step: Step) -> list[tuple[Trace, Steps]]:
     """Raises IndexError for a step that is not there. If no step has a node or a kernel, those outside form one."""
+    if step == OUTSIDE:
+        return _outside(traces)
+    if isinstance(step, str):
+        raise IndexError(f"there is no step {step!r}")
     if step is not None and any(len(trace.steps) for trace in traces):
         # TensorFlow's is kept whole, because tfprof tells a node that skipped this step from one that never ran.
         whole = {id(trace.names): trace for trace in traces if is_tensorflows(trace)}
@@ -36,7 +43,10 @@ def chosen_steps(traces: Sequence[Trace], step: int | None) -> list[tuple[Trace,
         ]
     if not any((table["step"] != NO_STEP).any() for trace in traces for table in (trace.spans, trace.device_events)):
         select_step(traces, step)
-        return [(trace, _alike(np.array([NO_STEP]), bool(len(trace.device_events)))) for trace in traces]
+        if not any(len(trace.steps) for trace in traces) or any(
+            len(each.spans) + len(each.device_events) for each in traces
+        ):
+            return _outside(traces)
 
     measured, chosen = measured_steps(traces), []
     tracked = [
@@ -49,6 +59,10 @@ def chosen_steps(traces: Sequence[Trace], step: int | None) -> list[tuple[Trace,
         every = trace.steps["number"]
         chosen.append((trace, _alike(every, _has_gpu(trace)) if is_tensorflows(trace) else Steps(every, *numbers)))
     return chosen
+
+
+def _outside(traces: Sequence[Trace]) -> list[tuple[Trace, Steps]]:
+    return [(trace, _alike(np.array([NO_STEP]), NO_STEP in trace.device_events["step"])) for trace in traces]
 
 
 def _has_gpu(trace: Trace) -> bool:

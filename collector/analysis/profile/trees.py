@@ -1,7 +1,6 @@
 """The four ways to arrange a profile's nodes. Nothing here recurses, since a graph can be as deep as it is large."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -110,14 +109,14 @@ def code_tree(nodes: Nodes, counts: Array) -> Tree:
     }
     names, parents, entry_of = [ROOT], [NONE], np.full(len(nodes), NONE)
     places: dict[tuple[int, str], int] = {}
-    leaves: dict[tuple[Sequence[CodeLine], str], int] = {}
+    leaves: dict[tuple[int, str], int] = {}  # By the identity of a stack, which is quicker than its hash.
     for number in sorted(stacks, key=lambda each: (of_forward.get(each, ""), nodes.names[each])):
         stack = stacks[number]
         if number in of_forward:
             forward = nodes.numbers.get(of_forward[number], NONE)
             stack = () if forward in of_forward else stacks.get(forward, ())
         is_backward = number in of_forward or "backward" in nodes.logged_types(number)
-        key = stack, GRADIENT * is_backward
+        key = id(stack), GRADIENT * is_backward
         if stack and key not in leaves:
             entry = 0
             for line in stack:

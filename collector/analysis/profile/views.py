@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collector.analysis.profile.figures import COLUMN, Figures
+from collector.analysis.profile.figures import COLUMN, Figures, no_figures
 from collector.analysis.profile.nodes import NONE
 from collector.analysis.profile.options import ANYTHING, FIGURES, Options, matcher
 from collector.analysis.profile.peaks import Peak, Peaks
@@ -35,21 +35,24 @@ class View:
             chain = np.append(0, np.lexsort([key[1:] for key in self._keys(tree.names, own, own)[::-1]]) + 1)
             tree.parents[chain[1:]] = chain[:-1]
         layout = lay_out(tree.parents)
-        total = np.zeros_like(own)
-        total[layout.order] = _totals(own[layout.order], layout)
+        total = no_figures(len(own))
+        _add_up(own, layout, total)
 
         parents = self._shown_parents(tree, layout, own, total)
         if options.account_displayed_op_only and kind != "code":
             layout = lay_out(parents)
             own[0, COLUMN["definition_count"]] = 1
-            total[layout.order] = _totals(own[layout.order], layout)
+            _add_up(own, layout, total)
         place_of = np.full(len(own) + 1, NONE)  # In the tree that was totalled.
         place_of[layout.order] = np.arange(len(layout.order))
 
         shown = lay_out(parents, *self._keys(tree.names, own, total), place_of[:-1])
         self.names = [tree.names[entry] for entry in shown.order.tolist()]
         self.depths, self.ends = shown.depths, shown.ends
-        self.own, self.total = own[shown.order], total[shown.order]
+        for table in (own, total):
+            for column in _used(table):
+                table[: len(shown.order), column] = table[shown.order, column]
+        self.own, self.total = own[: len(shown.order)], total[: len(shown.order)]
         self._node_places, self._places = place_of[tree.entry_of], place_of[shown.order]
         self._place_ends = layout.ends[self._places]
 
@@ -107,8 +110,8 @@ class View:
 
     def _own_figures(self, tree: Tree) -> Array:
         figures, is_counted = self.profile.figures, tree.entry_of != NONE
-        own = np.zeros((len(tree.names), len(COLUMN)), np.int64)
-        for column in COLUMN.values():
+        own = no_figures(len(tree.names))
+        for column in _used(figures):
             np.add.at(own[:, column], tree.entry_of[is_counted], figures[:-1, column][is_counted])
         if self.kind == "scope":
             own[1:, COLUMN["definition_count"]] = 1
@@ -208,11 +211,14 @@ class Entry:
         return sorted(map(profile.node, numbers[starts[self._row] : ends[self._row]]), key=lambda node: node.name)
 
 
-def _totals(own: Array, layout: Layout) -> Array:
-    """Both are in depth-first order."""
-    sums = np.cumsum(own, axis=0)
-    result: Array = sums[layout.ends - 1] - sums + own
-    return result
+def _used(figures: Array) -> Array:
+    return np.flatnonzero(figures.any(axis=0))
+
+
+def _add_up(own: Array, layout: Layout, total: Array) -> None:
+    for column in _used(own):
+        sums = np.append(0, np.cumsum(own[layout.order, column]))
+        total[layout.order, column] = sums[layout.ends] - sums[:-1]
 
 
 def _matches(names: Sequence[str], patterns: Sequence[str]) -> Array:
