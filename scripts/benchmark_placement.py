@@ -82,10 +82,13 @@ def pipeline(folder: Path) -> None:
     ours, even = json.loads(
         python("-m", "scripts.pipeline_workload", "time", folder, *plan["split_points"], EVEN_SPLIT)
     )
-    row(f"a pipeline step, split evenly at {EVEN_SPLIT}", f"{even:.0f} ms")
-    row("  predicted", f"{predicted[1]:.0f} ms")
-    row(f"split by stepstats at {plan['split_points'][0]}", f"{ours:.0f} ms", "faster", ours < even)
-    row("  predicted", f"{predicted[0]:.0f} ms")
+    for label, (step, cpu), expected, verdict in (
+        (f"a pipeline step, split evenly at {EVEN_SPLIT}", even, predicted[1], ("", None)),
+        (f"split by stepstats at {plan['split_points'][0]}", ours, predicted[0], ("faster", ours[0] < even[0])),
+    ):
+        row(label, f"{step:.0f} ms", *verdict)
+        row("  predicted", f"{expected:.0f} ms")
+        row("  CPU time of the busier process", f"{cpu:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -2,20 +2,20 @@
 
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
 
 from collector import StepStatsCollector
 
-WIDTH, BATCH, MICROBATCHES, ROUNDS = 256, 2048, 8, 12
-HIDDEN = 2048, 2048, 2048, 2048, 128, 128, 128, 128
+WIDTH, BATCH, MICROBATCHES, ROUNDS = 256, 2048, 8, 10
+HIDDEN = 2048, 2048, 2048, 2048, 108, 108, 108, 108
 EVEN_SPLIT = f"blocks.{len(HIDDEN) // 2}"
 
 
@@ -50,7 +50,7 @@ def record(folder: str) -> None:
 
 
 def time_splits(rank: int, folder: str, points: Sequence[str]) -> None:
-    """Prints each split's median step in ms. They take turns, so that a change in the machine's speed hits all."""
+    """Prints each split's median step in ms, and its busier process's CPU time. The splits take turns."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
     x, y = torch.randn(2, BATCH, WIDTH)
@@ -59,18 +59,19 @@ def time_splits(rank: int, folder: str, points: Sequence[str]) -> None:
         pipe = pipeline(Uneven(), (x[: BATCH // MICROBATCHES],), split_spec={point: SplitPoint.BEGINNING})
         stage = pipe.build_stage(rank, torch.device("cpu"))
         schedule = ScheduleGPipe(stage, MICROBATCHES, loss_fn=torch.nn.functional.mse_loss)
-        contenders.append((schedule, torch.optim.SGD(stage.submod.parameters(), 1e-4), list[float]()))
+        contenders.append((schedule, torch.optim.SGD(stage.submod.parameters(), 1e-4), list[tuple[float, float]]()))
     for _ in range(ROUNDS):
         for schedule, optimizer, times in contenders:
             dist.barrier()
-            start = time.perf_counter()
+            start, cpu_start = time.perf_counter(), time.thread_time()
             schedule.step(target=y) if rank else schedule.step(x)
             optimizer.step()
             optimizer.zero_grad()
-            dist.barrier()
-            times.append(1000 * (time.perf_counter() - start))
+            busiest = torch.tensor(time.thread_time() - cpu_start)
+            dist.all_reduce(busiest, dist.ReduceOp.MAX)
+            times.append((1000 * (time.perf_counter() - start), 1000 * busiest.item()))
     if rank == 0:
-        print(json.dumps([statistics.median(times[2:]) for _, _, times in contenders]))
+        print(json.dumps([np.median(times[2:], 0).tolist() for _, _, times in contenders]))
     dist.destroy_process_group()
 
 
