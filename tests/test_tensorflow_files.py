@@ -24,9 +24,9 @@ def columns(trace):
     }
 
 
-def one_record(**fields):
+def one_record(device="/cpu:0", **fields):
     metadata = RunMetadata()
-    record = metadata.step_stats.dev_stats.add(device="/cpu:0").node_stats.add(**{"all_start_micros": 1} | fields)
+    record = metadata.step_stats.dev_stats.add(device=device).node_stats.add(**{"all_start_micros": 1} | fields)
     return metadata, record
 
 
@@ -116,8 +116,9 @@ def test_one_message_is_not_taken_for_another(read, name):
         read(MLP / name)
 
 
-def test_times_that_overflow_name_their_file(tmp_path):
-    write_message(one_record(node_name="late", all_start_micros=1_700_000_000 * 10**9)[0], tmp_path / "late.pb")
+@pytest.mark.parametrize("device", ["/cpu:0", "/gpu:0/stream:all", "/host:CPU"])
+def test_times_that_overflow_name_their_file(tmp_path, device):
+    write_message(one_record(device, node_name="late", all_start_micros=17 * 10**17)[0], tmp_path / "late.pb")
     with pytest.raises(InputError, match=r"late\.pb: the record of 'late' .* nanoseconds"):
         load(STEPS[0], tmp_path / "late.pb")
 

@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from collector.formats.message_columns import Columns, field_class
-from collector.formats.step_stats_activities import Activity, activities
-from collector.formats.step_stats_records import Batch, batches, check_times, decode, distinct, possible_owners
+from collector.formats.step_stats_activities import Activities, Owners
+from collector.formats.step_stats_records import HARDWARE_AND_OTHER, Batch, batches, check_times, decode
 from collector.protos import NodeExecStats, TensorShapeProto
 from collector.trace.devices import Row, parse_device
-from collector.trace.model import MAX_RANK, NO_NODE, UNKNOWN, NodeInfo, Saved, ThreadInfo, Trace
+from collector.trace.model import MAX_RANK, UNKNOWN, NodeInfo, Saved, ThreadInfo, Trace
 from collector.trace.table import Array, Groups, Table
 
 __all__ = ["add_saved", "check_times"]
@@ -125,7 +125,8 @@ class _Reader:
         self.spans, self.outputs, self.memory, self.allocations, self.events = map(
             _Growing, (trace.spans, trace.outputs, trace.memory, trace.allocations, trace.device_events)
         )
-        self._live_nodes = {node.name: i for i, node in enumerate(self.nodes.entries) if i and not node.device}
+        self._activities, self._kinds = Activities(), _Growing(Table({"kind": np.empty(0, np.int64)}))
+        self._owners = Owners(self.nodes.entries, self._activities.kinds)
         self._node_ids: dict[tuple[bytes, bytes, str], int] = {}  # By a record's name, label and device.
 
     def read(self, batch: Batch) -> None:
@@ -232,47 +233,36 @@ class _Reader:
         )
 
     def _read_hardware(self, batch: Batch, span_steps: Array, span_nodes: Array) -> None:
-        kinds, events = activities(batch)
-        ran_on: defaultdict[tuple[int, str], dict[str, int]] = defaultdict(dict)
-        for step, node in distinct(span_steps, span_nodes)[0] if kinds else ():
-            info = self.nodes.entries[node]
-            ran_on[step, info.name][info.device] = node
-        claims, of_event = distinct(events["step"], events["activity"])
-        owners = np.array([self._owner(kinds[kind], step, ran_on) for step, kind in claims], np.int64)
+        records = batch.in_rows(*HARDWARE_AND_OTHER)
+        decode(records)
+        events = self._activities.among(records, batch.devices)
+        added = self._activities.kinds[self._kinds.count :]
+        devices = [parse_device(each.device) for each in added]
+        self._kinds.add(
+            len(added),
+            kind=np.array([each.kind for each in added]),
+            copy_kind=np.array([each.copy_kind for each in added]),
+            name=self.strings.ids(each.kernel for each in added),
+            host=self.strings.ids(device.task for device in devices),
+            device=np.array([device.gpu for device in devices]),
+            stream=np.array([device.stream for device in devices]),
+            bytes=np.array([each.size for each in added]),
+            on_stream_all=np.array([each.is_compute for each in added]),
+        )
 
-        devices = [parse_device(each.device) for each in kinds]
-        of_kinds = {
-            "kind": [each.kind for each in kinds],
-            "copy_kind": [each.copy_kind for each in kinds],
-            "name": self.strings.ids(each.kernel for each in kinds),
-            "host": self.strings.ids(device.task for device in devices),
-            "device": [device.gpu for device in devices],
-            "stream": [device.stream for device in devices],
-            "bytes": [each.size for each in kinds],
-            "on_stream_all": [each.is_compute for each in kinds],
-        }
+        owners, steps = np.zeros(len(events), np.int64), Groups(events["step"])
+        by_step = np.argsort(span_steps, kind="stable")
+        numbers = steps.first(events["step"])
+        bounds = np.searchsorted(span_steps[by_step], (numbers, numbers + 1)).T.tolist()
+        for rows, (first, end) in zip(np.split(steps.order, steps.starts[1:]), bounds, strict=False):
+            owners[rows] = self._owners.of(events["activity"][rows], span_nodes[by_step[first:end]])
         self.events.add(
             len(events),
             start=events["start"],
             end=events["start"] + events["duration"],
             step=events["step"],
-            node=owners[of_event],
+            node=owners,
             span=-1,
             saved=True,
-            **{name: np.array(values, np.int64)[events["activity"]] for name, values in of_kinds.items()},
+            **self._kinds.table().take(events["activity"]).columns,
         )
-
-    def _owner(self, activity: Activity, step: int, ran_on: dict[tuple[int, str], dict[str, int]]) -> int:
-        """The node with the longest name that the record's name starts with, on the best-matching device."""
-        hardware = parse_device(activity.device)
-        for name in possible_owners(activity.record_name):
-            candidates = [
-                (device.gpu != hardware.gpu, node)
-                for device_name, node in ran_on.get((step, name), {}).items()
-                if hardware.task in ("", (device := parse_device(device_name)).task) or not device.task
-            ]
-            if candidates:
-                return min(candidates, key=lambda candidate: candidate[0])[1]
-            if name in self._live_nodes:
-                return self._live_nodes[name]
-        return NO_NODE

@@ -1,8 +1,9 @@
 """The records of serialized StepStats, as a table."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from collector.formats.message_columns import Columns, field_class
 from collector.protos import DeviceStepStats, NodeExecStats, StepStats
 from collector.trace.devices import Row, parse_device
 from collector.trace.model import Saved
-from collector.trace.table import Array, Table
+from collector.trace.table import Table
 
 _BATCH_BYTES = 4 << 20  # Small steps are read together, because NumPy's overhead is by the call.
 _TIMES = (
@@ -19,7 +20,9 @@ _TIMES = (
 )
 # What tracers put after the node's name: "name:Op", "name#id=1#" and "name@@kernel".
 _NAME_END = re.compile(r"[:#]|@@")
+_MAX_NAME_ENDS = 256  # Trying each of them takes the square of their number.
 _TOO_LATE = "the record of {!r} ends after the year 2262: do its *_micros fields hold nanoseconds?"
+HARDWARE_AND_OTHER = Row.ALL_STREAMS, Row.STREAM, Row.COPIES, Row.OTHER
 
 
 class RecordError(ValueError):
@@ -105,17 +108,9 @@ def check_times(record: NodeExecStats) -> None:
         raise ValueError(_TOO_LATE.format(record.node_name))
 
 
-def possible_owners(decorated_name: str) -> list[str]:
+def possible_owners(decorated_name: str) -> Sequence[str]:
     """The names of the nodes that a kernel's record may belong to, longest first."""
-    ends = [match.start() for match in _NAME_END.finditer(decorated_name)]
+    if "#" not in decorated_name and "@" not in decorated_name and decorated_name.count(":") < 2:
+        return decorated_name, decorated_name.partition(":")[0]
+    ends = [match.start() for match in itertools.islice(_NAME_END.finditer(decorated_name), _MAX_NAME_ENDS)]
     return [decorated_name, *(decorated_name[:end] for end in reversed(ends))]
-
-
-def distinct(*columns: Array) -> tuple[list[tuple[Any, ...]], Array]:
-    """The different rows of these columns in order of appearance, and for each row its place among them."""
-    rows = list(zip(*(column.tolist() for column in columns), strict=True))
-    places = dict.fromkeys(rows, 0)
-    if len(places) == len(rows):
-        return rows, np.arange(len(rows))
-    places.update(zip(places, range(len(places)), strict=True))
-    return list(places), np.fromiter(map(places.__getitem__, rows), np.int64, len(rows))

@@ -179,7 +179,9 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
     parts = [(records.trace, steps) for records, steps in view.profile.parts]
     if hidden:
         yield f"{hidden:,} lighter entries are left out: see --rows."
-    if len(view) == 1:
+    if not len(view.profile.nodes):
+        yield "No node or kernel was recorded there."
+    elif len(view) == 1:
         has_stacks = view.kind != "code" or any(node.call_stack for node in view.profile)
         yield "No node passes the filters." if has_stacks else "No node has a call stack: see --op-log, or record ops."
     if "?" in marks:

@@ -75,9 +75,10 @@ class Nodes:
 
     def owner(self, record_name: str) -> int:
         """The node that a tracer's record belongs to, or NONE."""
-        if record_name in self.numbers:
-            return self.numbers[record_name]
-        return next((self.numbers[name] for name in possible_owners(record_name) if name in self.numbers), NONE)
+        for name in possible_owners(record_name):
+            if name in self.numbers:
+                return self.numbers[name]
+        return NONE
 
     def add_kernel_owner(self, record_name: str) -> int:
         """The same, but a kernel of an unknown node makes that node."""

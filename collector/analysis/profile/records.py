@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
 from collector.analysis.profile.nodes import NONE, Nodes
-from collector.formats.step_stats_activities import Activity, activities, is_transfer
-from collector.formats.step_stats_records import Batch, batches, decode, distinct
+from collector.formats.step_stats_activities import Activities, Activity, is_transfer
+from collector.formats.step_stats_records import HARDWARE_AND_OTHER, batches, decode
 from collector.trace.devices import Row, device_name, parse_device, task_name
 from collector.trace.labels import device_event_labels
 from collector.trace.model import NO_NODE, DeviceKind, Phase, Trace
@@ -41,9 +42,7 @@ class Records:
         self.device_of = self._devices_of_nodes()
         self.is_op = trace.names.of_nodes("is_op")
 
-        parts = [self._of_events(events)]
-        if trace.saved:
-            parts += map(self._of_saved, batches(trace.saved, Row.ALL_STREAMS, Row.STREAM, Row.COPIES, Row.OTHER))
+        parts = [self._of_events(events), *self._of_saved()]
         self.listed, self.work = (_joined([part[side] for part in parts]) for side in (0, 1))
         self._own_nodes = events["node"]
 
@@ -115,30 +114,36 @@ class Records:
         }
         return Table(owners | listed), Table(owners | {"ns": durations, "is_transfer": ~is_compute})
 
-    def _of_saved(self, batch: Batch) -> tuple[Table, Table]:
-        kinds, events = activities(batch)
-        work = {
-            "node": np.array(list(map(self._owner, kinds)), np.int64)[events["activity"]],
-            "step": events["step"],
-            "ns": events["duration"],
-            "is_transfer": np.array([_is_transfer(each) for each in kinds], bool)[events["activity"]],
-        }
-        records = batch.records
-        decode(records)
-        names, of_record = distinct(records["name"])
-        is_timed = np.array([parse_device(name).row is Row.ALL_STREAMS for name in batch.devices], bool)
-        listed = {
-            "node": np.array([self._nodes.owner(name.decode()) for (name,) in names], np.int64)[of_record],
-            "step": records["step"],
-            "device": np.array(list(map(self._device, batch.devices)), np.int64)[records["device"]],
-            "start": records["start"] // 1000,
-            "micros": records["micros"],
-            "timed": is_timed[records["device"]],
-        }
-        return Table(listed).take(listed["node"] != NONE), Table(work)
+    def _of_saved(self) -> Iterator[tuple[Table, Table]]:
+        activities, owners, transfers = Activities(), list[int](), list[bool]()
+        named = functools.cache(lambda name: self._nodes.owner(name.decode()))
+        for batch in batches(self.trace.saved, *HARDWARE_AND_OTHER):
+            if not len(records := batch.records):
+                continue
+            decode(records)
+            events = activities.among(records, batch.devices)
+            if added := activities.kinds[len(owners) :]:
+                transfers += map(_is_transfer, added)
+                owners += map(self._owner, added, transfers[len(owners) :])
+            work = {
+                "node": np.array(owners, np.int64)[events["activity"]],
+                "step": events["step"],
+                "ns": events["duration"],
+                "is_transfer": np.array(transfers, bool)[events["activity"]],
+            }
+            is_timed = np.array([parse_device(name).row is Row.ALL_STREAMS for name in batch.devices], bool)
+            listed = {
+                "node": np.fromiter(map(named, records["name"].tolist()), np.int64, len(records)),
+                "step": records["step"],
+                "device": np.array(list(map(self._device, batch.devices)), np.int64)[records["device"]],
+                "start": records["start"] // 1000,
+                "micros": records["micros"],
+                "timed": is_timed[records["device"]],
+            }
+            yield Table(listed).take(listed["node"] != NONE), Table(work)
 
-    def _owner(self, activity: Activity) -> int:
-        if not _is_transfer(activity):
+    def _owner(self, activity: Activity, transfers: bool) -> int:
+        if not transfers:
             return self._nodes.add_kernel_owner(activity.record_name)
         number = self._nodes.owner(activity.record_name)
         return self._nodes.owner(activity.label) if number == NONE else number  # Where TensorFlow 1.x names it.
