@@ -138,7 +138,7 @@ def test_a_phase_keeps_its_own_records_and_its_share_of_the_whole_step():
     view = Profile(training_run(), phase="backward").view("scope")
     assert (view.root.total.accelerator_exec_micros, view.root.total.cpu_exec_micros) == (80, 20)
     assert view["train/fc/aten.mm"].own.exec_micros == 0 and view.root.peak.bytes == 500
-    assert "(all) 20.0 us 80.0 us 66.7% 500 B 100 M" in shown(view)
+    assert "(all) 20.0 us 80.0 us 40.0% 500 B 100 M" in shown(view)
     assert [entry.name for entry in view.profile.view("code")][1:] == ["train.py:7:main (gradient)"]
 
 
@@ -155,11 +155,11 @@ def test_the_table_has_sound_figures():
     lines = shown(view)
     assert lines[1] == "Scope Host GPU Share Forward Backward Peak FLOP/s"
     assert lines[4:7] == [
-        "train 100 us 90.0 us 75.0% 30.0 us 60.0 us 800 B 133 M",
-        "fc 30.0 us 90.0 us 75.0% 30.0 us 60.0 us 800 B 133 M",
-        "aten.mm 30.0 us 90.0 us 75.0% 30.0 us 60.0 us 800 B 133 M",
+        "train 100 us 90.0 us 45.0% 30.0 us 60.0 us 800 B 133 M",
+        "fc 30.0 us 90.0 us 45.0% 30.0 us 60.0 us 800 B 133 M",
+        "aten.mm 30.0 us 90.0 us 45.0% 30.0 us 60.0 us 800 B 133 M",
     ]
-    assert "(in no node) ? 30.0 us 25.0% 10.0 us 20.0 us" in lines
+    assert "(in no node) ? 30.0 us 15.0% 10.0 us 20.0 us" in lines
     assert "4 lighter entries are left out: see --rows." in shown(view, rows=1)
 
 
@@ -180,6 +180,13 @@ def test_a_recorded_run_comes_back_from_its_profile(gpu, tmp_path):
     again = Profile(load(tmp_path / "profile.pb"))
     for kind in options.VIEWS:
         assert again.view(kind, order_by="name").to_proto() == profile.view(kind, order_by="name").to_proto()
+
+
+def test_a_graph_adds_to_a_run_and_takes_nothing_away():
+    trace = training_run()
+    trace.source_graph = GraphDef(node=[{"name": "train/fc/aten.mm", "op": "Product"}]).SerializeToString()
+    node = Profile(trace)["train/fc/aten.mm"]
+    assert (node.op, node.call_stack[0].line, node.figures.float_ops) == ("Product", 7, 4000)
 
 
 def test_nodes_outside_steps_are_a_step_of_their_own():

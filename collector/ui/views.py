@@ -11,12 +11,14 @@ from collector.analysis.profile import Entry, Figures, Profile, View
 from collector.analysis.profile.figures import COLUMN
 from collector.analysis.profile.nodes import IN_NO_NODE
 from collector.analysis.profile.options import FIGURES
-from collector.analysis.profile.steps import is_tensorflows
 from collector.trace.model import NO_STEP, Level, Phase
 from collector.trace.table import Array
 from collector.ui.summary import figure_table
 
 _MAX_INDENT = 12
+_MIN_NAME_WIDTH = 20
+_SPARE = "With inputs", "Calls", "Params"
+_MAX_FOLDED = 12  # The backward of a compiled graph has more entries, and they are worth seeing.
 _MAX_LISTED = 4
 _HEADINGS = {"scope": "Scope", "op": "Op", "graph": "Node, above its inputs", "code": "Code"}
 
@@ -40,13 +42,22 @@ def print_view(view: View, console: Console, *, rows: int, select: Sequence[str]
     cells = {heading: list(map(cell, entries)) for heading, cell in columns.items()}
     cells = {heading: column for heading, column in cells.items() if select or any(column)}
 
+    # On a narrow terminal the names matter more than the last columns.
+    labels = ["(all)", *_labels(view, shown)]
+    room = console.width - min(max(map(len, labels)), _MIN_NAME_WIDTH)
+    spare, dropped = [heading for heading in _SPARE if heading in cells and not select], []
+    while spare and sum(2 + max(map(len, [heading, *column])) for heading, column in cells.items()) > room:
+        dropped.append(spare.pop())
+        del cells[dropped[-1]]
+
     table = figure_table(_HEADINGS[view.kind], *cells)
-    for row, (label, *values) in enumerate(zip(["(all)", *_labels(view, shown)], *cells.values(), strict=True)):
+    for row, (label, *values) in enumerate(zip(labels, *cells.values(), strict=True)):
         table.add_row(*(Text(text.printable(each)) for each in (label, *values)), style="" if row else "bold")
     console.print(Text(_title(view.profile), "bold"))
     console.print(table)
     marks = {mark for column in cells.values() for cell in column for mark in ("?", ">=") if cell.startswith(mark)}
-    for note in _notes(view, len(candidates) - len(shown), marks):
+    narrow = [f"A wider terminal also shows {', '.join(dropped)}."] * bool(dropped)
+    for note in (*_notes(view, len(candidates) - len(shown), marks), *narrow):
         console.print(Text(text.printable(note), "dim"))
 
 
@@ -61,7 +72,8 @@ def _candidates(view: View, figures: Array, keeps_idle: bool) -> Array:
         # Below an op is its backward, which its own row shows.
         (numbers, starts, ends), infos = view.members, view.profile.nodes.infos
         for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
-            if start < end and infos[numbers[start]].is_op and infos[numbers[start]].phase == Phase.FORWARD:
+            is_forward = start < end and infos[numbers[start]].is_op and infos[numbers[start]].phase == Phase.FORWARD
+            if is_forward and view.ends[row] - row <= _MAX_FOLDED:
                 is_wanted[row + 1 : view.ends[row]] = False
     return np.flatnonzero(is_wanted[1:]) + 1
 
@@ -97,7 +109,7 @@ def _labels(view: View, shown: list[int]) -> Iterator[str]:
 def _our_columns(view: View, figures_of: Callable[[Entry], Figures]) -> Iterator[tuple[str, _Cell]]:
     """Share, phases and rate are of the GPU's time if there is any, and else of the host's."""
     step = view.profile.mean_step
-    side = "gpu" if step.gpu_ns else "host"
+    side, whole_ns = "gpu" if step.gpu_ns else "host", max(step.length_ns, step.gpu_ns or step.host_ns)
 
     def figure(name: str, show: Callable[[int], str], doubt: str = "") -> _Cell:
         def cell(entry: Entry) -> str:
@@ -119,7 +131,7 @@ def _our_columns(view: View, figures_of: Callable[[Entry], Figures]) -> Iterator
     yield "Host", figure("host_ns", text.duration, "unmeasured_on_host")
     if step.gpu_ns:
         yield "GPU", figure("gpu_ns", text.duration, "unmeasured_on_gpu")
-    yield "Share", figure(f"{side}_ns", lambda time: f"{time / getattr(step, f'{side}_ns'):.1%}")
+    yield "Share", figure(f"{side}_ns", lambda time: f"{time / whole_ns:.1%}")
     if view.kind == "graph":
         yield "With inputs", lambda entry: text.duration(time) if (time := getattr(entry.total, f"{side}_ns")) else ""
     if view.profile.phase is None:
@@ -181,6 +193,8 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         yield f"{hidden:,} lighter entries are left out: see --rows."
     if not len(view.profile.nodes):
         yield "No node or kernel was recorded there."
+    elif not len(view.profile):
+        yield "No node is known to be of that phase."
     elif len(view) == 1:
         has_stacks = view.kind != "code" or any(node.call_stack for node in view.profile)
         yield "No node passes the filters." if has_stacks else "No node has a call stack: see --op-log, or record ops."
@@ -198,7 +212,7 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         trace.device_events["learned"][np.isin(trace.device_events["step"], steps.gpu)].any() for trace, steps in parts
     ):
         yield "Some kernels' names are inferred from their order."
-    if any(is_tensorflows(trace) for trace, _ in parts) and view.profile.nodes.phases.any():
+    if view.profile.nodes.has_inferred_phases:
         yield "Phases are inferred from the names and types of nodes."
     if incomplete := sum(int(trace.of_steps("incomplete", steps.gpu, 0).sum()) for trace, steps in parts):
         yield f"Steps that may lack GPU records: {incomplete:,}."

@@ -21,7 +21,8 @@ from collector.trace.table import Array
 
 
 class MeanStep(NamedTuple):
-    host_ns: int  # Its length, or its nodes' times together where they overlap or are inflated.
+    length_ns: int  # 0 for what ran outside steps.
+    host_ns: int  # Its nodes' times together, which may overlap or be inflated.
     gpu_ns: int  # Its kernels and transfers together.
 
 
@@ -82,7 +83,7 @@ class Profile:
             for records, steps in self.parts
         ]
         step_ns = sum(int(each.sum()) for each in lengths) // max(sum(map(len, lengths)), 1)
-        return MeanStep(max(step_ns, whole.host_ns), whole.gpu_ns)
+        return MeanStep(step_ns, whole.host_ns, whole.gpu_ns)
 
     def has_type(self, patterns: Sequence[str]) -> Array:
         """For each node."""

@@ -39,7 +39,8 @@ class Nodes:
         self.numbers: dict[str, int] = {}
         self.infos: list[NodeInfo] = []
         self.unowned: list[int] = []
-        self._origins: dict[int, tuple[Trace, int]] = {}  # For those that a graph does not describe.
+        self.has_inferred_phases = False
+        self._origins: dict[int, tuple[Trace, int]] = {}  # The trace and the id there, unless a graph says it all.
         self._stacks: dict[bytes, tuple[CodeLine, ...]] = {}
         self._traces = traces
         self._graph = GraphDef.FromString(next((each.source_graph for each in traces if each.source_graph), b""))
@@ -69,7 +70,7 @@ class Nodes:
         # A learned name has lost its inputs, which the same node has in a step where it was observed.
         if self.infos[number] is _NO_INFO or (info.inputs and not self.infos[number].inputs):
             self.infos[number] = info
-            if number >= self.declared:
+            if number >= self.declared or not info.device:
                 self._origins[number] = trace, node
         return number
 
@@ -217,7 +218,7 @@ class Nodes:
         if backward := [
             number for number in foreign if "gradient" in names[number] and _GRADIENT.search(names[number])
         ]:
-            phases[foreign] = Phase.FORWARD
+            phases[foreign], self.has_inferred_phases = Phase.FORWARD, True
             phases[backward] = Phase.BACKWARD
             phases[[number for number in foreign if _UPDATE.match(ops[number])]] = Phase.OPTIMIZER
         for number in self._logged:
