@@ -175,4 +175,4 @@ def test_a_node_has_every_detail(gpu_names):
 
 @pytest.mark.extras
 def test_tensorflows_profiler_reads_our_profiles(tmp_path):
-    run_python("-m", "tests.with_tfprof", tmp_path, 150)
+    run_python("-c", "import torch._dynamo, tests.with_tfprof as checks; checks.main()", tmp_path)

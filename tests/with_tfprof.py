@@ -40,7 +40,7 @@ def theirs(message, folder, kind, step=-1, **chosen):
 def random_options(chance, kind):
     orders = [name for name in options.ORDERS[1:] if name != "occurrence" or kind in ("op", "code")]
     chosen = EVERYTHING | {
-        "max_depth": chance.choice([0, 1, 2, 3, 5, 60, 60, 60]),
+        "max_depth": chance.choice([int(kind == "code"), 1, 2, 3, 5, 60, 60, 60]),  # 0 crashes its code view.
         "order_by": chance.choice(orders),
         "account_displayed_op_only": chance.random() < 0.4,
     }
@@ -77,12 +77,12 @@ def check_pytorch_run(folder):
     )
 
 
-if __name__ == "__main__":
+def main():
     for message, module in (
         ("ProfileProto", tfprof_log_pb2),
         ("GraphNodeProto", tfprof_output_pb2),
         ("MultiGraphNodeProto", tfprof_output_pb2),
     ):
         check_schema(getattr(protos, message).DESCRIPTOR, getattr(module, message).DESCRIPTOR, set())
-    check_random_queries(Path(sys.argv[1]), int(sys.argv[2]))
+    check_random_queries(Path(sys.argv[1]), 150)
     check_pytorch_run(Path(sys.argv[1]))
