@@ -28,7 +28,7 @@ def wasteful_inference(tf: Any) -> list[Any]:
 def training(tf: Any) -> list[Any]:
     """A residual network with its gradients and updates, as TensorFlow builds them."""
     value = tf.compat.v1.placeholder(tf.float32, (None, WIDTH))
-    for _ in range(NODES // 70):
+    for _ in range(NODES // 55):
         weights, bias = (tf.Variable(tf.zeros(shape)) for shape in ((WIDTH, WIDTH), (WIDTH,)))
         value += tf.nn.relu(tf.matmul(value, weights) + bias) * 0.5
     loss = tf.reduce_mean(tf.square(value))

@@ -1,5 +1,6 @@
 """Optimized graphs, run in real TensorFlow. test_optimizer_real.py runs this."""
 
+import inspect
 import json
 import random
 
@@ -7,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from collector.graph import Graph, optimize, pass_names
+from collector.graph.graphdef import kernels
+from collector.graph.graphdef.tensors import NUMPY_TYPES, to_array
 from tests import random_graphs
 from tests.helpers import DATA
 
@@ -86,3 +89,114 @@ def check_random_graph(seed):
 def check_random_graphs(first, end):
     before, after = np.sum([check_random_graph(seed) for seed in range(first, end)], axis=0)
     assert after < 0.8 * before, (before, after)
+
+
+def check_switched_gradients():
+    """Each forward function passes its own number of tensors to its backward function, so both calls must change."""
+
+    def implementation(device, body):
+        attributes = {"api_implements": "cube", "api_preferred_device": device}
+        return tf.function(body, experimental_attributes=attributes, autograph=False)
+
+    bodies = (lambda x: x * x * x), (lambda x: tf.exp(tf.math.log(x) * 3) * tf.cos(x - x))
+    for called, other in (bodies, bodies[::-1]):
+        with tf.Graph().as_default() as graph, tf.device("/cpu:0"):
+            x = v1.placeholder(tf.float32, (2,), "x")
+            for device, body in (("CPU", other), ("GPU", called)):
+                cube = implementation(device, body)(x)
+                [gradient] = tf.gradients(cube, x)
+            fetches = [tf.identity(cube).name, tf.identity(gradient).name]
+        original = graph.as_graph_def()
+        result = optimize(original, fetches, fail_on_errors=True).to_graph_def()
+        assert [each.attr["api_preferred_device"].s for each in result.library.function] == [b"CPU"] * 2
+        with session(result) as running:
+            np.testing.assert_allclose(running.run(fetches, {"x:0": [1, 2]}), [[1, 8], [3, 12]], 1e-5)
+
+
+def kernel_calls(op, draw, chance):
+    """Keywords for an op. Many are invalid on purpose: TensorFlow's errors must not be folded away."""
+    shape = chance.choice([(), (3,), (2, 3), (3, 3), (2, 1, 3), (0, 2)])
+    x, axis, rank = draw(shape), chance.randint(-2, 2), len(shape)
+    small = lambda low, high, count=rank: np.array([chance.randint(low, high) for _ in range(count)], np.int32)  # noqa: E731
+    flags = lambda *keys: {key: chance.random() < 0.5 for key in keys}  # noqa: E731
+    other, masks = draw(chance.choice([shape, shape, (), (3,), (2, 1)])), ("begin", "end", "new_axis", "shrink_axis")
+    special = {
+        "AddN": {"inputs": [x, other, x]},
+        "BatchMatMul": {"x": x, "y": other, **flags("adj_x", "adj_y")},
+        "BatchMatMulV2": {"x": x, "y": other, **flags("adj_x", "adj_y")},
+        "BiasAdd": {"value": x, "bias": draw((3,)), "data_format": chance.choice(["NHWC", "NCHW"])},
+        "BroadcastGradientArgs": {"s0": small(1, 2), "s1": small(1, 2, chance.randint(0, 3))},
+        "BroadcastTo": {"input": x, "shape": (2, 3, 3)},
+        "Cast": {"x": x, "DstT": chance.choice(list(NUMPY_TYPES.values()))},
+        "ConcatV2": {"values": [x, other], "axis": axis},
+        "Fill": {"dims": small(0, 3), "value": draw(())},
+        "GatherV2": {"params": x, "indices": small(-1, 2), "axis": axis},
+        "InvertPermutation": {"x": chance.choice([small(0, 2, 3), [2, 0, 1]])},
+        "MatMul": {"a": x, "b": other, **flags("transpose_a", "transpose_b")},
+        "Pack": {"values": [x, other], "axis": axis},
+        "Pad": {"input": x, "paddings": small(0, 2, 2 * rank).reshape(-1, 2)},
+        "PadV2": {"input": x, "paddings": small(0, 2, 2 * rank).reshape(-1, 2), "constant_values": draw(())},
+        "Range": {"start": draw(()), "limit": draw(()), "delta": draw(())},
+        "Reshape": {"tensor": x, "shape": chance.choice([[-1], [3, -1], [1, 3]])},
+        "ReverseV2": {"tensor": x, "axis": [axis]},
+        "Select": {"condition": np.real(other) > 0, "x": x, "y": draw(shape)},
+        "SelectV2": {"condition": np.real(other) > 0, "t": x, "e": other},
+        "Slice": {"input": x, "begin": small(0, 1), "size": small(-1, 2)},
+        "Split": {"axis": axis, "value": x, "num_split": chance.choice([1, 3])},
+        "Squeeze": {"input": x, "axis": chance.choice([[], [axis]])},
+        "StridedSlice": {"input": x, "begin": small(-3, 3), "end": small(-3, 3), "strides": small(-1, 2)}
+        | {f"{key}_mask": chance.choice([0, 0, 1, 2]) for key in (*masks, "ellipsis")},
+        "Tile": {"input": x, "multiples": small(0, 2)},
+        "Transpose": {"x": x, "perm": np.array(chance.sample(range(rank), rank), np.int32)},
+        "Unpack": {"value": x, "num": 3, "axis": axis},
+    }
+    names = [
+        name
+        for name, each in inspect.signature(getattr(tf.raw_ops, op)).parameters.items()
+        if each.default is each.empty
+    ]
+    return special.get(op) or dict(zip(names, (x, axis if names[-1] in ("axis", "dimension") else other), strict=False))
+
+
+def check_kernels(attempts=60):
+    """Each op on constants of every type, beside TensorFlow's own kernel."""
+    chance, compared = random.Random(0), set()
+    for op in sorted(kernels.FOLDABLE) * attempts:
+        dtype = chance.choice([*NUMPY_TYPES.values(), *map(np.dtype, ("f4", "f4", "f8", "i4", "i4", "i8", "?"))])
+        numbers = chance.choice(
+            [[0.5, 1, 2, 3.25, 7], [-7, -2.5, -1, 0, 1.5, 2, 5, 120], [*random_graphs.SPECIAL, 3e9, 1e-40]]
+        )
+
+        def draw(shape, dtype=dtype, numbers=numbers):
+            with np.errstate(all="ignore"):
+                return np.reshape(chance.choices(numbers, k=int(np.prod(shape))), shape).astype(dtype)
+
+        keywords = kernel_calls(op, draw, chance)
+        with tf.Graph().as_default() as graph:
+            try:
+                results = getattr(tf.raw_ops, op)(**keywords)
+            except (TypeError, ValueError):
+                continue
+            keep = [tf.identity(each).name for each in tf.nest.flatten(results)]
+        folded = optimize(
+            graph.as_graph_def(), keep, passes=["constfold"], min_graph_nodes=0, fail_on_errors=True
+        ).graph
+        sources = [folded[folded[name[:-2]].inputs[0][0]] for name in keep]
+        if sources[0].op != "Const":
+            continue
+        try:
+            typed = {key: tf.constant(each) for key, each in keywords.items() if isinstance(each, np.ndarray)}
+            expected = tf.nest.flatten(getattr(tf.raw_ops, op)(**keywords | typed))
+        except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # No kernel for this type.
+            continue
+        compared.add(op)
+        for source, want in zip(sources, expected, strict=True):
+            message = source.attr["value"].tensor
+            got = tf.io.parse_tensor(message.SerializeToString(), want.dtype).numpy()
+            np.testing.assert_array_equal(to_array(message), got, strict=True)
+            assert np.shape(got) == want.shape, (op, keywords)
+            if kernels.is_approximate(Graph.of(graph.as_graph_def())[op]):
+                np.testing.assert_allclose(got, want, 1e-5, 1e-6, err_msg=f"{op} {keywords}")
+            else:
+                np.testing.assert_array_equal(got, want, f"{op} {keywords}")
+    assert compared == kernels.FOLDABLE, kernels.FOLDABLE - compared

@@ -13,6 +13,7 @@ from collector.errors import InputError
 if TYPE_CHECKING:
     from collector.analysis.cost_model import CostModel
     from collector.graph.optimizer.meta import MetaOptimizer
+    from collector.protos import GraphDef
 
 
 def _listed(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> list[str]:
@@ -70,12 +71,10 @@ def optimize(
     """
     import gc
 
-    from collector.formats.tensorflow_files import read_graph, write_message
+    from collector.formats.tensorflow_files import read_graph
 
     optimizer = _optimizer(**options)
-    sources = (file for path in (graph, *costs) for file in (path.iterdir() if path.is_dir() else [path]))
-    if output.exists() and any(file.exists() and file.samefile(output) for file in sources):
-        raise InputError(f"{output}: refusing to write over an input")
+    _spare_inputs(output, graph, costs)
     gc.disable()  # A large graph is millions of objects, and none is garbage.
     message = read_graph(graph)
     model = _cost_model(costs, {node.name for node in message.node}, graph) if costs else None
@@ -86,7 +85,7 @@ def optimize(
 
     troubles = [*result.errors, *(["time ran out before all passes had run"] if result.timed_out else [])]
     if not (strict and troubles):
-        write_message(result.to_graph_def(), output)
+        _write(result.to_graph_def(), output)
     click.echo(json.dumps(result.to_json(), indent=1) if as_json else str(result))
     for trouble in troubles:
         click.echo(f"stepstats: {text.printable(trouble)}", err=True)
@@ -101,6 +100,27 @@ def _optimizer(passes: list[str], disable: list[str], **options: Any) -> "MetaOp
 
     disabled = set(map(full_name, disable))
     return MetaOptimizer(passes=[name for name in passes or BUILT_IN if full_name(name) not in disabled], **options)
+
+
+def _spare_inputs(output: Path, graph: Path, costs: Sequence[Path]) -> None:
+    from collector.formats.inputs import sources
+
+    files = [graph, *(path for source in (sources(*costs) if costs else ()) for path in source.paths)]
+    if output.exists() and any(file.exists() and file.samefile(output) for file in files):
+        raise InputError(f"{output}: refusing to write over an input")
+
+
+def _write(message: "GraphDef", output: Path) -> None:
+    from collector.formats.files import format_suffix
+    from collector.formats.messages import TEXT_SUFFIXES
+    from collector.formats.tensorflow_files import write_message
+
+    if format_suffix(output) in TEXT_SUFFIXES:
+        size = message.ByteSize()
+        message.DiscardUnknownFields()
+        if message.ByteSize() != size:
+            raise InputError(f"{output}: the graph has unknown fields, which text cannot hold: write a .pb file")
+    write_message(message, output)
 
 
 def _cost_model(inputs: Sequence[Path], names: set[str], graph: Path) -> "CostModel":

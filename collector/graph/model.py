@@ -40,7 +40,7 @@ class Node(NamedTuple):
 
     def producers(self) -> list[str]:
         """The nodes that it waits for, once for each edge."""
-        return [*(name for name, _ in self.inputs), *self.controls]
+        return [name for name, _ in self.inputs] + list(self.controls)
 
     def with_attrs(self, **attrs: AttrValue | None) -> "Node":
         """None removes an attribute."""

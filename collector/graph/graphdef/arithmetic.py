@@ -28,7 +28,7 @@ _SELF_INVERSE = frozenset({"Neg", "LogicalNot", "Invert", "Conj"})
 _IDEMPOTENT = frozenset({"Abs", "Ceil", "Floor", "Relu", "Relu6", "Rint", "Round", "Sign"})
 _OPPOSITES = {"Equal": "NotEqual", "Less": "GreaterEqual", "Greater": "LessEqual"}
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
-_FLOAT, _DOUBLE = 1, 2
+_FLOAT, _DOUBLE, _INT32 = 1, 2, 3
 _MAX_EXPONENT = 8  # Of a power of two that is moved past another factor.
 _MAX_COMBINED_BYTES = 1 << 20
 # Given -0.0 for 0.0, these give an equal result.
@@ -170,15 +170,45 @@ class _Simplifier:
 
     def same_shape(self, node: Node) -> bool:
         """It moves no element if the shape stays as it is."""
-        if not node.inputs or any(self._value(port) is None for port in node.inputs[1:]):
+        if not node.inputs or (after := self._shapes.of((node.name, 0))) is None:
             return False
-        after = self._shapes.of((node.name, 0))
-        if after is None or after != self._shapes.of(node.inputs[0]):
-            return False
-        # The other sizes fix one that is unknown, but only in a Reshape.
-        if after.count(None) > (node.op == "Reshape") or (None in after and 0 in after):
+        if after != self._shapes.of(node.inputs[0]) or not all(map(self._is_pure, node.inputs[1:])):
             return False
         return self._forward(node, node.inputs[0], node.inputs[1:])
+
+    def broadcast_gradient(self, node: Node) -> bool:
+        """A broadcast's gradient sums over axes that it works out from two shapes, and reshapes to one of those."""
+        total = self._producer(node.inputs[0], {"Sum"}) if len(node.inputs) == 2 else None
+        finder = total and len(total.inputs) == 2 and self._producer(total.inputs[1], {"BroadcastGradientArgs"})
+        if not total or not finder or len(finder.inputs) != 2 or self._uses[total.name] != 1:
+            return False
+        try:
+            source, target = self._shapes.dims(total.inputs[0]), self._shapes.sizes(node.inputs[1])
+            both = [self._shapes.sizes(port) for port in finder.inputs]
+        except LookupError:
+            return False
+        if both[total.inputs[1][1] > 0] != target or len(source) != max(map(len, both)):
+            return False
+        pairs = list(zip(source, (1,) * (len(source) - len(target)) + target, strict=True))
+        if any(size != wanted != 1 for size, wanted in pairs):
+            return False
+        waits = (*total.controls, *finder.controls, *waits_of(self._nodes, finder.inputs))
+        if source == target:
+            return self._forward(node, total.inputs[0], node.inputs[1:], waits)
+        axes = [axis for axis, (_, wanted) in enumerate(pairs) if wanted == 1]
+        value = np.array(axes, NUMPY_TYPES[data_type(total, "Tidx", _INT32)])
+        name = self._sweep.names.like(f"{total.name}/axes")
+        # In a loop, a constant needs an edge to put it there. Elsewhere that would only keep it from being shared.
+        self._sweep.put(self._facts.constant(name, value, unique(waits) if self._has_loops else (), total))
+        name = self._sweep.put(
+            total.with_attrs(_output_shapes=None)._replace(
+                name=self._sweep.names.like(f"{total.name}/fixed"),
+                inputs=(total.inputs[0], (name, 0)),
+                controls=unique(waits),
+            )
+        ).name
+        self._sweep.put(node._replace(inputs=((name, 0), node.inputs[1])))
+        return True
 
     def reshape_of_reshape(self, node: Node) -> bool:
         inner = self._producer(node.inputs[0], {"Reshape", "Squeeze", "ExpandDims"}) if len(node.inputs) == 2 else None
@@ -227,6 +257,9 @@ class _Simplifier:
         node = self._nodes[port[0]]
         return self._facts.value(node) if node.op == "Const" and not port[1] else None
 
+    def _is_pure(self, port: Port) -> bool:
+        return self._facts.is_pure(self._nodes[port[0]])
+
     def _producer(self, port: Port, ops: Container[str]) -> Node | None:
         node = self._nodes[port[0]]
         if node.op not in ops or not node.inputs or not self._facts.is_pure(node):
@@ -273,6 +306,10 @@ class _Simplifier:
         return feeding(self._sweep.graph, lambda node: node.op not in _BLIND_TO_SIGNED_ZERO)
 
     @functools.cached_property
+    def _has_loops(self) -> bool:
+        return any(node.op.endswith("Enter") for node in self._sweep.graph)
+
+    @functools.cached_property
     def _uses(self) -> Counter[str]:
         uses = Counter(name for node in self._sweep.graph for name, _ in node.inputs)
         uses.update(self._facts.keep)
@@ -291,6 +328,7 @@ def _rules() -> dict[str, list[Callable[[_Simplifier, Node], bool]]]:
         (_Simplifier.transpose, {"Transpose"}),
         (_Simplifier.transposed_operand, {"MatMul"}),
         (_Simplifier.same_shape, {"Reshape", "BroadcastTo", "Tile", "Squeeze", "Pad"}),
+        (_Simplifier.broadcast_gradient, {"Reshape"}),
         (_Simplifier.reshape_of_reshape, {"Reshape"}),
         (_Simplifier.same_type, {"Cast", "Bitcast"}),
         (_Simplifier.single_operand, {"AddN"}),

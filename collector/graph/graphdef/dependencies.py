@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
+from collections.abc import Container
 
 from collector.graph.graphdef.facts import PASSING, SOURCES, Facts
 from collector.graph.model import Graph, Node, Port
 from collector.graph.optimizer.passes import Context
 from collector.graph.optimizer.rewriting import MAX_INHERITED, Sweep, unique
 
-_MAX_SEARCHED = 48  # Ancestors in which to look for a path that makes a control edge needless.
+_MAX_BITS = 1 << 30  # For all nodes together. Control edges beyond that are kept, needed or not.
 
 
 def prune(graph: Graph, context: Context) -> Graph:
@@ -43,10 +44,11 @@ class _Bypass:
     def run(self) -> Graph:
         sweep, facts = self._sweep, self._facts
         needed = _needed_for_values(sweep.graph, facts) if self._with_controls else sweep.nodes
+        ancestry = _Ancestry(sweep, facts, needed) if self._with_controls else None
         for node in sweep:
             if self._identities and not self._identities.keys().isdisjoint(node.inputs):
                 node = self._past_identities(node)
-            if node.controls and self._with_controls and (controls := self._needed_controls(node)) != node.controls:
+            if ancestry and not ancestry.is_empty and (controls := ancestry.needed_controls(node)) != node.controls:
                 node = sweep.put(node._replace(controls=controls))
             if node.op in PASSING and len(node.inputs) == 1 and facts.is_free(node):
                 self._offer_identity(node)
@@ -57,7 +59,11 @@ class _Bypass:
     def _offer_identity(self, node: Node) -> None:
         producer = self._sweep.nodes[node.inputs[0][0]]
         # An Identity of an old variable says when it is read.
-        if producer.name in self._mutable or (node.controls and not self._with_controls) or self._is_crowded(node):
+        if (
+            producer.name in self._mutable
+            or (node.controls and not self._with_controls)
+            or self._is_crowded(node, node.controls)
+        ):
             return
         if node.controls or node.device not in ("", producer.device):
             self._identities[node.name, 0] = node
@@ -67,13 +73,15 @@ class _Bypass:
 
     def _offer_controls(self, node: Node) -> None:
         """Whatever waits for it can wait for its inputs instead."""
-        nodes = self._sweep.nodes
-        if not self._is_crowded(node) and all(self._facts.can_wait_on(nodes[name]) for name, _ in node.inputs):
-            self._sweep.moved_controls[node.name] = unique(node.producers())
+        nodes, moved = self._sweep.nodes, self._sweep.moved_controls
+        if all(self._facts.can_wait_on(nodes[name]) for name, _ in node.inputs):
+            behind = (each for name, _ in node.inputs for each in moved.get(name, (name,)))
+            if not self._is_crowded(node, controls := unique((*behind, *node.controls))):
+                moved[node.name] = controls
 
-    def _is_crowded(self, node: Node) -> bool:
+    def _is_crowded(self, node: Node, controls: tuple[str, ...]) -> bool:
         own = self._sweep.graph[node.name]
-        return len(node.controls) > MAX_INHERITED + len(own.controls)
+        return len(controls) > MAX_INHERITED + len(own.controls) + len(own.inputs)
 
     def _past_identities(self, node: Node) -> Node:
         inputs, controls = list(node.inputs), list(node.controls)
@@ -89,21 +97,48 @@ class _Bypass:
             return node
         return self._sweep.put(node._replace(inputs=tuple(inputs), controls=unique(controls)))
 
-    def _needed_controls(self, node: Node) -> tuple[str, ...]:
-        nodes, feeds = self._sweep.nodes, self._facts.feeds
-        controls = unique(name for name in node.controls if nodes[name].op not in SOURCES or nodes[name].controls)
-        if not controls or node.op.endswith("Merge") or node.op == "ControlTrigger":
+
+class _Ancestry:
+    """Finds the control edges that other paths imply. Each node has a bit set of the ancestors that are waited for."""
+
+    def __init__(self, sweep: Sweep, facts: Facts, needed: Container[str]) -> None:
+        self._nodes, self._facts = sweep.nodes, facts
+        waited_for: dict[str, None] = {}
+        for node in reversed(sweep.graph.nodes.values()):
+            if node.controls:
+                waited_for.update(dict.fromkeys(node.controls))
+            if node.name in waited_for and (node.name not in needed or node.op in PASSING):
+                waited_for.update(dict.fromkeys(node.producers()))
+        # A fed node does not run for the sake of its data edges.
+        tracked = (name for name in waited_for if name not in facts.feeds)
+        self._bits = {
+            name: bit for bit, name in enumerate(itertools.islice(tracked, _MAX_BITS // (len(sweep.nodes) + 1)))
+        }
+        self._behind: dict[str, int] = {}
+        self.is_empty = not waited_for
+
+    def needed_controls(self, node: Node) -> tuple[str, ...]:
+        """Call it for every node, producers first."""
+        nodes, behind, bits = self._nodes, self._behind, self._bits
+        controls = node.controls and unique(
+            name for name in node.controls if nodes[name].op not in SOURCES or nodes[name].controls
+        )
+        if node.op.endswith("Merge") or node.op == "ControlTrigger":
             return controls
-        # A fed node does not run for the sake of its data edges, and passes on nothing of what it waits for.
-        implied = {name for name, _ in node.inputs if name not in feeds}
-        pending = [*implied, *controls]
-        for name in itertools.islice(pending, _MAX_SEARCHED + len(controls)):  # It grows on the way.
-            ancestor = nodes[name]
-            if self._facts.is_pure(ancestor) or (ancestor.op == "Switch" and name not in feeds):
-                found = [each for each in _nearest(ancestor) if each not in implied and each not in feeds]
-                implied.update(found)
-                pending += found
-        return tuple(name for name in controls if name not in implied)
+        implied = 0
+        for name, _ in node.inputs:
+            implied |= behind.get(name, 0) | (1 << bits[name] if name in bits else 0)
+        if controls:
+            for name in controls:
+                implied |= behind.get(name, 0)
+            controls = tuple(name for name in controls if name not in bits or not implied >> bits[name] & 1)
+            for name in controls:
+                implied |= 1 << bits[name] if name in bits else 0
+        # Other nodes may cross into another loop, or give a result before all their inputs are there.
+        is_strict = node.op == "Switch" or node.op.endswith("VariableOp") or node.op.startswith("ResourceApply")
+        if implied and (self._facts.is_pure(node) or (is_strict and node.name not in self._facts.feeds)):
+            behind[node.name] = implied
+        return controls
 
 
 def _needed_for_values(graph: Graph, facts: Facts) -> set[str]:
@@ -115,8 +150,3 @@ def _needed_for_values(graph: Graph, facts: Facts) -> set[str]:
             for name, _ in node.inputs:
                 needed.add(name)
     return needed
-
-
-def _nearest(node: Node) -> list[str]:
-    """A few of its producers: a node may have thousands, and as many consumers."""
-    return [*(name for name, _ in node.inputs[:_MAX_SEARCHED]), *node.controls[:_MAX_SEARCHED]]

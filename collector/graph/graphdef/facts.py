@@ -1,5 +1,6 @@
 """What the passes may assume about a node. Whatever is not known to be harmless is left alone."""
 
+import enum
 import functools
 import json
 from collections.abc import Collection, Mapping
@@ -38,6 +39,12 @@ NOTES = frozenset({"_output_shapes", "_has_manual_control_dependencies", "_handl
 _HARMLESS = NOTES | {"_class", "_user_specified_name", "_gradient_op_type", "_acd_function_control_output"}
 
 
+class _Outputs(enum.Enum):
+    VALUES = enum.auto()
+    REFERENCES = enum.auto()
+    UNKNOWN = enum.auto()
+
+
 class Facts:
     """Lasts for all the passes over one graph. Nodes share their attributes, so the answers are kept by those."""
 
@@ -47,6 +54,7 @@ class Facts:
         self._allowed = _allowed_attrs()
         # Each entry holds its message, whose id could otherwise be given to another.
         self._plain: dict[int, tuple[NodeDef, str, bool]] = {}
+        self._outputs_by_op: dict[str, _Outputs] = {}
         self._values: dict[int, tuple[NodeDef, Array | None]] = {}
         self._fingerprints: dict[int, tuple[NodeDef, object]] = {}
 
@@ -97,7 +105,11 @@ class Facts:
         """Whether a control edge from it says as much as a data edge. It does not say which branch a Switch took."""
         if producer.op in SOURCES or self.is_pure(producer):
             return True
-        return not (producer.name in self.feeds or producer.op.endswith(_BRANCHING) or self._is_unknown(producer))
+        return not (
+            producer.name in self.feeds
+            or producer.op.endswith(_BRANCHING)
+            or self._outputs(producer) == _Outputs.UNKNOWN
+        )
 
     def mutable(self, nodes: Mapping[str, Node]) -> set[str]:
         """The nodes whose outputs may share memory with something that is written to, as old variables are."""
@@ -108,19 +120,21 @@ class Facts:
             if (name := pending.pop()) not in found:
                 found.add(name)
                 pending += [each for each, _ in nodes[name].inputs if nodes[name].op not in _ALLOCATING]
-        found.update(node.name for node in others if self._is_unknown(node) or self._gives_reference(node))
+        found.update(node.name for node in others if self._outputs(node) != _Outputs.VALUES)
         if found:
             for node in nodes.values():
                 if node.op not in _ALLOCATING and any(name in found for name, _ in node.inputs):
                     found.add(node.name)
         return found
 
-    def _is_unknown(self, node: Node) -> bool:
-        signature = self.signatures.of(node, "CPU")
-        return not any(slot.argument for slot in (*signature.inputs, *signature.outputs))
-
-    def _gives_reference(self, node: Node) -> bool:
-        return any(slot.is_reference for slot in self.signatures.of(node, "CPU").outputs)
+    def _outputs(self, node: Node) -> _Outputs:
+        if (known := self._outputs_by_op.get(node.op)) is None:
+            signature = self.signatures.of(node, "CPU")
+            if not any(slot.argument for slot in (*signature.inputs, *signature.outputs)):
+                return _Outputs.UNKNOWN
+            known = _Outputs.REFERENCES if any(slot.is_reference for slot in signature.outputs) else _Outputs.VALUES
+            self._outputs_by_op[node.op] = known
+        return known
 
 
 def has_unknown_fields(node: Node) -> bool:

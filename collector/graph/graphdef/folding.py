@@ -6,8 +6,8 @@ import numpy as np
 
 from collector.graph.graphdef import kernels
 from collector.graph.graphdef.facts import BROADCASTING, data_type, waits_of
-from collector.graph.graphdef.shapes import Shapes, element_count
-from collector.graph.graphdef.tensors import NUMPY_TYPES, only_element
+from collector.graph.graphdef.shapes import Shapes, Unknown, element_count
+from collector.graph.graphdef.tensors import NUMPY_TYPES, listed_element
 from collector.graph.model import Graph, Node
 from collector.graph.optimizer.passes import Context
 from collector.graph.optimizer.rewriting import MAX_INHERITED, Sweep, feeding, unique
@@ -85,9 +85,12 @@ class _Folder:
         measure, bounds = self._sweep.nodes[node.inputs[0][0]], self._values(node, 1)
         if bounds is None or not measure.inputs or not self._facts.is_pure(measure):
             return
-        if (shape := self._shapes.of(measure.inputs[0])) is None or max(filter(None, shape), default=0) >= 1 << 31:
+        if (shape := self._shapes.of(measure.inputs[0])) is None:
             return
-        sizes = kernels.sizes_as(measure, [-1 if size is None else size for size in shape])
+        try:
+            sizes = kernels.sizes_as(measure, [-1 if isinstance(size, Unknown) else size for size in shape])
+        except (OverflowError, LookupError):
+            return
         if (outputs := kernels.evaluate(node, [sizes, *bounds])) is not None and (outputs[0] >= 0).all():
             self._replace(node, outputs, waits_of(self._sweep.nodes, node.inputs))
 
@@ -138,5 +141,5 @@ def _is_discontinuous(node: Node) -> bool:
 
 
 def _stored_bytes(value: Array) -> int:
-    single = only_element(value) if value.nbytes > 1024 else None
+    single = listed_element(value) if value.nbytes > 1024 else None
     return value.nbytes if single is None else value.itemsize

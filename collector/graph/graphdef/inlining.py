@@ -24,28 +24,62 @@ _CALL_ATTRS = NOTES | frozenset(
 )
 
 
-def inline(graph: Graph, context: Context, max_added_nodes: int) -> Graph:
-    return _Inliner(graph, context, max_added_nodes).run() if graph.library.function else graph
+class Callees:
+    """The functions of one library that can be inlined. It serves the main graph and all the bodies."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.header, self._context = graph.header, context
+        self._library = FunctionLibrary(graph.library)
+        self._pure = self._pure_functions()
+        self._bodies: dict[str, Body | None] = {}
+
+    def body(self, name: str, notes: list[str]) -> Body | None:
+        if name in self._pure and name not in self._bodies:
+            function, self._bodies[name] = self._library.functions[name], None
+            # An implementation stays a call, so that another can be chosen once the call has a device.
+            is_marked = INTERFACE in function.attr or ("_noinline" in function.attr and function.attr["_noinline"].b)
+            if not is_marked and not why_left_alone(function):
+                try:
+                    self._bodies[name] = Body(function, Graph(header=self.header), self._context.facts.signatures)
+                except InputError as error:
+                    notes.append(f"{name} is not inlined: {error}")
+        return self._bodies.get(name)
+
+    def _pure_functions(self) -> set[str]:
+        """One that reaches itself is not among them."""
+        library, waiting_for = self._library, {}
+        for name, function in library.functions.items():
+            nodes = (Node("", message.op, source=message) for message in function.node_def)
+            calls = [node for node in nodes if not self._context.facts.is_pure(node)]
+            if all(
+                (node.op in _CALLING or node.op in library.functions) and any(library.called_by(node)) for node in calls
+            ):
+                waiting_for[name] = {each for node in calls for each in library.called_by(node)}
+        pure: set[str] = set()
+        while ready := [name for name, called in waiting_for.items() if name not in pure and called <= pure]:
+            self._context.check_deadline()
+            pure.update(ready)
+        return pure
+
+
+def inline(graph: Graph, context: Context, callees: Callees, max_added_nodes: int) -> Graph:
+    return _Inliner(graph, context, callees).run(len(graph) + max_added_nodes)
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, context: Context, max_added_nodes: int) -> None:
-        self._graph, self._context, self._facts = graph, context, context.facts
-        self._library = FunctionLibrary(graph.library)
-        self._limit = len(context.original) + max_added_nodes
-        self._pure = self._pure_functions()
-        self._bodies: dict[str, Body | None] = {}
+    def __init__(self, graph: Graph, context: Context, callees: Callees) -> None:
+        self._graph, self._context, self._facts, self._callees = graph, context, context.facts, callees
         self._has_branches = any(node.op.endswith(_BRANCHING) for node in graph)
 
-    def run(self) -> Graph:
-        """Each round inlines one level of calls. A function that reaches itself does not count as pure."""
+    def run(self, limit: int) -> Graph:
+        """Each round inlines one level of calls."""
         graph = self._graph
         while True:
             sweep, mutable = Sweep(graph, self._context.check_deadline), self._facts.mutable(graph.nodes)
             for node in sweep:
                 if (body := self._body_of(node)) is None or len(node.inputs) != len(body.arguments):
                     continue
-                if len(sweep.nodes) + len(body.graph) > self._limit:
+                if len(sweep.nodes) + len(body.graph) > limit:
                     self._context.notes[:] = ["some calls stay: inlining them would add too many nodes"]
                 elif node.name not in mutable:
                     self._expand(sweep, node, body)
@@ -53,37 +87,13 @@ class _Inliner:
                 return graph
             graph = result
 
-    def _pure_functions(self) -> set[str]:
-        functions, waiting_for = self._library.functions, {}
-        for name, function in functions.items():
-            nodes = [Node(f"{name}:", message.op, source=message) for message in function.node_def]
-            if all(node.op in _CALLING or node.op in functions or self._facts.is_pure(node) for node in nodes):
-                called = {each for node in nodes for each in self._library.called_by(node)}
-                if all(any(self._library.called_by(node)) for node in nodes if node.op in _CALLING):
-                    waiting_for[name] = called
-        pure: set[str] = set()
-        while ready := [name for name, called in waiting_for.items() if name not in pure and called <= pure]:
-            self._context.check_deadline()
-            pure.update(ready)
-        return pure
-
     def _body_of(self, call: Node) -> Body | None:
-        name = called_function(call)
-        if name not in self._pure or call.name in self._facts.keep or call.name in self._facts.feeds:
+        if call.name in self._facts.keep or call.name in self._facts.feeds:
+            return None
+        if (body := self._callees.body(called_function(call), self._context.notes)) is None or has_unknown_fields(call):
             return None
         asked = [key for key in call.attr if key not in _CALL_ATTRS and call.attr[key] != AttrValue(b=False)]
-        if asked or has_unknown_fields(call) or ("executor_type" in call.attr and call.attr["executor_type"].s):
-            return None
-        if name not in self._bodies:
-            function, self._bodies[name] = self._library.functions[name], None
-            # An implementation stays a call, so that another can be chosen once the call has a device.
-            is_marked = INTERFACE in function.attr or ("_noinline" in function.attr and function.attr["_noinline"].b)
-            if not is_marked and not why_left_alone(function):
-                try:
-                    self._bodies[name] = Body(function, self._graph, self._facts.signatures)
-                except InputError as error:
-                    self._context.notes.append(f"{name} is not inlined: {error}")
-        return self._bodies[name]
+        return None if asked or ("executor_type" in call.attr and call.attr["executor_type"].s) else body
 
     def _expand(self, sweep: Sweep, call: Node, body: Body) -> None:
         """The body runs only if the call would have, and its results wait for all that the call's did."""

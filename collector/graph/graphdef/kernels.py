@@ -104,9 +104,11 @@ def _mean(node: Node, value: Array, axes: Array) -> Any:
 
 
 def _position(function: _Kernel) -> _Kernel:
-    return lambda node, value, axis: function(value, axis.item()).astype(
-        NUMPY_TYPES[data_type(node, "output_type", _INT64)]
-    )
+    def kernel(node: Node, value: Array, axis: Array) -> Any:
+        _require(value.ndim)
+        return function(value, axis.item()).astype(NUMPY_TYPES[data_type(node, "output_type", _INT64)])
+
+    return kernel
 
 
 def _product(node: Node, left: Array, right: Array) -> Any:

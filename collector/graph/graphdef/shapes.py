@@ -6,10 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from collector.graph.graphdef.facts import BROADCASTING, PASSING, REDUCTIONS, UNARY, Facts, flag, number
-from collector.graph.graphdef.tensors import Shape, to_shape
 from collector.graph.model import Node, Port
+from collector.protos import TensorShapeProto
 
-_Dims = tuple[int | None, ...]
+
+class Unknown:
+    """A size that is not known in advance. Wherever the same instance stands, it is the same size."""
+
+
+Dims = tuple[int | Unknown, ...]
+Shape = Dims | None  # None if the rank is unknown.
 _MAX_RANK = 254
 _SCALARS_DECLARED_SINCE = 22  # Before this version of GraphDef, a placeholder's empty shape meant any shape.
 
@@ -40,7 +46,14 @@ class Shapes:
             raise LookupError(port)
         return tuple(value.ravel().tolist())
 
-    def dims(self, port: Port) -> _Dims:
+    def sizes(self, port: Port) -> Dims:
+        """The value of a tensor that holds a shape: a constant, or the output of Shape. Raises LookupError."""
+        node = self._nodes[port[0]]
+        if node.op == "Shape" and self._facts.is_pure(node):
+            return self.dims(node.inputs[0])
+        return self.integers(port)
+
+    def dims(self, port: Port) -> Dims:
         """Raises LookupError if the rank is unknown."""
         if (shape := self.of(port)) is None:
             raise LookupError(port)
@@ -48,12 +61,12 @@ class Shapes:
 
     def _infer(self, node: Node) -> Shape:
         if node.op in ("Placeholder", "PlaceholderV2") and "shape" in node.attr:
-            shape = to_shape(node.attr["shape"].shape)
+            shape = _declared(node.attr["shape"].shape)
             return shape if shape or self._version >= _SCALARS_DECLARED_SINCE else None
         if node.name in self._facts.feeds or not (self._facts.is_pure(node) or node.op in _IMPURE):
             return None
         if node.op == "Const":
-            return to_shape(node.attr["value"].tensor.tensor_shape) if "value" in node.attr else None
+            return _declared(node.attr["value"].tensor.tensor_shape) if "value" in node.attr else None
         try:
             return _RULES[node.op](self, node)
         except (LookupError, ValueError):  # Something is unknown, or the node is one that TensorFlow would refuse.
@@ -62,21 +75,34 @@ class Shapes:
     def variable(self, node: Node) -> Shape:
         handle = self._nodes[node.inputs[0][0]]
         is_declared = handle.op == "VarHandleOp" and "shape" in handle.attr and handle.name not in self._facts.feeds
-        return to_shape(handle.attr["shape"].shape) if is_declared else None
+        return _declared(handle.attr["shape"].shape) if is_declared else None
+
+
+def as_integers(shape: Shape) -> tuple[int, ...] | None:
+    return None if shape is None or Unknown in map(type, shape) else cast(tuple[int, ...], shape)
 
 
 def element_count(shape: Shape) -> int | None:
-    return None if shape is None or None in shape else math.prod(cast(tuple[int, ...], shape))
+    return math.prod(known) if (known := as_integers(shape)) is not None else None
 
 
-def broadcast(shapes: Sequence[_Dims]) -> _Dims:
-    dims: list[int | None] = []
+def broadcast(shapes: Sequence[Dims]) -> Dims:
+    dims: list[int | Unknown] = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
-        stretched = set(sizes) - {1, None}
-        if len(stretched) > 1:
+        stretched = set(sizes) - {1}
+        stretched = {size for size in stretched if isinstance(size, int)} or stretched
+        if len(stretched) > 1 and Unknown not in map(type, stretched):
             raise ValueError("the shapes do not broadcast")
-        dims.append(stretched.pop() if stretched else None if None in sizes else 1)
+        dims.append(Unknown() if len(stretched) > 1 else stretched.pop() if stretched else 1)
     return tuple(dims[::-1])
+
+
+def _declared(message: TensorShapeProto) -> Shape:
+    return None if message.unknown_rank else tuple(dim.size if dim.size >= 0 else Unknown() for dim in message.dim)
+
+
+def _unknown(rank: int) -> Dims:
+    return tuple(Unknown() for _ in range(rank))
 
 
 def _first(shapes: Shapes, node: Node) -> Shape:
@@ -92,23 +118,29 @@ def _broadcast(shapes: Shapes, node: Node) -> Shape:
 
 def _given(index: int) -> Callable[[Shapes, Node], Shape]:
     def rule(shapes: Shapes, node: Node) -> Shape:
-        sizes = shapes.integers(node.inputs[index])
-        return None if min(sizes, default=0) < 0 else sizes
+        sizes = shapes.sizes(node.inputs[index])
+        return None if any(isinstance(size, int) and size < 0 for size in sizes) else sizes
 
     return rule
 
 
 def _product(shapes: Shapes, node: Node) -> Shape:
-    left, right = (shapes.of(port) or ((None, None) if node.op == "MatMul" else ()) for port in node.inputs)
+    left, right = (shapes.of(port) or _unknown(2 if node.op == "MatMul" else 0) for port in node.inputs)
     rows = left[-1 if flag(node, "transpose_a") or flag(node, "adj_x") else -2]
     columns = right[-2 if flag(node, "transpose_b") or flag(node, "adj_y") else -1]
     return *broadcast([left[:-2], right[:-2]]), rows, columns
 
 
 def _reshape(shapes: Shapes, node: Node) -> Shape:
-    sizes, count = shapes.integers(node.inputs[1]), element_count(shapes.of(node.inputs[0]))
-    rest = math.prod(size for size in sizes if size >= 0)
-    return tuple(size if size >= 0 else count // rest if count is not None and rest else None for size in sizes)
+    sizes, before = shapes.sizes(node.inputs[1]), shapes.of(node.inputs[0])
+    if (known := as_integers(sizes)) is None or min(known, default=0) >= 0:
+        return sizes
+    missing: int | Unknown = Unknown()
+    if before is not None and (rest := math.prod(size for size in known if size >= 0)):
+        fixed = math.prod(size for size in before if isinstance(size, int))
+        if fixed % rest == 0:
+            missing = _times((fixed // rest, *(size for size in before if isinstance(size, Unknown))))
+    return tuple(size if size >= 0 else missing for size in known)
 
 
 def _reduce(shapes: Shapes, node: Node) -> Shape:
@@ -123,16 +155,17 @@ def _concat(shapes: Shapes, node: Node) -> Shape:
     parts = [shapes.dims(port) for port in node.inputs[:-1]]
     [axis] = (range(len(parts[0]))[axis] for axis in shapes.integers(node.inputs[-1]))
     return tuple(
-        next((size for size in sizes if size is not None), None) if index != axis else _total(sizes)
+        next((size for size in sizes if isinstance(size, int)), sizes[0]) if index != axis else _total(sizes)
         for index, sizes in enumerate(zip(*parts, strict=True))
     )
 
 
-def _total(sizes: _Dims) -> int | None:
-    return None if None in sizes else sum(cast(tuple[int, ...], sizes))
+def _total(sizes: Dims) -> int | Unknown:
+    rest = tuple(size for size in sizes if size != 0)
+    return rest[0] if len(rest) == 1 else Unknown() if (known := as_integers(rest)) is None else sum(known)
 
 
-def _inserted(dims: _Dims, axis: int, size: int) -> Shape:
+def _inserted(dims: Dims, axis: int, size: int) -> Shape:
     axis = range(len(dims) + 1)[axis]
     return *dims[:axis], size, *dims[axis:]
 
@@ -141,12 +174,17 @@ def _squeeze(shapes: Shapes, node: Node) -> Shape:
     dims, listed = shapes.dims(node.inputs[0]), node.attr["squeeze_dims"].list.i if "squeeze_dims" in node.attr else ()
     if axes := {range(len(dims))[axis] for axis in listed}:
         return tuple(size for axis, size in enumerate(dims) if axis not in axes)
-    return None if None in dims else tuple(size for size in dims if size != 1)
+    return None if as_integers(dims) is None else tuple(size for size in dims if size != 1)
 
 
 def _tile(shapes: Shapes, node: Node) -> Shape:
-    pairs = zip(shapes.dims(node.inputs[0]), shapes.integers(node.inputs[1]), strict=True)
-    return tuple(None if size is None else size * times for size, times in pairs)
+    pairs = zip(shapes.dims(node.inputs[0]), shapes.sizes(node.inputs[1]), strict=True)
+    return tuple(map(_times, pairs))
+
+
+def _times(sizes: Dims) -> int | Unknown:
+    rest = tuple(size for size in sizes if size != 1)
+    return rest[0] if len(rest) == 1 else Unknown() if (count := element_count(rest)) is None else count
 
 
 def _pad(shapes: Shapes, node: Node) -> Shape:
@@ -171,19 +209,20 @@ def _window(shapes: Shapes, node: Node) -> Shape:
     attrs = dict(node.attr)
     if "data_format" in attrs and attrs["data_format"].s != b"NHWC":
         return None
-    batch, *sizes, channels = shapes.of(node.inputs[0]) or (None,) * 4
-    window: _Dims
+    batch, *sizes, channels = shapes.of(node.inputs[0]) or _unknown(4)
+    window: Dims
     if node.op == "Conv2D":
         *sides, _, channels = shapes.dims(node.inputs[1])
         window = tuple(sides)
     else:
         window = tuple(attrs["ksize"].list.i[1:3])
-        channels = channels if attrs["ksize"].list.i[3] == 1 else None
+        channels = channels if attrs["ksize"].list.i[3] == 1 else Unknown()
     dilations = attrs["dilations"].list.i[1:3] if "dilations" in attrs else (1, 1)
-    found: list[int | None] = []
+    found: list[int | Unknown] = []
     for size, width, stride, dilation in zip(sizes, window, attrs["strides"].list.i[1:3], dilations, strict=True):
-        if size is None or width is None or stride < 1 or attrs["padding"].s not in (b"SAME", b"VALID"):
-            found.append(None)
+        is_plain = stride > 0 and attrs["padding"].s in (b"SAME", b"VALID")
+        if isinstance(size, Unknown) or isinstance(width, Unknown) or not is_plain:
+            found.append(Unknown())
         else:
             span = size if attrs["padding"].s == b"SAME" else size - (width - 1) * dilation
             found.append(-(-span // stride))

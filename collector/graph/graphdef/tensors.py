@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from collector.protos import AttrValue, NodeDef, TensorProto, TensorShapeProto
+from collector.protos import AttrValue, NodeDef, TensorProto
 from collector.trace.dtypes import DTYPES
 from collector.trace.table import Array
-
-Shape = tuple[int | None, ...] | None  # None is an unknown size, or an unknown rank.
 
 _LISTS = {
     "float32": "float_val",
@@ -65,13 +63,17 @@ def constant_attrs(value: Array) -> NodeDef:
     tensor.tensor_shape.SetInParent()
     for size in value.shape:
         tensor.tensor_shape.dim.add(size=size)
-    single = only_element(value)
-    # A list of Python floats may not keep a NaN's bits, and TensorFlow's older releases drop the sign of -0.0 there.
-    if single is not None and value.dtype.kind in "iubf" and value.dtype != np.float16 and _is_plain(single):
+    if (single := listed_element(value)) is not None:
         getattr(tensor, _LIST_OF_TYPE[tensor.dtype]).append(single.item())
     else:
         tensor.tensor_content = value.tobytes()
     return source
+
+
+def listed_element(value: Array) -> Any:
+    """The one element by which it can be stored, or else None. A list may lose a NaN's bits, or the sign of -0.0."""
+    single = only_element(value) if value.dtype.kind in "iubf" and value.dtype != np.float16 else None
+    return single if single is not None and single == single and (single != 0 or not np.signbit(single)) else None
 
 
 def only_element(value: Array) -> Any:
@@ -86,17 +88,9 @@ def only_element(value: Array) -> Any:
     return first if value.tobytes() == first.tobytes() * value.size else None
 
 
-def to_shape(message: TensorShapeProto) -> Shape:
-    return None if message.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in message.dim)
-
-
 def type_attrs(**types: int) -> NodeDef:
     return NodeDef(attr={key: AttrValue(type=dtype) for key, dtype in types.items()})  # type: ignore[arg-type]
 
 
 def _wide(dtype: np.dtype[Any]) -> type:
     return np.uint64 if dtype == np.uint64 else np.float64 if dtype.kind in "fc" and dtype != np.float16 else np.int64
-
-
-def _is_plain(number: Any) -> bool:
-    return bool(number == number and (number != 0 or not np.signbit(number)))

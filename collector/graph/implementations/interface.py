@@ -54,6 +54,7 @@ class Interface:
         self._store = None if cache is False else Store(default_folder() if cache is True else Path(cache))
         self._choices: dict[Hashable, tuple[Callable[..., Any], Choice]] = {}
         self._fingerprint, self._is_trying = "", False
+        self._refuted: tuple[str, ...] = ()
 
     def implementation(self, function: Any = None, /, *, device: str = "", name: str = "") -> Any:
         """A decorator that adds a candidate, and gives it back as it is. One of the same name is replaced."""
@@ -67,13 +68,16 @@ class Interface:
         with _trying:
             others = [each for each in self.candidates if each.name != label]
             self.candidates = [*others, Candidate(label, function, _device_type(device))]
-            self._choices, self._fingerprint = {}, ""
+            self._choices, self._fingerprint, self._refuted = {}, "", ()
         return function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (torch := sys.modules.get("torch")) is not None:
             if torch.compiler.is_dynamo_compiling():
-                return self._preferred(args, kwargs).function(*args, **kwargs)
+                # It can follow only plain code, and sizes may be symbolic.
+                devices = [each.device.type for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+                device = next((kind for kind in devices if kind != "cpu"), "cpu")
+                return (self.preferring(device) or self.candidates[0]).function(*args, **kwargs)
             for value in (*args, *kwargs.values()):
                 if isinstance(value, torch.fx.Proxy):
                     return value.tracer.create_proxy("call_function", self, args, kwargs)
@@ -97,8 +101,10 @@ class Interface:
         return None if choice is None else self._candidate(choice.name)
 
     def preferring(self, device: str) -> Candidate | None:
+        """The first that prefers this type of device, and has not failed a check."""
         kind = _device_type(device)
-        return next((each for each in self.candidates if kind and each.preferred_device == kind), None)
+        trusted = [each for each in self.candidates if each.name not in self._refuted]
+        return next((each for each in trusted if kind and each.preferred_device == kind), None)
 
     def equivalents(self, name: str | None = None) -> list[str]:
         """The names of the other candidates: by default, of all but the reference."""
@@ -139,6 +145,8 @@ class Interface:
                     return self._unmeasured(self.candidates[0])
                 if self._store is not None and choice.times_ns:
                     choice = self._store.write(self._lasting_key(key, args, kwargs), choice, self._names())
+            if choice.times_ns:
+                self._refuted = tuple({*self._refuted, *choice.rejected})
             self._choices[key] = self._candidate(choice.name).function, choice
             return self._choices[key]
 
@@ -174,7 +182,8 @@ class Interface:
 
     def _key_of(self, args: _Arguments, kwargs: Mapping[str, Any]) -> Hashable:
         if self._key is not None:
-            return self._key(*args, **kwargs), _device_of(args, kwargs)
+            types = [(str(each.dtype), getattr(each, "requires_grad", False)) for each in arrays_in((args, kwargs))]
+            return self._key(*args, **kwargs), _device_of(args, kwargs), tuple(types)
         return tuple([describe(value, 1) for value in args]), describe(kwargs) if kwargs else None
 
     def _lasting_key(self, key: Hashable, args: _Arguments, kwargs: Mapping[str, Any]) -> str:

@@ -16,7 +16,8 @@ from collector.graph.implementations.arrays import NUMPY, Backend, backend_of
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
 _SAMPLE_NS = 200_000  # Quicker calls are timed in batches.
 _MAX_BATCH = 200
-_HOPELESS = 4  # A candidate this many times slower than the best, twice running, is timed no more.
+_HOPELESS = 4  # A candidate this many times slower than the best is timed no more,
+_NOISE_NS = 100_000_000  # though in the first rounds only if a hiccup of the machine cannot explain it.
 
 _Function = Callable[..., Any]
 
@@ -70,8 +71,8 @@ class Trial:
             for name in running if number % 2 else running[::-1]:
                 best[name] = min(best[name], self._sample(functions[name], batches[name]))
                 batches[name] = min(math.ceil(_SAMPLE_NS / max(best[name], 1)), _MAX_BATCH)
-            if number:
-                running = [name for name in running if best[name] < _HOPELESS * min(best.values())]
+            limit = _HOPELESS * min(best.values()) + (_NOISE_NS if number < _MIN_ROUNDS else 0)
+            running = [name for name in running if best[name] <= limit]
         return best
 
     def _sample(self, function: _Function, count: int) -> float:

@@ -27,17 +27,29 @@ class Pruning(BuiltIn):
 
 @dataclass
 class Inlining(BuiltIn):
-    max_added_nodes: int = 100_000
+    max_added_nodes: int = 100_000  # To a graph and its functions together.
 
     def __post_init__(self) -> None:
         _check_types(self, int, "max_added_nodes")
+        self._main: Context | None = None
+        self._callees: inlining.Callees | None = None
+        self._room = self.max_added_nodes
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        if graph.origin is None:
-            return inlining.inline(graph, context, self.max_added_nodes)
-        from collector.graph.pytorch import calls
+        if not context.function and context is not self._main:
+            self._main, self._room = context, self.max_added_nodes
+        if graph.origin is not None:
+            from collector.graph.pytorch import calls
 
-        return calls.inline(graph, context, self.max_added_nodes)
+            result = calls.inline(graph, context, self._room)
+        elif not graph.library.function:
+            result = graph
+        else:
+            if self._callees is None or self._callees.header is not graph.header:
+                self._callees = inlining.Callees(graph, context)
+            result = inlining.inline(graph, context, self._callees, self._room)
+        self._room -= max(len(result) - len(graph), 0)
+        return result
 
 
 @dataclass

@@ -16,6 +16,7 @@ from collector.graph.optimizer.config import OptimizerConfig
 from collector.graph.optimizer.passes import Context, Feedback, make_pass
 from collector.graph.optimizer.pipeline import TIMED_OUT, run_on_functions, run_passes
 from collector.graph.optimizer.results import MAIN_GRAPH, Result, node_times
+from collector.graph.partition.signatures import Signatures
 
 Measurement = float | CostModel  # A step's time in nanoseconds, or the costs of its nodes.
 
@@ -140,8 +141,12 @@ def optimize(
 def _node_names(graph: Graph, references: Iterable[str], purpose: str) -> tuple[str, ...]:
     names = []
     for reference in [references] if isinstance(references, str) else references:
-        if (name := reference if reference in graph else parse_input(reference)[0]) not in graph:
+        name, index = (reference, 0) if reference in graph else parse_input(reference)
+        if name not in graph:
             raise InputError(f"there is no node {reference!r} to {purpose}")
+        outputs = Signatures(graph).of(graph[name], "CPU").outputs if index > 0 else ()
+        if outputs and outputs[0].argument and index >= len(outputs):
+            raise InputError(f"{name} has no output {index} to {purpose}")
         names.append(name)
     return tuple(names)
 

@@ -23,7 +23,7 @@ class Sweep:
         self.moved_controls: dict[str, tuple[str, ...]] = {}
         self.names = FreshNames(self.nodes)
         self._orphans: set[str] = set()  # They have lost a consumer.
-        self._has_grown = False
+        self._has_changed = self._has_grown = False
 
     def __iter__(self) -> Iterator[Node]:
         outputs, controls = self.moved_outputs.keys(), self.moved_controls.keys()
@@ -50,7 +50,7 @@ class Sweep:
             self._orphans.add(node.name)
         else:
             self._orphans.update(old.producers())
-        self.nodes[node.name] = node
+        self.nodes[node.name], self._has_changed = node, True
         return node
 
     def skip(self, name: str) -> None:
@@ -58,7 +58,7 @@ class Sweep:
         self._orphans.add(name)
 
     def finish(self, is_free: Callable[[Node], bool], *, drop_all_unused: bool = False) -> Graph:
-        if not self._orphans and not drop_all_unused:
+        if not (self._has_changed or self._orphans or drop_all_unused):
             return self.graph
         graph = dataclasses.replace(self.graph, nodes=self.nodes)
         order = graph.topological_order() if self._has_grown else list(graph)

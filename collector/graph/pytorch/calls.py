@@ -22,7 +22,7 @@ _RECORDED_OP = re.compile(r"(?P<scope>(?:[^/]+/)*?)aten\.(?P<op>\w+?)(?:_\d+)?(?
 
 def inline(graph: Graph, context: Context, max_added_nodes: int) -> Graph:
     """A submodule that is itself a GraphModule gives way to its nodes. Each round takes one level."""
-    root, limit = fx.module_of(graph.origin), len(context.original) + max_added_nodes
+    root, limit = fx.module_of(graph.origin), len(graph) + max_added_nodes
     while True:
         sweep, consumers = Sweep(graph, context.check_deadline), graph.consumers()
         order: list[str] = []  # The body takes the call's place: its effects must stay in their order.

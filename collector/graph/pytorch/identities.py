@@ -12,7 +12,7 @@ from collector.graph.optimizer.passes import Context
 from collector.graph.optimizer.rewriting import Sweep, feeding
 from collector.graph.pytorch.effects import DROPOUTS, FLOATING, Effect, Effects, function_name, is_aten
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "true_divide": 1, "pow": 1}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "true_divide": 1}
 _DIVISIONS = frozenset({"div", "truediv", "true_divide"})
 _RESHAPES = frozenset({"view", "reshape", "expand", "flatten", "squeeze", "_unsafe_view"})
 # Their result is floating if their first input is.
