@@ -6,15 +6,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collector.analysis.comparison import compare
     from collector.analysis.cost_model import CostModel, CostModelManager
+    from collector.analysis.exports import export
     from collector.analysis.node_cost import NodeCost, TimeSource
+    from collector.analysis.prediction import predict
+    from collector.analysis.profile import Profile
     from collector.analysis.scan import summarize_files
     from collector.analysis.summary import summarize
     from collector.errors import InputError
     from collector.formats.inputs import load
+    from collector.formats.parquet import open_tables
     from collector.record.collector import StepStatsCollector
     from collector.record.outputs import Output
     from collector.trace.memory_report import MemoryReport
     from collector.trace.model import Trace
+    from collector.ui.report import write_report
 
 __all__ = [
     "CostModel",
@@ -23,13 +28,18 @@ __all__ = [
     "MemoryReport",
     "NodeCost",
     "Output",
+    "Profile",
     "StepStatsCollector",
     "TimeSource",
     "Trace",
     "compare",
+    "export",
     "load",
+    "open_tables",
+    "predict",
     "summarize",
     "summarize_files",
+    "write_report",
 ]
 
 # Loaded on first use, so that neither a training process nor `stepstats --help` pays for the other's imports.
@@ -44,6 +54,11 @@ _MODULES = {
     "TimeSource": "analysis.node_cost",
     "Trace": "trace.model",
     "compare": "analysis.comparison",
+    "export": "analysis.exports",
+    "predict": "analysis.prediction",
+    "open_tables": "formats.parquet",
+    "Profile": "analysis.profile",
+    "write_report": "ui.report",
     "load": "formats.inputs",
     "summarize": "analysis.summary",
     "summarize_files": "analysis.scan",

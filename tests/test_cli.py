@@ -150,7 +150,7 @@ def test_names_stay_text(tmp_path):
     [
         (None, "No such file"),
         (b"", "empty"),
-        (b'{"traceEvents": []}', "not a run log"),
+        (b'{"traceEvents": []}', "not a trace"),
         (inputs("convnet")[0].read_bytes()[:5000], "cut short"),
         ((GPU_NAMES / "graph.pb").read_bytes(), "not a run log|no step statistics"),
     ],

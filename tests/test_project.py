@@ -10,7 +10,20 @@ from collector.protos import RunMetadata
 from tests.helpers import DATA, ROOT, run_code
 
 # Each package may import only the ones before it.
-LAYERS = ["protos", "trace", "formats", "analysis", "cuda", "frameworks", "record", "integrations", "ui", "live", "cli"]
+LAYERS = [
+    "protos",
+    "trace",
+    "formats",
+    "analysis",
+    "graph",
+    "cuda",
+    "frameworks",
+    "record",
+    "integrations",
+    "ui",
+    "live",
+    "cli",
+]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 

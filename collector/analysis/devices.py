@@ -8,10 +8,9 @@ import numpy as np
 
 from collector.trace.devices import device_name, task_name
 from collector.trace.intervals import union_length
+from collector.trace.labels import is_collective
 from collector.trace.model import NO_NODE, DeviceKind, Trace
 from collector.trace.table import Array, Groups, Table
-
-_COMMUNICATION_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
 
 
 @dataclass
@@ -49,8 +48,8 @@ def named_like(trace: Trace, events: Table, pattern: re.Pattern[str]) -> Array:
 
 def activities_by_device(trace: Trace) -> Iterator[tuple[str, Table]]:
     """Kernels, copies and memsets, with `is_collective` and `is_compute`. CUDA events do not show when it was busy."""
-    events = trace.device_events.take(trace.device_events["kind"] != DeviceKind.INTERVAL)
-    events["is_collective"] = named_like(trace, events, _COMMUNICATION_KERNEL)
+    events = Table(trace.device_events.columns | {"is_collective": is_collective(trace)})
+    events = events.take(events["kind"] != DeviceKind.INTERVAL)
     events["is_compute"] = (events["kind"] != DeviceKind.COPY) & ~events["is_collective"]
     groups = Groups(events["host"], events["device"])
     for start, size in zip(groups.starts, groups.sizes, strict=True):
@@ -66,15 +65,15 @@ def device_summary(name: str, events: Table) -> DeviceSummary:
     def covered(mask: Array) -> int:
         return union_length(events["start"][mask & is_timed], events["end"][mask & is_timed])
 
-    is_collective, is_compute = events["is_collective"], events["is_compute"]
+    communicates, is_compute = events["is_collective"], events["is_compute"]
     return DeviceSummary(
         device=name,
         start=int(starts.min()) if len(starts) else 0,
         device_events=len(events),
         span_ns=int(ends.max() - starts.min()) if len(starts) else 0,
         busy_ns=union_length(starts, ends),
-        communication_ns=covered(is_collective),
-        exposed_communication_ns=covered(is_collective | is_compute) - covered(is_compute),
+        communication_ns=covered(communicates),
+        exposed_communication_ns=covered(communicates | is_compute) - covered(is_compute),
         unattributed_ns=covered(events["node"] == NO_NODE),
         inferred_ns=covered(events["inferred"]),
         learned_ns=covered(events["learned"]),

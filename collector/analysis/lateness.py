@@ -1,15 +1,14 @@
 """Which rank the others wait for. All ranks' steps are equally long, so step times cannot tell."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from collector.trace.labels import COMMUNICATING_NODE
 from collector.trace.model import UNKNOWN, Phase, Trace
 from collector.trace.table import Array, Groups, lookup, position_of
 
-_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm|collective", re.I)
 _LEAST_DELAY_NS = 2_000_000
 
 
@@ -28,7 +27,9 @@ def lead_times(trace: Trace, previous_end: int = 0) -> Array:
     arrivals = groups.last(backward["start"] + backward["own_ns"]) - groups.sum(backward["own_ns"])
     arrival = lookup(arrivals, position_of(steps["number"], groups.first(backward["step"])), UNKNOWN)
 
-    nodes = [id_ for id_, node in enumerate(trace.names.nodes) if not node.is_op and _COLLECTIVE.search(node.name)]
+    nodes = [
+        id_ for id_, node in enumerate(trace.names.nodes) if not node.is_op and COMMUNICATING_NODE.search(node.name)
+    ]
     rows = np.flatnonzero(np.isin(spans["node"], nodes))
     rows = rows[np.argsort(spans["start"][rows], kind="stable")]
     at_node = lookup(spans["start"][rows], position_of(steps["number"], spans["step"][rows]), UNKNOWN)

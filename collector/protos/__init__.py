@@ -9,21 +9,38 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collector.protos.cost_graph_pb2 import CostGraphDef
-    from collector.protos.graph_pb2 import GraphDef, NodeDef
-    from collector.protos.op_log_pb2 import OpLogProto
+    from collector.protos.event_pb2 import Event
+    from collector.protos.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDef, NodeDef, OpDef
+    from collector.protos.op_log_pb2 import CodeDef, OpLogProto
+    from collector.protos.perfetto_pb2 import PerfettoTrace
+    from collector.protos.pprof_pb2 import PprofProfile
+    from collector.protos.profile_pb2 import GraphNodeProto, MultiGraphNodeProto, ProfileNode, ProfileProto
     from collector.protos.run_metadata_pb2 import RunMetadata
     from collector.protos.step_stats_pb2 import DeviceStepStats, NodeExecStats, StepStats
-    from collector.protos.tensor_pb2 import TensorShapeProto
+    from collector.protos.tensor_pb2 import TensorProto, TensorShapeProto
 
 __all__ = [
+    "AttrValue",
+    "CodeDef",
     "CostGraphDef",
     "DeviceStepStats",
+    "Event",
+    "FunctionDef",
+    "FunctionDefLibrary",
     "GraphDef",
+    "GraphNodeProto",
+    "MultiGraphNodeProto",
     "NodeDef",
     "NodeExecStats",
+    "OpDef",
     "OpLogProto",
+    "PerfettoTrace",
+    "PprofProfile",
+    "ProfileNode",
+    "ProfileProto",
     "RunMetadata",
     "StepStats",
+    "TensorProto",
     "TensorShapeProto",
 ]
 
