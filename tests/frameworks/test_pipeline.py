@@ -251,10 +251,35 @@ def test_generating_tokens_is_one_forward_pass_over_again():
 
 
 def test_a_tensor_that_cannot_be_named_is_pointed_out():
+    """Older logs lack the note."""
     model = nn.Sequential(collections.OrderedDict(a=nn.Linear(4, 4), b=nn.Linear(4, 4)))
     model.register_buffer("never_used", torch.ones(3))
-    plan = place_pipeline(record(model, lambda: model(torch.ones(4)).sum()), gpus(2))
+    [trace] = record(model, lambda: model(torch.ones(4)).sum())
+    trace.notes[:] = [note for note in trace.notes if note.kind != "unused"]
+    plan = place_pipeline([trace], gpus(2))
     assert plan.notes == ["the model has a tensor that the step never used: add it to the device_map"]
+
+
+@pytest.mark.filterwarnings("ignore:.*any submodules in the model")
+def test_unused_tensors_of_modules_that_are_cut_are_in_the_device_map():
+    model = nn.Sequential(collections.OrderedDict(body=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))))
+    model.register_buffer("never_used", torch.ones(3))
+    model.register_buffer("empty", torch.ones(0))
+    model.body.register_parameter("spare", nn.Parameter(torch.ones(5)))
+    model.body.register_buffer("updates", torch.zeros(()))
+
+    def loss():
+        model.body.updates += 1  # An op uses it, but none of the model's.
+        return model(torch.ones(4)).sum()
+
+    traces = record(model, loss)
+    plan = place_pipeline(traces, gpus(2))
+    assert traces[0].bodies("unused") == [{"": ["never_used", "empty"], "body": ["spare"]}] * 2
+    assert plan.device_map == dict.fromkeys(("never_used", "empty", "body.spare", "body.updates", "body.0"), 0) | {
+        "body.1": 1
+    }
+    assert not plan.notes
+    check_device_map(model, plan.device_map)
 
 
 def test_several_models_are_told_apart():

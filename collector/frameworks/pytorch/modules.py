@@ -153,6 +153,14 @@ class ModuleIndex:
                 counts[path] += tensor.numel()
         return dict(counts)
 
+    def tensor_names(self, *, without: Container[int]) -> dict[str, list[str]]:
+        """Of each module's own parameters and buffers, except those with these ids."""
+        names: dict[str, list[str]] = {}
+        for key, (path, name, _) in self.tensors.items():
+            if key not in without:
+                names.setdefault(path, []).append(name)
+        return names
+
     def interchangeable(self, have_run: set[str]) -> list[str]:
         """The modules that ran while a trainable twin beside them did not. Another step may choose the twin."""
         found = []

@@ -6,7 +6,7 @@ from collector.formats.runlog.journal import Journal
 from collector.formats.runlog.rows import PACKERS, Section
 from collector.frameworks.host import Step
 from collector.frameworks.pytorch.modules import ModuleIndex
-from collector.frameworks.pytorch.ops import OpObserver
+from collector.frameworks.pytorch.ops import SOURCE, OpObserver
 from collector.frameworks.pytorch.storages import describe_peak
 from collector.trace.dtypes import layout
 from collector.trace.model import NO_NODE, ThreadInfo
@@ -50,6 +50,8 @@ def write_ops(observer: OpObserver, step: Step, index: ModuleIndex, journal: Jou
     journal.add(Section.ALLOCATIONS, b"".join(allocations))
     if not observer.was_cut_short:
         journal.note("peaks", number, [describe_peak(peak, index) for peak in observer.storages.peaks()])
+        if unused := index.tensor_names(without={op.parameter for op in observer.ops if op.type is SOURCE}):
+            journal.note("unused", number, unused)
 
 
 def op_table(observer: OpObserver) -> Table:

@@ -30,7 +30,7 @@ class ModelLayers(NamedTuple):
     chain: Chain
     ties: list[tuple[int, int]]  # Layers that use the same weight.
     # By path, the layers in which each module has ops of its own, and those of each module's own tensors by name.
-    # "" is the name of any that the step did not use.
+    # "" stands for any that the step did not use, in a log from before those were named.
     module_layers: Mapping[str, set[int]]
     tensor_layers: Mapping[str, Mapping[str, int]]
     split_layers: Mapping[str, int]  # By each name that a cut can be given.
@@ -203,8 +203,17 @@ class _Reader:
         for module, layers in (*module_layers.items(), *((m, set(each.values())) for m, each in tensor_layers.items())):
             for each in ("", *ancestry(module)):
                 first_layers[each] = min(first_layers.get(each, MAX_LAYERS), *layers)
-        for module, size in (self._memory.weights - used).items():
+        unused, unused_bytes = self._unused_names(users), self._memory.weights - used
+        for module in dict.fromkeys((*unused_bytes, *unused)):
             layer = next(first_layers[each] for each in reversed(("", *ancestry(module))) if each in first_layers)
-            weights.append(Weight((layer,), size))
-            tensor_layers[module][""] = layer
+            weights.append(Weight((layer,), unused_bytes[module]))
+            tensor_layers[module] |= dict.fromkeys(unused.get(module, [""]), layer)
         return weights, tensor_layers
+
+    def _unused_names(self, users: Mapping[str, set[int]]) -> dict[str, list[str]]:
+        """By module, the tensors that no forward op read. Those that other ops read have nodes, and are in no note."""
+        unused = {module: list(names) for body in self._step.bodies("unused") for module, names in body.items()}
+        for name, info in self._weights.items():
+            if name not in users:
+                unused.setdefault(info.modules[0], []).append(name.rpartition("/")[2])
+        return unused
