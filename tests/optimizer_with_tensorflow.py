@@ -136,7 +136,7 @@ def kernel_calls(op, draw, chance):
         "Pack": {"values": [x, other], "axis": axis},
         "Pad": {"input": x, "paddings": small(0, 2, 2 * rank).reshape(-1, 2)},
         "PadV2": {"input": x, "paddings": small(0, 2, 2 * rank).reshape(-1, 2), "constant_values": draw(())},
-        "Range": {"start": draw(()), "limit": draw(()), "delta": draw(())},
+        "Range": dict(zip(("start", "limit", "delta"), small(-5, 5, 3), strict=True)),
         "Reshape": {"tensor": x, "shape": chance.choice([[-1], [3, -1], [1, 3]])},
         "ReverseV2": {"tensor": x, "axis": [axis]},
         "Select": {"condition": np.real(other) > 0, "x": x, "y": draw(shape)},
@@ -185,8 +185,7 @@ def check_kernels(attempts=60):
         if sources[0].op != "Const":
             continue
         try:
-            typed = {key: tf.constant(each) for key, each in keywords.items() if isinstance(each, np.ndarray)}
-            expected = tf.nest.flatten(getattr(tf.raw_ops, op)(**keywords | typed))
+            expected = tf.nest.flatten(getattr(tf.raw_ops, op)(**keywords))
         except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # No kernel for this type.
             continue
         compared.add(op)

@@ -178,6 +178,17 @@ def test_errors_reach_the_caller_only_from_the_reference():
     assert "AttributeError" in chosen.choice(np.ones(2)).rejected["<lambda>"]
 
 
+def test_a_trial_that_runs_out_of_memory_fails_no_call_and_is_not_remembered(tmp_path):
+    def hungry(values, calls=[]):  # noqa: B006
+        calls.append(1)
+        return values + 1 if len(calls) == 1 else np.empty(1 << 50)
+
+    for _ in ("while it is timed", "while it is checked"):
+        chosen = chooser(slow, lambda values: hungry(values))
+        assert chosen(np.zeros(1)) == 1 and "MemoryError" in chosen.choice(np.zeros(1)).rejected["<lambda>"]
+    assert not (tmp_path / "cache").exists()
+
+
 def test_without_a_measurement_the_preference_decides():
     for options, argument in (({"measure": False}, np.ones(2)), ({}, (each for each in "no copy"))):
         chosen = interface(lambda value: "reference", **options)

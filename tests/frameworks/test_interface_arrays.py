@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import fx, nn
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+from torch.utils.checkpoint import checkpoint
 
 from collector.graph import Disagreement, interface, optimize
 from collector.graph.implementations.arrays import Torch
@@ -60,6 +61,15 @@ def test_a_candidate_with_the_right_values_and_a_wrong_gradient_is_refused_when_
         assert softmax.choice(x).name == "fused"
     with torch.no_grad():
         assert not softmax.choice(x).rejected and not softmax.choice(x.bfloat16()).rejected
+
+
+def test_a_trial_inside_a_checkpoint_or_a_functional_gradient_goes_unnoticed():
+    softmax, x = softmax_interface(), torch.randn(3, 5, requires_grad=True)
+    [expected] = torch.autograd.grad(torch.softmax(x.sin(), -1).square().sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: softmax(x.sin()).square().sum())(x), expected)
+    checkpoint(lambda x: softmax(x.sin()).square().sum(), x, use_reentrant=False).backward()
+    torch.testing.assert_close(x.grad, expected)
+    assert softmax.known_choice(x.sin()).name == "fused"
 
 
 def test_an_fx_graph_keeps_the_call_and_the_optimizer_binds_a_known_choice():

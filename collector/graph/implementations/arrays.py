@@ -116,6 +116,11 @@ class Torch(Backend):
         torch = self.module
         if type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_meta or torch.jit.is_tracing():
             return False
+        try:
+            if array.layout == torch.strided:
+                array.data_ptr()
+        except RuntimeError:  # Inside vmap and its kin, a tensor is a wrapper with no memory of its own.
+            return False
         return not (array.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
     def copy(self, array: Any) -> Any:

@@ -15,7 +15,7 @@ from collector.graph.implementations import arrays
 from collector.graph.implementations.arguments import arrays_in, describe
 from collector.graph.implementations.fingerprints import fingerprint
 from collector.graph.implementations.store import Choice, Store, default_folder
-from collector.graph.implementations.trials import Trial, leading, same_random_state
+from collector.graph.implementations.trials import Trial, isolated, leading
 
 _MAX_CHOICES = 4096  # Past this many shapes in one process, timing them costs more than it gains.
 _Arguments = tuple[Any, ...]
@@ -112,7 +112,7 @@ class Interface:
 
     def check(self, *args: Any, **kwargs: Any) -> None:
         """For tests: raises Disagreement unless every candidate gives the reference's results for these arguments."""
-        with _trying, same_random_state():
+        with _trying, isolated():
             trial = Trial(args, kwargs)
             expected = trial.outcome(self.candidates[0].function)
             for each in self.candidates[1:]:
@@ -137,13 +137,14 @@ class Interface:
                     return self._unmeasured(self._preferred(args, kwargs))
                 self._is_trying = True
                 try:
-                    with same_random_state():
+                    with isolated():
                         choice = self._try_all(args, kwargs)
                 finally:
                     self._is_trying = False
                 if choice is None:  # The reference refuses these arguments, and will now say so to the caller.
                     return self._unmeasured(self.candidates[0])
-                if self._store is not None and choice.times_ns:
+                was_short_of_memory = any("MemoryError" in reason for reason in choice.rejected.values())
+                if self._store is not None and choice.times_ns and not was_short_of_memory:
                     choice = self._store.write(self._lasting_key(key, args, kwargs), choice, self._names())
             if choice.times_ns:
                 self._refuted = tuple({*self._refuted, *choice.rejected})
@@ -177,7 +178,11 @@ class Interface:
                 passed[each.name] = each.function
         if not passed:
             return None
-        times = trial.times(passed, self._budget_s)
+        try:
+            times = trial.times(passed, self._budget_s)
+        except Exception as error:  # Such as no memory for more copies. The call itself may well succeed.
+            first, *others = passed
+            return Choice(first, {}, rejected | dict.fromkeys(others, f"not timed: {type(error).__name__}: {error}"))
         return Choice(min(times, key=times.__getitem__), times, rejected)
 
     def _key_of(self, args: _Arguments, kwargs: Mapping[str, Any]) -> Hashable:

@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """Raises whatever copying the arguments does. Use it inside `same_random_state`."""
+    """Raises whatever copying the arguments does. Use it inside `isolated`."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._original = args, dict(kwargs)
@@ -49,7 +49,7 @@ class Trial:
     def outcome(self, function: _Function) -> Outcome:
         """It also warms the function up."""
         arguments = copied(self._original)
-        with same_random_state():
+        with _same_random_state():
             results, gradients = _call(function, arguments, _needing_gradients(arguments))
         self._arrays = self._arrays or arrays_in(results)
         try:
@@ -92,7 +92,17 @@ def leading(arrays: list[Any]) -> tuple[Backend, Any]:
 
 
 @contextlib.contextmanager
-def same_random_state() -> Iterator[None]:
+def isolated() -> Iterator[None]:
+    """Activation checkpointing must not see the tensors that a trial saves: it would miss them when it recomputes."""
+    with _same_random_state(), contextlib.ExitStack() as stack:
+        if (torch := sys.modules.get("torch")) is not None and torch.is_grad_enabled():
+            with contextlib.suppress(RuntimeError):  # torch.func allows no such hooks, so there are none to hide from.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda tensor: tensor))
+        yield
+
+
+@contextlib.contextmanager
+def _same_random_state() -> Iterator[None]:
     """Whatever is drawn inside, each library's global generator goes on afterwards as if it had not been."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
