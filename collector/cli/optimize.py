@@ -104,10 +104,9 @@ def _optimizer(passes: list[str], disable: list[str], **options: Any) -> "MetaOp
 
 def _spare_inputs(output: Path, graph: Path, costs: Sequence[Path]) -> None:
     from collector.formats.inputs import sources
+    from collector.formats.outputs import spare_inputs
 
-    files = [graph, *(path for source in (sources(*costs) if costs else ()) for path in source.paths)]
-    if output.exists() and any(file.exists() and file.samefile(output) for file in files):
-        raise InputError(f"{output}: refusing to write over an input")
+    spare_inputs(output, [graph, *sources(*costs)])
 
 
 def _write(message: "GraphDef", output: Path) -> None:

@@ -36,6 +36,7 @@ def partition(
     import json
 
     from collector.formats.files import write_bytes
+    from collector.formats.outputs import spare_inputs
     from collector.formats.tensorflow_files import read_graph, write_message
     from collector.graph.partition import partition as split
 
@@ -47,8 +48,8 @@ def partition(
         raise InputError(f"{graph}: {error}") from error
 
     files = [output / f"partition_{number}.{'pbtxt' if as_text else 'pb'}" for number in range(len(parts))]
-    if any(file.exists() and file.samefile(graph) for file in (*files, output / _INDEX)):
-        raise InputError(f"{output}: refusing to write over the input")
+    for file in (*files, output / _INDEX):
+        spare_inputs(file, [graph])
     index = [_describe(part, file) for part, file in zip(parts, files, strict=True)]
     for part, file, entry in zip(parts, files, index, strict=True):
         write_message(part.graph_def, file)

@@ -88,13 +88,9 @@ def place(
 
 def _check_output(output: Path, inputs: Sequence[Path], *others: Path | None) -> None:
     from collector.formats.inputs import sources
-    from collector.formats.runlog.board import SAMPLES_SUFFIX
-    from collector.formats.runlog.frames import SUFFIX
+    from collector.formats.outputs import spare_inputs
 
-    files = [*(path for source in sources(*inputs) for path in source.paths), *filter(None, others)]
-    is_input = output.exists() and any(file.exists() and output.samefile(file) for file in files)
-    if is_input or output.suffix in (SUFFIX, SAMPLES_SUFFIX):
-        raise InputError(f"{output}: refusing to write over an input or a run log")
+    spare_inputs(output, [*sources(*inputs), *others])
 
 
 def _show(result: "Placement | PipelinePlan", as_json: bool) -> None:

@@ -14,8 +14,7 @@ from collector.analysis.summary import summarize
 from collector.errors import InputError
 from collector.formats.files import write_bytes
 from collector.formats.inputs import AnyPath, load, sources
-from collector.formats.runlog.board import SAMPLES_SUFFIX
-from collector.formats.runlog.frames import SUFFIX
+from collector.formats.outputs import spare_inputs
 from collector.text import printable
 from collector.trace.memory_report import MemoryReport
 from collector.trace.model import Trace
@@ -43,10 +42,7 @@ def write_report(
     `steps` and `ranks` choose whose timelines it has. The figures are always those of the whole input.
     """
     paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
-    read = [*(path for source in sources(*paths) for path in source.paths), *filter(None, (graph, op_log))]
-    is_input = os.path.exists(output) and any(os.path.exists(path) and output.samefile(path) for path in read)
-    if is_input or output.suffix in (SUFFIX, SAMPLES_SUFFIX):
-        raise InputError(f"{output}: refusing to write over an input or a run log")
+    spare_inputs(output, [*sources(*paths), graph, op_log])
     traces = [each for each in inputs if isinstance(each, Trace)] + load(*paths, graph=graph, op_log=op_log)
     if not traces:
         raise InputError("a report needs at least one input")

@@ -11,9 +11,8 @@ import numpy as np
 
 from collector.errors import InputError
 from collector.formats.inputs import Source, load, samples_in, sources
+from collector.formats.outputs import spare_inputs
 from collector.formats.run_metadata import select_step
-from collector.formats.runlog.board import SAMPLES_SUFFIX
-from collector.formats.runlog.frames import SUFFIX
 from collector.formats.timeline.layout import slice_counts
 from collector.trace.model import IMPORTED, NO_STEP, Level, Samples, Trace
 from collector.trace.table import Array
@@ -39,9 +38,7 @@ class Request:
         self.name = str(paths[0]) if paths else "the trace"
 
         found = sources(*paths)
-        self._files = [*paths, *(path for source in found for path in source.paths), *filter(None, (graph, op_log))]
-        if output.suffix in (SUFFIX, SAMPLES_SUFFIX):
-            raise InputError(f"{output}: refusing to write over an input or a run log")
+        self._inputs = (*paths, *found, graph, op_log)
         self.spare_inputs(output)
 
         self._readers = [_holding(each) for each in inputs if isinstance(each, Trace)]
@@ -54,8 +51,7 @@ class Request:
             self._readers += [functools.partial(_read, source, samples) for source in found]
 
     def spare_inputs(self, path: Path) -> None:
-        if os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in self._files):
-            raise InputError(f"{path}: refusing to write over an input or a run log")
+        spare_inputs(path, self._inputs)
 
     def processes(self) -> Iterator[Trace]:
         """Whole, and read one at a time, so that a run need not fit in memory."""
