@@ -269,3 +269,40 @@ def test_long_chains_need_no_recursion():
         placeholder("n0", (2,)), *chain, node("size", "Size", "n4000"), node("out", "IdentityN", "n4000", "size")
     )
     assert ops(Graph.of(optimize(whole, ["out"], fail_on_errors=True).graph)) == ["Const", *["Tanh"] * 1000]
+
+
+def draws(prefix, count, *inputs):
+    return [node(f"{prefix}{i}", "RandomUniform", *inputs, dtype=FLOAT) for i in range(count)]
+
+
+def waits_for(nodes):
+    return [f"^{each.name}" for each in nodes]
+
+
+@pytest.mark.parametrize("op", ["NoOp", "Identity"])
+def test_a_barrier_between_many_nodes_stays(op):
+    before, after = draws("a", 100, "x"), draws("b", 100, *(("x", "^all") if op == "NoOp" else ("all",)))
+    barrier = node("all", op, *["x"] * (op == "Identity"), *waits_for(before))
+    result = optimize(graph(X, *before, barrier, *after), fail_on_errors=True)
+    assert result.graph.nodes == result.original.nodes
+
+
+def test_a_constant_that_waits_for_many_nodes_does_not_hand_them_to_each_reader():
+    before = draws("a", 100, "x")
+    products = [node(f"b{i}", "Mul", f"a{i}", "one") for i in range(100)]
+    whole = graph(
+        X, *before, const("one", 1.0, *waits_for(before)), *products, *draws("c", 1, *(f"b{i}" for i in range(100)))
+    )
+    result = optimize(whole, passes=["arithmetic"], fail_on_errors=True)
+    assert result.graph.edge_count() == result.original.edge_count()
+
+
+def test_inlining_a_call_with_many_arguments_and_results_adds_few_edges():
+    each, inputs, earlier = range(100), draws("a", 100, "x"), draws("w", 100, "x")
+    body = (node(f"n{i}", "Exp", f"p{i}") for i in each)
+    wide = function("f", *body, arguments=[f"p{i}" for i in each], results={f"r{i}": f"n{i}:y:0" for i in each})
+    calling = node("c", "f", *(f"a{i}" for i in each), *waits_for(earlier), T=None)
+    readers = [node(f"out{i}", "Sin", f"c:{i}") for i in each]
+    result = optimize(graph(X, *inputs, *earlier, calling, *readers, functions=[wide]), fail_on_errors=True)
+    assert "c" not in result.graph and result.graph.edge_count() < 3 * result.original.edge_count()
+    assert result.graph.ancestors(["out7"]) >= {node.name for node in (*inputs, *earlier)}

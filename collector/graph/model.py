@@ -93,11 +93,10 @@ class Graph:
         # Through bytes, so that TensorFlow's own class will do, and later edits by the caller do not count.
         whole = GraphDef.FromString(message.SerializeToString())
         graph = Graph()
-        graph.header.CopyFrom(whole)
-        graph.header.ClearField("node")
-        graph.header = GraphDef.FromString(graph.header.SerializeToString())  # Frees the cleared nodes.
         for node in whole.node:
             graph.add(Node.from_node_def(node))
+        whole.ClearField("node")  # The nodes' messages live on, and are not copied.
+        graph.header = whole
         graph.check_edges()
         return graph
 

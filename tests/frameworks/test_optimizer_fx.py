@@ -171,6 +171,16 @@ def test_effects_and_aliases_are_kept(name):
         assert_same_behaviour(fx.symbolic_trace(model), x)
 
 
+def test_a_clone_that_shields_the_backward_pass_from_the_caller_stays():
+    model = Of(lambda m, x: (x.clone() * m.linear.bias).clone().sigmoid().clone(), linear=nn.Linear(4, 4))
+    result, x = optimized(model), torch.ones(4)
+    assert ops(result)["Tensor.clone"] == 2
+    found = result.to_fx()(x).add_(1)
+    x.zero_()
+    [expected] = torch.autograd.grad(model(torch.ones(4)).sum(), model.linear.bias)
+    assert torch.equal(expected, *torch.autograd.grad(found.sum(), model.linear.bias))
+
+
 def test_a_module_in_eval_mode_can_still_be_trained_afterwards():
     result = optimized(
         Of(lambda m, x: m.drop(x) - m.drop(x) + functional.dropout(x, 0.5, False).sin(), drop=nn.Dropout()).eval()

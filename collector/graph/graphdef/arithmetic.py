@@ -172,7 +172,7 @@ class _Simplifier:
         """It moves no element if the shape stays as it is."""
         if not node.inputs or (after := self._shapes.of((node.name, 0))) is None:
             return False
-        if after != self._shapes.of(node.inputs[0]) or not all(map(self._is_pure, node.inputs[1:])):
+        if after != self._shapes.of(node.inputs[0]) or not all(map(self._can_go, node.inputs[1:])):
             return False
         return self._forward(node, node.inputs[0], node.inputs[1:])
 
@@ -255,10 +255,12 @@ class _Simplifier:
 
     def _value(self, port: Port) -> Array | None:
         node = self._nodes[port[0]]
-        return self._facts.value(node) if node.op == "Const" and not port[1] else None
+        is_usable = node.op == "Const" and not port[1] and len(node.controls) <= MAX_INHERITED
+        return self._facts.value(node) if is_usable else None
 
-    def _is_pure(self, port: Port) -> bool:
-        return self._facts.is_pure(self._nodes[port[0]])
+    def _can_go(self, port: Port) -> bool:
+        node = self._nodes[port[0]]
+        return self._facts.is_pure(node) and len(node.controls) <= MAX_INHERITED
 
     def _producer(self, port: Port, ops: Container[str]) -> Node | None:
         node = self._nodes[port[0]]

@@ -1,6 +1,7 @@
 """A function's body as a Graph, and back. Inside a function, an input is written `node:output:index`."""
 
 import dataclasses
+from collections import Counter
 
 from collector.errors import InputError
 from collector.graph.graphdef.tensors import type_attrs
@@ -20,6 +21,7 @@ class Body:
         self.arguments = [argument.name for argument in function.signature.input_arg]
         self.results: list[str] = []
         self._guessed: dict[Port, str] = {}  # The spelling of each port that we numbered without knowing its op.
+        self._guesses = Counter[str]()  # By node.
         self._ports: dict[str, Port] = {}
 
         for argument in function.signature.input_arg:
@@ -79,7 +81,8 @@ class Body:
         elif spellings:
             raise InputError(f"{name} has no output {':'.join(parts)}")
         else:
-            port = name, sum(known == name for known, _ in self._guessed)
+            port = name, self._guesses[name]
+            self._guesses[name] += 1
             self._guessed[port] = reference
         self._ports[reference] = port
         return port

@@ -1,13 +1,15 @@
 """Pruning, and the removal of identities, NoOps and control edges that order nothing."""
 
 import dataclasses
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Container
 
 from collector.graph.graphdef.facts import PASSING, SOURCES, Facts
 from collector.graph.model import Graph, Node, Port
 from collector.graph.optimizer.passes import Context
-from collector.graph.optimizer.rewriting import MAX_INHERITED, Sweep, unique
+from collector.graph.optimizer.rewriting import MAX_INHERITED, Sweep, is_barrier, unique
 
 _MAX_BITS = 1 << 30  # For all nodes together. Control edges beyond that are kept, needed or not.
 
@@ -59,11 +61,9 @@ class _Bypass:
     def _offer_identity(self, node: Node) -> None:
         producer = self._sweep.nodes[node.inputs[0][0]]
         # An Identity of an old variable says when it is read.
-        if (
-            producer.name in self._mutable
-            or (node.controls and not self._with_controls)
-            or self._is_crowded(node, node.controls)
-        ):
+        if producer.name in self._mutable or (node.controls and not self._with_controls):
+            return
+        if self._is_crowded(node, node.controls, with_readers=True):
             return
         if node.controls or node.device not in ("", producer.device):
             self._identities[node.name, 0] = node
@@ -79,9 +79,19 @@ class _Bypass:
             if not self._is_crowded(node, controls := unique((*behind, *node.controls))):
                 moved[node.name] = controls
 
-    def _is_crowded(self, node: Node, controls: tuple[str, ...]) -> bool:
-        own = self._sweep.graph[node.name]
-        return len(controls) > MAX_INHERITED + len(own.controls) + len(own.inputs)
+    def _is_crowded(self, node: Node, controls: tuple[str, ...], with_readers: bool = False) -> bool:
+        """Whether these are too many to hand on to all that wait for it."""
+        if len(controls) < 2:
+            return False
+        own, (waiters, readers) = self._sweep.graph[node.name], self._uses
+        heirs = waiters[node.name] + readers[node.name] * with_readers
+        return len(controls) > MAX_INHERITED + len(own.controls) + len(own.inputs) or is_barrier(len(controls), heirs)
+
+    @functools.cached_property
+    def _uses(self) -> tuple[Counter[str], Counter[str]]:
+        graph = self._sweep.graph
+        waiters = Counter(name for node in graph for name in node.controls)
+        return waiters, Counter(name for node in graph for name, _ in node.inputs)
 
     def _past_identities(self, node: Node) -> Node:
         inputs, controls = list(node.inputs), list(node.controls)

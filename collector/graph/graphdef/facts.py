@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import hashlib
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -95,7 +96,11 @@ class Facts:
             content: object = None
             if value is not None:
                 single = tensors.only_element(value)
-                content = value.dtype, value.shape, (value if single is None else single).tobytes()
+                content = (
+                    value.dtype,
+                    value.shape,
+                    hashlib.sha256((value if single is None else single).tobytes()).digest(),
+                )
             ignored = NOTES if value is None else NOTES | {"value", "dtype"}
             rest = [(key, attrs[key].SerializeToString(deterministic=True)) for key in attrs if key not in ignored]
             entry = self._fingerprints[id(node.source)] = node.source, (content, frozenset(rest))

@@ -97,7 +97,9 @@ class _Folder:
     def _values(self, node: Node, first: int) -> list[Array] | None:
         values = []
         for name, index in node.inputs[first:]:
-            if index or name in self._mutable or (value := self._facts.value(self._sweep.nodes[name])) is None:
+            producer = self._sweep.nodes[name]
+            is_crowded = len(producer.controls) > MAX_INHERITED + len(node.controls)
+            if index or is_crowded or name in self._mutable or (value := self._facts.value(producer)) is None:
                 return None
             values.append(value)
         return values

@@ -4,6 +4,9 @@ Only a function without effects is inlined. Two calls share the state of a funct
 would not, and a call also orders all that it does against its caller.
 """
 
+import functools
+import operator
+
 from collector.errors import InputError
 from collector.graph.functions import INTERFACE, FunctionLibrary
 from collector.graph.graphdef.bodies import Body, why_left_alone
@@ -11,7 +14,7 @@ from collector.graph.graphdef.facts import NOTES, has_unknown_fields
 from collector.graph.graphdef.tensors import type_attrs
 from collector.graph.model import Graph, Node, Port
 from collector.graph.optimizer.passes import Context
-from collector.graph.optimizer.rewriting import Sweep, unique
+from collector.graph.optimizer.rewriting import Sweep, is_barrier, unique
 from collector.protos import AttrValue
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -104,33 +107,46 @@ class _Inliner:
             ports[name] = port
         producers = unique(name for name, _ in ports.values())
         gate = unique((*call.controls, *producers)) if self._has_branches else call.controls
+        inner = [node for node in body.graph if node.op not in ("_Arg", "_Retval")]
+        firsts = {node.name for node in inner if all(name in ports for name in node.producers())}
+        entry = self._gathered(sweep, call, "entry", gate, len(firsts))
 
         names = {name: port[0] for name, port in ports.items()}
-        for node in body.graph:
-            if node.op not in ("_Arg", "_Retval"):
-                names[node.name] = sweep.names.like(f"{call.name}/{node.name}")
-                inputs = tuple(ports.get(name) or (names[name], index) for name, index in node.inputs)
-                is_first = all(name in ports for name in node.producers())
-                controls = unique((*(names[name] for name in node.controls), *(gate if is_first else ())))
-                if "_class" in node.attr:
-                    prefix = f"loc:@{call.name}/".encode()
-                    groups = [prefix + each.removeprefix(b"loc:@") for each in node.attr["_class"].list.s]
-                    node = node.with_attrs(_class=AttrValue(list=AttrValue.ListValue(s=groups)))
-                sweep.put(Node(names[node.name], node.op, inputs, controls, node.device or call.device, node.source))
+        for node in inner:
+            names[node.name] = sweep.names.like(f"{call.name}/{node.name}")
+            inputs = tuple(ports.get(name) or (names[name], index) for name, index in node.inputs)
+            controls = unique((*(names[name] for name in node.controls), *(entry if node.name in firsts else ())))
+            if "_class" in node.attr:
+                prefix = f"loc:@{call.name}/".encode()
+                groups = [prefix + each.removeprefix(b"loc:@") for each in node.attr["_class"].list.s]
+                node = node.with_attrs(_class=AttrValue(list=AttrValue.ListValue(s=groups)))
+            sweep.put(Node(names[node.name], node.op, inputs, controls, node.device or call.device, node.source))
 
-        finished = [*producers, *call.controls, *(names[name] for name in body.function.control_ret.values())]
+        finished = unique((*producers, *call.controls, *(names[name] for name in body.function.control_ret.values())))
+        finished = self._gathered(sweep, call, "exit", finished, len(body.results))
+        # For each node of the body, a bit for each of `finished` that it waits for anyway.
+        bits = {name: 1 << place for place, name in enumerate(finished)}
+        of_gate, behind = sum(bits.get(name, 0) for name in gate), dict[str, int]()
+        for node in body.graph:
+            own = bits.get(names.get(node.name, ""), 0) | (of_gate if node.name in firsts else 0)
+            behind[node.name] = functools.reduce(operator.or_, map(behind.__getitem__, node.producers()), own)
         ends = list(finished)
         for index, name in enumerate(body.results):
             [(source, slot)] = body.graph[name].inputs
             port = ports.get(source) or (names[source], slot)
-            reached = {names[each] for each in body.graph.ancestors([source])}
-            waits = unique(each for each in finished if each not in reached and (source in ports or each not in gate))
-            if waits:
+            if waits := tuple(each for each in finished if not behind[source] & bits[each]):
                 port = self._identity(sweep, call, f"output_{index}", port, body.graph[name], waits), 0
             sweep.moved_outputs[call.name, index] = port
             ends.append(port[0])
         sweep.put(Node(call.name, "NoOp", (), unique(ends), call.device))
         sweep.skip(call.name)
+
+    @staticmethod
+    def _gathered(sweep: Sweep, call: Node, label: str, waits: tuple[str, ...], waiters: int) -> tuple[str, ...]:
+        """Many wait for many through one NoOp."""
+        if not is_barrier(len(waits), waiters):
+            return waits
+        return (sweep.put(Node(sweep.names.like(f"{call.name}/{label}"), "NoOp", (), waits, call.device)).name,)
 
     @staticmethod
     def _identity(sweep: Sweep, call: Node, label: str, port: Port, typed: Node, waits: tuple[str, ...]) -> str:

@@ -78,6 +78,11 @@ class Sweep:
         return graph
 
 
+def is_barrier(before: int, after: int) -> bool:
+    """Whether an edge from each of some nodes to each of some others is far more than one node between them needs."""
+    return before * after > before + after + MAX_INHERITED
+
+
 def unique(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 

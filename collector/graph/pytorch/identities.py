@@ -59,8 +59,11 @@ class _Remover:
         if node.call.kind == "call_module":
             return first if type(self._effects.submodule(node)) is torch.nn.Identity else None
         is_bare = len(node.call.args) == 1 and not node.call.kwargs
-        if name in DROPOUTS or (is_bare and name in ("clone", "alias")):  # A dropout is pure only out of training.
+        if name in DROPOUTS or (is_bare and name == "alias"):  # A dropout is pure only out of training.
             return first
+        if is_bare and name == "clone" and first is not None:
+            # It may be there so that the caller can write to one of the two, while backward still needs the other.
+            return None if self._effects.escapes(first) or self._effects.escapes(node.name) else first
         if is_bare and name in ("contiguous", "detach") and first is not None:
             inner = self._sweep.nodes[first]
             return (
