@@ -64,6 +64,7 @@ static size_t launch_count, launch_capacity;
 size_t stepstats_launch_total; /* Python reads it without the lock, only to see whether it has moved. */
 static __thread int (*finalize_at_exit)(void);
 static __thread int finalize_status;
+static __thread const uint32_t *graph_call_ids; /* Ends with 0. */
 
 /* Set once, before CUPTI is given any callback. */
 static int64_t epoch_offset;
@@ -108,11 +109,20 @@ size_t stepstats_launch_count(void) {
     return count;
 }
 
+static int holds_graph_call(void) {
+    int found = 0;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < launch_count; i++)
+        for (const uint32_t *id = graph_call_ids; *id; id++) found |= launches[i].callback_id == *id;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 void stepstats_on_launch(void *user, int domain, uint32_t callback_id, const CallbackData *data) {
     (void)user, (void)domain;
     if (finalize_at_exit) {
-        /* A call that Python has not looked at may have launched a graph. */
-        if (data->site != CUPTI_API_ENTER && !stepstats_launch_count()) finalize_status = finalize_at_exit();
+        /* Another thread may have launched a graph since Python looked. */
+        if (data->site != CUPTI_API_ENTER && !holds_graph_call()) finalize_status = finalize_at_exit();
         return;
     }
     if (data->site != CUPTI_API_ENTER) return;
@@ -132,9 +142,9 @@ void stepstats_on_launch(void *user, int domain, uint32_t callback_id, const Cal
 
 /* NVIDIA asks that cuptiFinalize be called from the callback at the exit of a driver call, so this makes one:
  * cuCtxGetCurrent, whose callback must be on. Returns CUPTI's status, or -1 if it was not called. */
-int stepstats_finalize(int (*finalize)(void), int (*get_context)(void **)) {
+int stepstats_finalize(int (*finalize)(void), int (*get_context)(void **), const uint32_t *graph_ids) {
     void *context;
-    finalize_at_exit = finalize, finalize_status = -1;
+    finalize_at_exit = finalize, finalize_status = -1, graph_call_ids = graph_ids;
     get_context(&context);
     finalize_at_exit = NULL;
     return finalize_status;
@@ -210,12 +220,16 @@ int64_t stepstats_delivered_until(void) {
     return until;
 }
 
-/* Stop waiting for buffers that may have gone to another profiler. CUPTI may still write to them, so they stay. */
-void stepstats_abandon_buffers(int64_t requested_before) {
+/* Stop waiting for buffers that may have gone to another profiler, and return how many there are.
+ * CUPTI may still write to them, so they stay. */
+size_t stepstats_abandon_buffers(int64_t requested_before) {
+    size_t count = 0;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < buffers_used; i++)
-        if (buffers[i].state == WITH_CUPTI && buffers[i].requested_at < requested_before) buffers[i].state = ABANDONED;
+        if (buffers[i].state == WITH_CUPTI && buffers[i].requested_at < requested_before)
+            buffers[i].state = ABANDONED, count++;
     pthread_mutex_unlock(&lock);
+    return count;
 }
 
 /* The next completed buffer, or NULL. Give it back with stepstats_release_buffer. */
@@ -239,7 +253,7 @@ void stepstats_release_buffer(uint8_t *data) {
 }
 
 /* ---- Records ----
- * The sizes of records differ between CUPTI's versions, but these offsets are the same from 12.8 to 13.5. */
+ * The sizes of records differ between CUPTI's versions, but these offsets are the same from 12.4 to 13.5. */
 
 #define FIELD(type, offset) (*(const type *)(record + (offset)))
 

@@ -9,7 +9,7 @@ import pytest
 
 from collector import StepStatsCollector, summarize
 from tests.helpers import MS, kernel_owners
-from tests.standins.gpu import BEGIN_CAPTURE, LAUNCH_KERNEL, OtherProfiler
+from tests.standins.gpu import BEGIN_CAPTURE, LAUNCH_COPY, LAUNCH_KERNEL, OtherProfiler
 
 
 def cycle(stats, gpu, during=lambda: None, between=lambda: None):
@@ -83,6 +83,15 @@ def test_a_name_that_comes_back_at_an_old_address_is_read_again(gpu):
     assert [kernel for kernel, _, _ in kernel_owners(stats.trace())] == ["first", "second"]
 
 
+def test_a_correlation_that_comes_back_is_not_taken_for_an_old_launch(gpu):
+    with StepStatsCollector(level="steps", detach=True) as stats:
+        with stats.step("kernels"), stats.node("old"):
+            gpu.launch(LAUNCH_COPY)  # Of no bytes, so its launch waits in vain for a record.
+        with stats.step("kernels"), stats.node("new"):
+            gpu.kernel(times=(1, 2))
+    assert kernel_owners(stats.trace()) == [("kernel", "new", 1)]
+
+
 def test_a_refusal_is_reported_and_tracing_goes_on(gpu, caplog):
     gpu.cupti.standin_fail(b"cuptiFinalize", 999)
     with StepStatsCollector(level="steps", detach=True) as stats:
@@ -110,4 +119,4 @@ def test_many_cycles_beside_a_thread_that_keeps_copying(gpu):
         loader.join()
     trained = [step for name, node, step in kernel_owners(stats.trace()) if (name, node) == ("train", "work")]
     assert trained == list(range(0, 2000, 4))
-    assert gpu.cupti.standin_finalized() > 450
+    assert gpu.cupti.standin_finalized() == 500

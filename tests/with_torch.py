@@ -1,5 +1,6 @@
 """The real torch.profiler beside us, on the simulated GPU. test_real_libraries.py runs this."""
 
+import os
 import sys
 
 import torch
@@ -79,3 +80,12 @@ with StepStatsCollector(level="kernels") as stats:
     with stats.node("work"):
         gpu.kernel("k", 5000)
 assert stats.build_cost_model()["work"].times["stream:all"].max_ns == 5000
+
+# It will unload CUPTI from a thread of its own, at a moment that we cannot know.
+os.environ["TEARDOWN_CUPTI"] = "1"
+with StepStatsCollector(level="kernels") as stats:
+    step(stats)
+    with torch.profiler.profile():
+        pass
+    step(stats)
+check(stats, [CUPTI, EVENTS], [False] * 2, 0)

@@ -14,7 +14,9 @@ from collector.trace.model import DeviceKind
 
 LIBRARY_VARIABLE = "STEPSTATS_CUPTI"
 
-_OLDEST_VERSION = 26  # CUDA 12.8. From 13.0 on, versions are 130000 and up.
+# CUDA 12.4 to 13.x. The next major release may move the fields that we read, one of which is a pointer.
+_KNOWN_VERSIONS = range(22, 140000)
+_PTHREAD_IDS = 0
 _MULTIPLE_SUBSCRIBERS = 39
 _FLUSH_FORCED = 1
 _DRIVER_DOMAIN, _RUNTIME_DOMAIN = 1, 2
@@ -67,11 +69,12 @@ class Cupti:
         self._library = library
         self._subscriber: ctypes.c_void_p | None = None
         self._enabled_kinds: list[int] = []
+        self._their_thread_ids = ctypes.c_int(_PTHREAD_IDS)
 
         version = ctypes.c_uint32()
         self._call("cuptiGetVersion", ctypes.byref(version))
-        if version.value < _OLDEST_VERSION:
-            raise CuptiError(f"CUPTI API version {version.value} is older than that of CUDA 12.8")
+        if version.value not in _KNOWN_VERSIONS:
+            raise CuptiError(f"CUPTI API version {version.value} is not one of those of CUDA 12.4 to 13")
         self.next_record = library.cuptiActivityGetNextRecord
 
         # Callback ids are added with each release, so they are chosen by name.
@@ -111,6 +114,11 @@ class Cupti:
         # Another profiler may have replaced both since we last ran. With its clock, durations double.
         self._call("cuptiActivityRegisterTimestampCallback", bridge.clock)
         self._call("cuptiActivityRegisterCallbacks", bridge.on_buffer_requested, bridge.on_buffer_completed)
+        if self._subscriber is None:
+            # The slot's holder may have asked for the system's thread ids, which no node has.
+            self._library.cuptiGetThreadIdType(ctypes.byref(self._their_thread_ids))
+            if self._their_thread_ids.value != _PTHREAD_IDS:
+                self._call("cuptiSetThreadIdType", _PTHREAD_IDS)
         for kind in (_KERNEL, _COPY, _PEER_COPY, _MEMSET):
             self._enable_kind(kind)
         if self._subscriber is None:
@@ -128,6 +136,9 @@ class Cupti:
         """Undo whatever part of enable() was done."""
         while self._enabled_kinds:
             self._library.cuptiActivityDisable(self._enabled_kinds.pop())
+        if self._their_thread_ids.value != _PTHREAD_IDS:
+            self._library.cuptiSetThreadIdType(self._their_thread_ids)
+            self._their_thread_ids.value = _PTHREAD_IDS
 
     def unsubscribe(self) -> None:
         if self._subscriber is not None:
@@ -139,7 +150,7 @@ class Cupti:
         [trigger] = (id_ for id_, name in self._names[_DRIVER_DOMAIN].items() if name == b"cuCtxGetCurrent")
         self.flush(forced=True)
         self._call("cuptiEnableCallback", 1, self._subscriber, _DRIVER_DOMAIN, trigger)
-        status = bridge.finalize(self._library.cuptiFinalize, get_context)
+        status = bridge.finalize(self._library.cuptiFinalize, get_context, self.graph_call_ids)
         if status == 0:
             self._subscriber = None  # It went with the rest.
             return True

@@ -7,6 +7,7 @@ from collector.trace.table import Array, position_of
 
 # Another thread can be between its launch callback and its record while we look.
 _GRACE_NS = 100_000_000
+_NO_CORRELATION = 0xFFFFFFFF
 _NONE, _NO_FLAGS = np.empty(0, LAUNCH), np.empty(0, bool)
 
 
@@ -35,6 +36,10 @@ class PendingLaunches:
         self._is_matched[rows] = True
         for event_field, launch_field in (("launch", "time"), ("thread", "thread"), ("task", "task")):
             events[event_field][found] = self._launches[launch_field][rows]
+
+    def void_correlations(self) -> None:
+        """Once CUPTI has been unloaded, it may count from the start again."""
+        self._launches["correlation"] = _NO_CORRELATION
 
     def since(self, time: int) -> Array:
         return self._launches[self._launches["time"] >= time]

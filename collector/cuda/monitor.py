@@ -227,7 +227,7 @@ class GpuMonitor:
         if self._timer is None and not self._timer_is_unusable:
             try:
                 self._timer = EventTimer(self._driver)
-            except ImportError:
+            except Exception:  # A CuPy that does not suit the machine fails to import in other ways too.
                 self._timer_is_unusable = True
         return self._timer
 

@@ -26,9 +26,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "limit_memory": (None, c_size_t),
     "launch_count": (c_size_t,),
     "take_launches": (None, c_void_p, c_size_t),
-    "finalize": (c_int, c_void_p, c_void_p),
     "delivered_until": (c_int64,),
-    "abandon_buffers": (None, c_int64),
+    "abandon_buffers": (c_size_t, c_int64),
     "take_buffer": (c_void_p, c_void_p),
     "release_buffer": (None, c_void_p),
     "walk": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
@@ -56,6 +55,8 @@ class Bridge:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(library, f"stepstats_{name}")
             function.restype, function.argtypes = result, arguments
+        # This one lets go of it: cuptiFinalize may wait for the GPU, and the GPU for a stream's callback into Python.
+        self._finalize = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(("stepstats_finalize", library))
         offset = context_offset()
         thread_state = None if offset is None else ctypes.pythonapi.PyGILState_GetThisThreadState
         library.stepstats_initialize(EPOCH_OFFSET_NS, thread_state, offset or 0)
@@ -77,11 +78,13 @@ class Bridge:
         until: int = self._library.stepstats_delivered_until()
         return until
 
-    def abandon_buffers(self, requested_before: int) -> None:
-        self._library.stepstats_abandon_buffers(requested_before)
+    def abandon_buffers(self, requested_before: int) -> int:
+        count: int = self._library.stepstats_abandon_buffers(requested_before)
+        return count
 
-    def finalize(self, cupti_finalize: Any, get_context: Any) -> int:
-        status: int = self._library.stepstats_finalize(cupti_finalize, get_context)
+    def finalize(self, cupti_finalize: Any, get_context: Any, graph_call_ids: list[int]) -> int:
+        ids = (ctypes.c_uint32 * (len(graph_call_ids) + 1))(*graph_call_ids)
+        status: int = self._finalize(cupti_finalize, get_context, ids)
         return status
 
     def take_launches(self) -> Array:

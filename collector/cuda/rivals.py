@@ -56,5 +56,6 @@ class TorchProfilerWatch:
         self._before_start()
 
     def _on_disable(self, *_: object) -> None:
-        self._is_active, self._has_run = False, True
+        # With this set, a thread of its own unloads CUPTI at some later moment, and the names in our records with it.
+        self._is_active, self._has_run = os.environ.get("TEARDOWN_CUPTI") == "1", True
         self._after_stop()

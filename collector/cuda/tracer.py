@@ -97,6 +97,7 @@ class Tracer:
                 self._bridge.abandon_buffers(clock.now())
                 self._decode(clock.now())  # Gives back the empty buffers.
                 self._forget_names()
+                self._launches.void_correlations()
                 self._failed_detaches = 0
                 return
             self._failed_detaches += 1
@@ -133,10 +134,11 @@ class Tracer:
             batches += self.collect()
             if self.has_work:
                 time.sleep(0.0005)
-        if self.has_work:
+        # An empty buffer counts too: the next client's records would go into it, and that client would discard it.
+        if self._bridge.abandon_buffers(clock.now()) or self.has_work:
             self._cupti.flush(forced=True)
-            self._bridge.abandon_buffers(clock.now())
             batches += self._decode(clock.now())
+        self._forget_names()  # The next client may unload CUPTI.
         return batches
 
     def take_dropped_count(self) -> int:

@@ -108,6 +108,7 @@ class OtherProfiler:
         cupti = self._gpu.cupti
         cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), cupti.standin_calls, None)
         cupti.standin_use_cycle_counter()
+        cupti.cuptiSetThreadIdType(1)
         cupti.cuptiActivityRegisterCallbacks(self._on_request, self._on_complete)
         cupti.cuptiActivityEnable(KERNEL)
 

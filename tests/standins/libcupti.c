@@ -4,14 +4,18 @@
  *  - buffers go to whoever registered callbacks last, and there is one subscriber;
  *  - switching on single API calls does nothing unless their whole kind is enabled;
  *  - cuptiFinalize is fatal once a graph has been traced, and here also outside NVIDIA's protocol.
+ * It also does what the headers only allow: it keeps an empty buffer until a forced flush, and after cuptiFinalize,
+ * which needs the GIL to be free, it counts correlations from the start.
  * Tests play the driver through the standin_* functions. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { COPY = 1, MEMSET = 2, DRIVER = 4, RUNTIME = 5, KERNEL = 10, MARKER = 12, PEER_COPY = 22, KINDS = 64 };
 enum { IDS = 900, MAX_BUFFERS = 2048 };
@@ -37,7 +41,7 @@ static struct {
     uint32_t version, correlation;
     size_t record_size[KINDS], dropped, forced_flushes, calls, buffer_count;
     char enabled[KINDS], callback_on[IDS], api_off[3][IDS], failing[64];
-    int failure, has_traced_graph, finalized;
+    int failure, has_traced_graph, finalized, has_system_thread_ids;
     void (*subscriber)(void *, int, uint32_t, const CallbackData *);
     void (*request)(uint8_t **, size_t *, size_t *);
     void (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
@@ -93,7 +97,9 @@ static void append(const uint8_t *record, int64_t finishes_at) {
         }
         *(buffer = &state.buffers[state.buffer_count++]) = fresh;
     }
-    uint8_t *slot = memcpy(buffer->data + buffer->used, record, size);
+    uint8_t *slot = buffer->data + buffer->used;
+    memcpy(slot + 4, record + 4, size - 4);
+    __atomic_store_n((uint32_t *)slot, AT(uint32_t, record, 0), __ATOMIC_RELAXED); /* The C library looks at it. */
     size_t times = is_device_record(slot) ? 16 : 8;
     for (size_t offset = times; offset <= times + 8; offset += 8)
         if (AT(int64_t, slot, offset)) AT(int64_t, slot, offset) = AT(int64_t, slot, offset) * state.ticks_per_ns + buffer->clock_offset;
@@ -126,7 +132,8 @@ void standin_launch(uint32_t id, const uint8_t *records, size_t count) {
         if (state.enabled[kind]) append(record, AT(int64_t, record, 24));
     }
     if (state.enabled[DRIVER] && !state.api_off[1][id]) {
-        uint64_t call[5] = {DRIVER | (uint64_t)id << 32, called_at, now(), (uint64_t)pthread_self() << 32, correlation};
+        uint64_t thread = state.has_system_thread_ids ? (uint64_t)gettid() : (uint64_t)pthread_self();
+        uint64_t call[5] = {DRIVER | (uint64_t)id << 32, called_at, now(), thread << 32, correlation};
         append((uint8_t *)call, 0);
     }
     call_subscriber(1, id, correlation);
@@ -139,6 +146,13 @@ void standin_launch_each(uint32_t id, uint8_t *records, size_t count) {
         AT(int64_t, records, 16) = now() - 2000, AT(int64_t, records, 24) = AT(int64_t, records, 16) + 1000;
         standin_launch(id, records, 1);
     }
+}
+
+void standin_request_buffer(void) {
+    size_t ignored;
+    Buffer *buffer = &state.buffers[state.buffer_count++];
+    *buffer = (Buffer){.thread = pthread_self(), .clock_offset = clock_offset()};
+    state.request(&buffer->data, &buffer->size, &ignored);
 }
 
 void standin_reset(uint32_t version, size_t kernel_size, size_t copy_size, size_t memset_size) {
@@ -205,12 +219,20 @@ int cuptiActivityDisable(int kind) { ENTER; return state.enabled[kind] = 0, 0; }
 int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { ENTER; return state.api_off[1][id] = !on, 0; }
 int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { ENTER; return state.api_off[2][id] = !on, 0; }
 
+int cuptiGetThreadIdType(int *type) { ENTER; return *type = state.has_system_thread_ids, 0; }
+int cuptiSetThreadIdType(int type) { ENTER; return state.has_system_thread_ids = type, 0; }
+
 int cuptiFinalize(void) {
     ENTER;
+    int (*has_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    if (has_gil && has_gil()) return 999;
+    pthread_mutex_lock(&lock);
     if (state.has_traced_graph || !is_in_exit_callback || state.buffer_count) abort();
     state.subscriber = NULL, state.request = NULL, state.complete = NULL, state.clock = NULL;
     memset(state.callback_on, 0, IDS), memset(state.enabled, 0, KINDS);
-    return state.finalized++, 0;
+    state.correlation = 0, state.finalized++;
+    pthread_mutex_unlock(&lock);
+    return 0;
 }
 
 int cuptiActivityEnable(int kind) {
@@ -239,7 +261,7 @@ int cuptiActivityFlushAll(uint32_t forced) {
     size_t kept = 0;
     for (size_t i = 0; i < state.buffer_count; i++) {
         Buffer buffer = state.buffers[i];
-        if (buffer.finishes_at > now()) {
+        if (buffer.finishes_at > now() || !buffer.used) {
             if (!forced) {
                 state.buffers[kept++] = buffer;
                 continue;
