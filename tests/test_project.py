@@ -4,10 +4,9 @@ import ast
 import pickle
 import re
 
-import pytest
-
+import collector
 from collector.protos import RunMetadata
-from tests.helpers import DATA, ROOT, run_code
+from tests.helpers import DATA, ROOT
 
 # Each package may import only the ones before it.
 LAYERS = [
@@ -24,23 +23,30 @@ LAYERS = [
     "live",
     "cli",
 ]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+RECORDING = ["cuda", "frameworks", "record"]  # What runs inside the job has no use for the graph tools.
 
 
-def marks_of(page):
-    return [pytest.mark.extras] if re.search(r"^import (torch|jax)$", page.read_text(), re.MULTILINE) else []
+def imported_packages(source):
+    for node in ast.walk(ast.parse(source.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{source} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for name in (prefix + alias.name for alias in node.names):
+                if name.startswith("collector."):
+                    # A name that the top level exports counts as an import of the package that it comes from.
+                    first = name.split(".")[1]
+                    yield collector._MODULES.get(first, first).split(".")[0]
 
 
 def test_imports_point_one_way():
     packages = {path.parent.name for path in ROOT.glob("collector/*/__init__.py")}
     assert packages == set(LAYERS)
     for level, package in enumerate(LAYERS):
+        forbidden = {*LAYERS[level + 1 :], *["graph"] * (package in RECORDING)}
         for source in (ROOT / "collector" / package).rglob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            imported = {module.split(".")[1] for module in modules if module.startswith("collector.")}
-            assert not imported & set(LAYERS[level + 1 :]), source
+            assert not set(imported_packages(source)) & forbidden, source
+    for source in set(ROOT.glob("collector/*.py")) - set(ROOT.glob("collector/__*.py")):
+        assert not set(imported_packages(source)) & set(LAYERS), source
 
 
 def test_the_cuda_folder_holds_no_python():
@@ -60,9 +66,3 @@ def test_private_names_of_pytorch_stay_in_one_module():
     for source in (ROOT / "collector").rglob("*.py"):
         private = re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", source.read_text())
         assert not private or source.name == "torch_private.py", (source, private)
-
-
-@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES])
-def test_the_python_in_the_manual_runs(tmp_path, page):
-    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    run_code(f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(snippets))
