@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from collector.analysis.alerts import StepAlerts, late_rank
+from collector.analysis.alerts import Alert, StepAlerts, across_ranks, late_rank
 from collector.analysis.step_records import StepRecord, step_records
 from collector.trace.model import PHASE, STEP, Phase, Trace
 from collector.trace.table import Table
@@ -71,6 +71,25 @@ def test_a_lasting_slowdown_of_everything_is_a_regression():
         parts.update({part: time * (3 if number > 500 else 1) for part, time in parts.items()})
 
     assert [alert.kind for alert in alerts(simulate(1500, change))] == ["regression"]
+
+
+def test_a_slowdown_that_creeps_in_is_a_regression():
+    def change(number, parts):
+        parts["optimizer"] += number / 200
+
+    [alert] = alerts(simulate(10_000, change))
+    assert (alert.kind, alert.subject) == ("regression", "optimizer") and "gradually since" in alert.message
+
+
+def test_an_alert_of_many_ranks_is_shown_once_and_names_them():
+    def alert(rank, step, subject="backward", kind="regression"):
+        return Alert(kind, rank, step, subject, "slow", 0)
+
+    raised = [each for rank in range(8) for each in (alert(rank, 700 + rank), alert(rank, 5000))][:-1]
+    raised += alert(2, 700, "forward"), alert(2, 700, "forward"), alert(2, 710, "forward"), alert(2, 9, kind="hang")
+    shown = ["all ranks: slow", "7 ranks: slow", "rank 2: slow", "rank 2: slow", "slow"]
+    assert [each.message for each in across_ranks(raised, 8)] == shown
+    assert [each.message for each in across_ranks(raised[:2], 1)] == ["slow", "slow"]
 
 
 def test_an_outlier_and_a_leak():

@@ -16,6 +16,7 @@ from rich.console import Console
 
 from collector import InputError, StepStatsCollector, live, load, summarize
 from collector.formats.runlog import board
+from collector.live import viewer
 from collector.live.status import status
 from collector.ui.top import screen
 from tests.helpers import DATA, MS, spin, stepstats
@@ -257,6 +258,28 @@ def test_without_nvml_it_says_so_and_a_lost_gpu_is_unknown(tmp_path, monkeypatch
     assert "only the host is sampled" in message
 
 
+def test_a_driver_and_a_pynvml_of_other_ages_lose_only_what_they_lack(tmp_path, monkeypatch):
+    def raising(error):
+        def function(*_):
+            raise error
+
+        return function
+
+    nvml.install(monkeypatch.setattr)
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons")
+    for name, function in {
+        "CurrentClocksEventReasons": lambda _: 0x40,
+        "Temperature": raising(pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)),
+        "TemperatureV": lambda *_: 70,
+        "ComputeRunningProcesses": raising(RuntimeError("the versions do not match")),
+        "Name": lambda _: b"\xf8".decode(),
+        "TotalEccErrors": lambda *_: 1 << 40,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", function, raising=False)
+    sampled = sample_briefly(tmp_path).gpus[nvml.CUDA_UUID]
+    assert [sampled[key] for key in ("name", "throttle", "celsius", "ecc_errors")] == ["GPU", 0x40, 70, 2**31 - 1]
+
+
 def test_scenario_18_a_full_disk_does_not_stop_the_sampler(tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -282,3 +305,19 @@ def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp
     assert stepstats("top", tmp_path).stdout.startswith("steps 10, median ")
     assert "finished" in stepstats("top", DATA / "format1", "--once").stdout
     assert not board.daemon_file(tmp_path).exists()
+
+
+def test_a_large_run_is_shown_from_its_daemon_or_else_while_it_is_read(tmp_path, monkeypatch):
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        for _ in range(20_000):
+            with stats.step():
+                pass
+    monkeypatch.setattr(viewer, "_LARGE_RUN_BYTES", 0)
+    with daemon(tmp_path) as watcher:
+        until(lambda: steps_seen(watcher) == 20_000 and not watcher.status()["is_behind"])
+        watching = viewer.Viewer(tmp_path)
+        assert watching.status(within_seconds=0)["ranks"][0]["steps"] == 20_000
+    partial = watching.status(within_seconds=0)
+    assert partial["is_behind"] and 0 < partial["ranks"][0]["steps"] < 20_000 and not watching.has_ended(partial)
+    whole = watching.status()
+    assert whole["ranks"][0]["steps"] == 20_000 and watching.has_ended(whole)

@@ -7,7 +7,7 @@ import itertools
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from collector.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
 from collector.trace.model import UNKNOWN, WARM_UP_STEPS
 
 KINDS = "regression", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
+_OF_ONE_RANK = "regression", "outlier", "leak"  # The messages of the others name their ranks.
 
 _BLOCK_STEPS = 20
 _BASELINE_STEPS = 200
@@ -98,6 +99,7 @@ class _Pace:
         self._suspect_ns = 0
         self._worst_outliers: dict[str, int] = {}
         self._median = self._limit = float("inf")
+        self._creep = _Creep()
 
     def add(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
         if step.time_ns > max(_OUTLIER_FACTOR * self._median, self._median + _OUTLIER_NS):
@@ -116,6 +118,8 @@ class _Pace:
             yield from self._regression(self._first_suspect, step)
         else:
             self._accept(block)
+            if len(self._baseline) == _BASELINE_STEPS:
+                yield from self._creep.add(self._baseline, self._limit)
 
     def _accept(self, steps: Iterable[StepRecord]) -> None:
         self._baseline += steps
@@ -132,10 +136,10 @@ class _Pace:
         # It has grown out of proportion to the rest of the step.
         is_local = growth * (before - usual) > 3 * usual * (now - before - growth) and usual < before * 0.9
         if is_local or self._suspect_ns >= _LASTING_EVERYWHERE_NS:
-            message = f"{part} has grown by {text.duration(growth)}: " if part else ""
-            message += f"steps take {text.duration(now)}, up from {text.duration(before)}, since step {first.number}"
+            message = f"{_slowdown(part, growth, before, now)}, since step {first.number}"
             yield Alert("regression", last.rank, first.number, part, message, last.end), now - before
             self._baseline.clear()
+            self._creep = _Creep()
             self._accept(list(self._suspects))
 
     def _outlier(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
@@ -150,6 +154,33 @@ class _Pace:
                 Alert("outlier", step.rank, step.number, part, message + f", in {part}" * bool(part), step.end),
                 growth,
             )
+
+
+class _Creep:
+    """A slowdown so gradual that the baseline follows it."""
+
+    def __init__(self) -> None:
+        self._earlier: list[StepRecord] = []
+        self._limit = float("inf")
+        self._slow_ns = 0
+
+    def add(self, baseline: Sequence[StepRecord], limit: float) -> Iterator[tuple[Alert, float]]:
+        """After each block. The baseline of a quicker time replaces the earlier one."""
+        times, last = sorted(each.time_ns for each in baseline), baseline[-1]
+        now, is_slow = times[len(times) // 2], times[len(times) // 4] > self._limit
+        self._slow_ns = self._slow_ns + now * _BLOCK_STEPS if is_slow else 0
+        if is_lasting := self._slow_ns >= _LASTING_EVERYWHERE_NS:
+            before, since = statistics.median(each.time_ns for each in self._earlier), self._earlier[-1].number
+            part, growth, _ = _most_grown(self._earlier, baseline, now - before)
+            message = f"{_slowdown(part, growth, before, now)}, gradually since step {since}"
+            yield Alert("regression", last.rank, baseline[0].number, part, message, last.end), now - before
+        if is_lasting or limit * _SLOWER < self._limit:
+            self._earlier, self._limit, self._slow_ns = list(baseline), limit, 0
+
+
+def _slowdown(part: str, growth: float, before: float, now: float) -> str:
+    blame = f"{part} has grown by {text.duration(growth)}: " if part else ""
+    return f"{blame}steps take {text.duration(now)}, up from {text.duration(before)}"
 
 
 def _most_grown(before: Sequence[StepRecord], after: Sequence[StepRecord], total: float) -> tuple[str, float, float]:
@@ -221,6 +252,34 @@ class _Leak:
             rate = text.size((floor - first) / (step.number - since))
             message = f"{self._name} has grown by {rate} a step since step {since}, to {text.size(floor)}"
             yield Alert("leak", step.rank, step.number, self._name, message, step.end)
+
+
+def across_ranks(alerts: Iterable[Alert], rank_count: int) -> list[Alert]:
+    """Ranks wait for each other, so most of them raise the same alert. It is kept once, and says which ranks did."""
+    groups: list[tuple[Alert, set[int]]] = []
+    alike: dict[tuple[str, str], list[tuple[int, set[int]]]] = {}  # The step and the ranks of each group.
+    for alert in dict.fromkeys(alerts):
+        if rank_count < 2 or alert.kind not in _OF_ONE_RANK or alert.rank is None or alert.step is None:
+            groups.append((alert, set()))
+            continue
+        earlier = alike.setdefault((alert.kind, alert.subject), [])
+        near = (ranks for step, ranks in reversed(earlier) if abs(alert.step - step) <= 2 * _BLOCK_STEPS)
+        if (ranks := next((each for each in near if alert.rank not in each), None)) is None:
+            earlier.append((alert.step, ranks := set()))
+            groups.append((alert, ranks))
+        ranks.add(alert.rank)
+    return [
+        replace(alert, message=f"{_rank_names(ranks, rank_count)}: {alert.message}") if ranks else alert
+        for alert, ranks in groups
+    ]
+
+
+def _rank_names(ranks: set[int], rank_count: int) -> str:
+    if len(ranks) == rank_count:
+        return "all ranks"
+    if len(ranks) > 3:
+        return f"{len(ranks):,} ranks"
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 
 def late_rank(recent: Mapping[int, Sequence[StepRecord]]) -> Alert | None:

@@ -31,8 +31,8 @@ def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds
     with daemon_lock(folder, patience=2 if while_running else 0.2) as lock:
         if lock is None:
             raise InputError(f"{folder}: this machine already has a daemon for it")
+        from collector.live.addresses import is_loopback
         from collector.live.daemon import run_daemon
-        from collector.live.server import is_loopback
 
         token = os.environ.get(TOKEN_VARIABLE) or None
         if token is None and not is_loopback(host):

@@ -20,39 +20,30 @@ def top(folder: Path, once: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from collector.live.run import Run
-    from collector.live.status import status
+    from collector.live.viewer import Viewer
     from collector.ui.top import alert_line, progress_line, screen
 
     if not folder.is_dir():
         raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'No such file or directory'}")
-    run, console = Run(folder), Console(highlight=False)
-
-    def catch_up() -> None:
-        run.poll()
-        while run.is_behind:
-            run.poll()
-        run.poll()  # Only a log that has stopped growing shows whether its job is alive.
-
+    viewer, console = Viewer(folder), Console(highlight=False)
     with contextlib.suppress(KeyboardInterrupt):
         if once:
-            catch_up()
-            console.print(screen(status(run), console.width, console.height if console.is_terminal else 50))
+            console.print(screen(viewer.status(), console.width, console.height if console.is_terminal else 50))
         elif console.is_terminal:
             with Live(console=console, screen=True, auto_refresh=False) as live:
                 while True:
-                    catch_up()
-                    live.update(screen(status(run), console.width, console.height), refresh=True)
-                    time.sleep(_REFRESH_SECONDS)
+                    current = viewer.status(within_seconds=_REFRESH_SECONDS)
+                    live.update(screen(current, console.width, console.height), refresh=True)
+                    time.sleep(0 if current["is_behind"] else _REFRESH_SECONDS)
         else:
             printed: set[str] = set()
             while True:
-                catch_up()
-                current = status(run)
-                for line in (*map(alert_line, current["alerts"]), progress_line(current)):
+                current = viewer.status()
+                lines = [*map(alert_line, current["alerts"]), progress_line(current)]
+                for line in lines:
                     if line not in printed:
                         click.echo(line)
-                printed = {*map(alert_line, current["alerts"]), progress_line(current)}
-                if run.jobs and all(job.state != "running" for job in run.jobs.values()):
+                printed = set(lines)
+                if viewer.has_ended(current):
                     return
                 time.sleep(_PIPED_SECONDS)

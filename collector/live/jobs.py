@@ -18,7 +18,6 @@ from collector.formats.runlog.frames import FrameReader
 from collector.formats.runlog.records import Records
 from collector.trace.model import NO_STEP, Level, Names, Process, Trace
 
-_FRAMES_AT_ONCE = 2000
 _KEPT_STEPS = 300
 _KEPT_TRACES = 8
 _MAX_STACK_BYTES = 1 << 16
@@ -68,7 +67,11 @@ class Job:
         kept = {id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values()
         return [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
 
-    def poll(self) -> tuple[list[StepRecord], list[Alert]]:
+    def forget_traces(self) -> None:
+        self._traces.clear()
+        self._raised.clear()
+
+    def poll(self, most_frames: int) -> tuple[list[StepRecord], list[Alert]]:
         if self.state != "running":
             return [], []
         try:
@@ -78,7 +81,7 @@ class Job:
                 if self.is_running is not False:
                     return [], []
             self._size = size
-            trace = self._read()
+            trace = self._read(most_frames)
         except OSError as error:
             self.error = f"{self.path}: {error.strerror}"
             return [], []
@@ -89,9 +92,9 @@ class Job:
         self._keep(trace, steps)
         return steps, [alert for step in steps for alert in self._alerts.add(step)]
 
-    def _read(self) -> Trace:
-        payloads = list(self._frames.payloads(_FRAMES_AT_ONCE))
-        self.is_behind = len(payloads) == _FRAMES_AT_ONCE
+    def _read(self, most_frames: int) -> Trace:
+        payloads = list(self._frames.payloads(most_frames))
+        self.is_behind = len(payloads) == most_frames
         records = Records.decode(payloads)
         if records.name_lines or self._frames.damaged_bytes:
             self.process = self._batches.process = records.add_names(self.process, self.names)

@@ -7,6 +7,19 @@ import pynvml
 
 from collector.trace.model import UNKNOWN
 
+# NVML 14 drops these, and older drivers lack what takes their place.
+_SUCCESSORS = {
+    "nvmlDeviceGetCurrentClocksThrottleReasons": "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetTemperature": "nvmlDeviceGetTemperatureV",
+}
+_LASTING_ERRORS = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+)
+_MAX_ECC_ERRORS = (1 << 31) - 1  # What a row holds.
+
 
 class Gpu(NamedTuple):
     """A whole GPU, or a MIG slice, which shares all but its memory with the whole."""
@@ -49,12 +62,13 @@ class Nvml:
         memory = self._ask(gpu, "nvmlDeviceGetMemoryInfo", gpu.handle)
         rates = self._ask(gpu, "nvmlDeviceGetUtilizationRates", gpu.handle)
         uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        errors = self._ask(gpu, "nvmlDeviceGetTotalEccErrors", gpu.whole, *uncorrected)
         figures = (
             memory and memory.used,
             self._ask(gpu, "nvmlDeviceGetTotalEnergyConsumption", gpu.whole) if with_energy else None,
             self._ask(gpu, "nvmlDeviceGetPowerUsage", gpu.whole),
             self._ask(gpu, "nvmlDeviceGetCurrentClocksThrottleReasons", gpu.whole),
-            self._ask(gpu, "nvmlDeviceGetTotalEccErrors", gpu.whole, *uncorrected),
+            errors and min(errors, _MAX_ECC_ERRORS),
             self._ask(gpu, "nvmlDeviceGetClockInfo", gpu.whole, pynvml.NVML_CLOCK_SM),
             self._ask(gpu, "nvmlDeviceGetTemperature", gpu.whole, pynvml.NVML_TEMPERATURE_GPU),
             rates and rates.gpu,
@@ -71,7 +85,7 @@ class Nvml:
         return {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory is not None}
 
     def _add(self, whole: Any) -> None:
-        gpu = Gpu(_uuid(whole), pynvml.nvmlDeviceGetName(whole), whole, whole)
+        gpu = Gpu(_uuid(whole), _name(whole), whole, whole)
         mode = self._ask(gpu, "nvmlDeviceGetMigMode", whole)
         if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             self.gpus.append(gpu)
@@ -81,24 +95,28 @@ class Nvml:
                 handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(whole, index)
             except pynvml.NVMLError_NotFound:
                 continue
-            self.gpus.append(Gpu(_uuid(handle), pynvml.nvmlDeviceGetName(handle), handle, whole))
+            self.gpus.append(Gpu(_uuid(handle), _name(handle), handle, whole))
 
     def _ask(self, gpu: Gpu, function: str, *arguments: Any) -> Any:
-        if (gpu.uuid, function) in self._unsupported:
-            return None
-        try:
-            return getattr(pynvml, function)(*arguments)
-        except pynvml.NVMLError as error:
-            lasting = (
-                pynvml.NVML_ERROR_NOT_SUPPORTED,
-                pynvml.NVML_ERROR_NO_PERMISSION,
-                pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-            )
-            if error.value in (*lasting, pynvml.NVML_ERROR_INVALID_ARGUMENT):
-                self._unsupported.add((gpu.uuid, function))
-            else:
-                self._report(f"{gpu.uuid}: {error}")
-            return None
+        if (gpu.uuid, function) not in self._unsupported:
+            try:
+                return getattr(pynvml, function)(*arguments)
+            except pynvml.NVMLError as error:
+                if error.value not in _LASTING_ERRORS:
+                    self._report(f"{gpu.uuid}: {error}")
+                    return None
+            except Exception:  # This pynvml lacks the function, or says in its own way that the driver does.
+                pass
+            self._unsupported.add((gpu.uuid, function))
+        return self._ask(gpu, _SUCCESSORS[function], *arguments) if function in _SUCCESSORS else None
+
+
+def _name(handle: Any) -> str:
+    try:
+        name: str = pynvml.nvmlDeviceGetName(handle)
+    except UnicodeDecodeError:  # As under WSL with some drivers.
+        return "GPU"
+    return name
 
 
 def _uuid(handle: Any) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +20,8 @@ from collector.live.jobs import Job
 from collector.trace.model import UNKNOWN, Samples
 from collector.trace.table import Table
 
-_KEPT_ALERTS = 200
+_KEPT_ALERTS = 10_000  # Each of many ranks may raise the same one.
+_FRAMES_AT_ONCE, _FEWEST_FRAMES = 4000, 100  # Of all logs; of each.
 _LATE_STEPS = 40
 _LATE_PERIOD_NS = 2_000_000_000
 _THROTTLED_SAMPLES = 10
@@ -86,14 +88,20 @@ class Run:
                 self.jobs[name] = Job(self.folder / name)
 
         finished = []
+        most = max(_FRAMES_AT_ONCE // max(len(self.jobs), 1), _FEWEST_FRAMES)
+        lowest_rank = min((job.process.rank for job in self.jobs.values() if job.step_count), default=sys.maxsize)
         for job in self.jobs.values():
             was_running = job.state == "running"
-            steps, alerts = job.poll()
+            steps, alerts = job.poll(most)
+            if job.step_count:
+                lowest_rank = min(lowest_rank, job.process.rank)
+            if job.process.rank > lowest_rank:
+                job.forget_traces()  # The tables are the lowest rank's.
             finished += steps
             self.raise_alerts(alerts)
             if was_running and job.state == "dead":
                 self.raise_alerts([_death(job)])
-        if finished and len(self.jobs) > 1 and (now := clock.now()) >= self._late_check_at:
+        if finished and len(self.jobs) > 1 and not self.is_behind and (now := clock.now()) >= self._late_check_at:
             self._late_check_at = now + _LATE_PERIOD_NS
             recent = {
                 job.process.rank: [*itertools.islice(reversed(job.steps), _LATE_STEPS)][::-1] for job in self.ranks()

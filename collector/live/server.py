@@ -1,7 +1,6 @@
 """The daemon's HTTP side: a page, its JSON, and metrics. No path names a file."""
 
 import contextlib
-import ipaddress
 import secrets
 import socket
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from collector import clock
+from collector.live.addresses import is_loopback
 from collector.live.metrics import metrics_text
 from collector.live.run import Run
 from collector.live.status import status
@@ -33,13 +33,6 @@ _ASSETS = {
     "/live.js": ("live.js", "text/javascript"),
     "/live.css": ("live.css", "text/css"),
 }
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 class _Server(uvicorn.Server):

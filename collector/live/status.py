@@ -7,16 +7,18 @@ from collections import Counter
 from typing import Any
 
 from collector import clock
+from collector.analysis.alerts import across_ranks
 from collector.analysis.machine import THROTTLE_REASONS
 from collector.analysis.step_records import NODE_PREFIX, StepRecord
 from collector.analysis.summary import Summary, summarize
-from collector.formats.runlog import board
+from collector.live.addresses import daemon_address
 from collector.live.jobs import Job
 from collector.live.run import Run
 from collector.trace.model import LINE_OP, NO_STEP, UNKNOWN, Note
 
 _RECENT_STEPS = 50
 _ROWS = 12
+_ALERTS = 200
 _STALE_NS = 10_000_000_000
 _IDLE_GPU_PERCENT = 60
 
@@ -31,7 +33,8 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
     result = {
         "folder": run.folder.absolute().name,
         "time": now,
-        "daemon": _daemon_address(run),
+        "daemon": daemon_address(run.folder),
+        "is_behind": run.is_behind,
         "ranks": ranks,
         "gpus": gpus,
         "split": split,
@@ -41,7 +44,7 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
             "host_peak_bytes": [_known(step.host_peak_bytes) for step in steps],
             "device_peak_bytes": [_known(step.device_peak_bytes) for step in steps],
         },
-        "alerts": [dataclasses.asdict(alert) for alert in run.alerts],
+        "alerts": [dataclasses.asdict(alert) for alert in across_ranks(run.alerts, len(jobs))[-_ALERTS:]],
         "messages": [*run.messages, *(job.error for job in run.jobs.values() if job.error)],
     }
     return result | _tables(jobs[0] if jobs else None, gpus) if with_tables else result
@@ -125,11 +128,3 @@ def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
         "nodes": [{"name": name, "time_ns": time, "on": "GPU" if has_gpu else "host"} for name, time in heaviest],
         "kernels": [dataclasses.asdict(kernel) for kernel in summary.kernels[:_ROWS]],
     }
-
-
-def _daemon_address(run: Run) -> str | None:
-    path = board.daemon_file(run.folder)
-    try:
-        return path.read_text() if board.is_locked(path) else None
-    except OSError:
-        return None

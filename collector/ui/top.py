@@ -20,7 +20,8 @@ _LABEL_WIDTH = 9
 
 def screen(status: Status, width: int, height: int) -> Group:
     ranks, alerts = status["ranks"], status["alerts"]
-    title = " · ".join(filter(None, (status["folder"], status["model"], status["daemon"] or "no daemon")))
+    source = "still reading the logs" if status["is_behind"] else status["daemon"] or "no daemon"
+    title = " · ".join(filter(None, (status["folder"], status["model"], source)))
     lines = [_line("stepstats", title, "bold"), _line("Verdict", status["verdict"])]
     if ranks and (times := status["trend"]["time_ns"]):
         lines += _step_lines(ranks[0], times, status["split"], width - _LABEL_WIDTH - 1)
