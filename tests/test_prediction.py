@@ -6,12 +6,14 @@ import math
 import re
 import statistics
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collector import InputError, StepStatsCollector, clock, load
-from collector.analysis.prediction import predict
+from collector.analysis.prediction import excerpt, predict, predict_files
+from collector.formats.runlog.stream import read_log_in_batches
 from collector.protos import RunMetadata
 from collector.trace.model import IMPORTED, DeviceKind, Level, NodeInfo, Phase
 from tests import prediction_jobs as jobs
@@ -318,6 +320,46 @@ def test_the_command(tmp_path, sleep):
     refused = stepstats("predict", tmp_path, "--faster", "model/encodr=2", check=False)
     assert refused.returncode == 2
     assert re.fullmatch(rf"stepstats: {tmp_path}: no node.*did you mean model/encoder\?\n", refused.stderr)
+
+
+def test_a_long_log_is_sampled_but_every_wait_for_input_counts(tmp_path, sleep, monkeypatch):
+    def batches():
+        for number in range(400):
+            sleep(4 if number == 123 else 0.001)
+            yield
+
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        for number, _ in enumerate(stats.iterate(batches())):
+            with stats.step(), stats.node("net") as node:
+                node.output(np.zeros(number))
+                sleep(0.5 if number == 77 else 0.03)
+    for name, value in {"_WHOLE_BYTES": 0, "_MAX_RECORDS": 300}.items():
+        monkeypatch.setattr(excerpt, name, value)
+    monkeypatch.setattr(excerpt, "read_log_in_batches", lambda path: read_log_in_batches(path, 5000))
+
+    result, whole = predict_files(tmp_path, faster={"net": 2}), predict(load(tmp_path), faster={"net": 2})
+    assert (result.measured_ns, result.predicted_ns) == pytest.approx((41e6, 26e6), rel=0.005)
+    assert result.predicted_ns == pytest.approx(whole.predicted_ns, rel=1e-4)
+    assert result.remarks == ["the steps were chosen from an even sample of all 400"]
+    assert predict_files(tmp_path, step=77) == predict(load(tmp_path), step=77)
+
+    [log] = tmp_path.glob("*.steplog")
+    held, at_once = (excerpt.excerpt_of(read_log_in_batches(log, size)) for size in (5000, 1 << 20))
+    assert 25 < len(held.steps) < 90 and set(held.steps["number"]) <= set(at_once.steps["number"])
+    assert held.outputs["dims"][:, 0].tolist() == held.spans["step"][held.outputs["span"]].tolist()
+
+
+def test_of_many_ranks_those_that_waited_least_are_replayed():
+    def process(rank, steps=1):
+        drawing = Drawing(rank)
+        for number in range(steps):
+            drawing.step(1000 * number, 1000 * number + 900, level=Level.KERNELS)
+            drawing.kernel("ncclDevKernel_AllReduce", 1000 * number + 10 * rank + 5, 1000 * number + 800, 1000 * number)
+        return drawing.trace
+
+    result = predict([*map(process, range(30)), process(29, steps=2), process(0)])
+    assert result.ranks == list(range(22, 30))
+    assert [remark[:20] for remark in result.remarks[:2]] == ["a rank has several p", "replayed the 8 of 30"]
 
 
 def test_a_placement_takes_as_long_as_place_said(tmp_path):

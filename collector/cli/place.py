@@ -53,9 +53,8 @@ def place(
     """
     import gc
 
-    from collector import load
-    from collector.formats.tensorflow_files import write_message
-    from collector.graph.placement import Placement, place_pipeline, place_run
+    from collector.formats.tensorflow_files import read_graph, write_message
+    from collector.graph.placement import Placement, load_first_rank, place_pipeline, place_run
     from collector.graph.placement.layers import is_pytorch_run
     from collector.graph.placement.plans import naming
 
@@ -64,7 +63,7 @@ def place(
         raise click.UsageError("say which devices there are, with one of --devices, --device and --cluster")
     if output:
         _check_output(output, inputs, graph, options["cluster_file"])
-    traces = load(*inputs, graph=graph)
+    traces, message = load_first_rank(*inputs), read_graph(graph) if graph else None
     is_pipeline = is_pytorch_run(traces) and not (by_node or graph)
     given = {key: options[key] for key in _PIPELINE_OPTIONS if options[key]}
     if is_pipeline and (pins or output):
@@ -74,7 +73,9 @@ def place(
         if given and not is_pipeline:
             raise InputError(f"--{min(given)} is for a pipeline, which needs a PyTorch run with a step at level ops")
         result: Placement | PipelinePlan = (
-            place_pipeline(traces, cluster, **given) if is_pipeline else place_run(traces, cluster, pinned=dict(pins))
+            place_pipeline(traces, cluster, **given)
+            if is_pipeline
+            else place_run(traces, cluster, message, pinned=dict(pins))
         )
     placed = result.to_graph_def() if output and isinstance(result, Placement) else None
     _show(result, as_json)

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import click
 
-from collector.errors import InputError
-
 DEFAULT_ROWS = 15
 
 
@@ -57,31 +55,26 @@ def predict(
 
     INPUT is a run folder, TensorFlow's files, or PyTorch traces.
     """
-    from collector import load
-    from collector.analysis import prediction
+    from collector.analysis.prediction import predict_files
 
     has_others = faster or faster_kernels or no_input_wait or no_launch_cost or faster_links != 1 or step is not None
     if placement and has_others:
         raise click.UsageError(
             "--placement has a model of its own, and cannot be combined with other changes or --step"
         )
-    traces = load(*inputs)
-    try:
-        result = prediction.predict(
-            traces,
-            faster=faster,
-            faster_kernels=faster_kernels,
-            no_input_wait=no_input_wait,
-            no_launch_cost=no_launch_cost,
-            faster_links=faster_links,
-            step=step,
-        )
-    except InputError as error:
-        raise InputError(f"{inputs[0]}: {error}") from error
+    result = predict_files(
+        *inputs,
+        faster=faster,
+        faster_kernels=faster_kernels,
+        no_input_wait=no_input_wait,
+        no_launch_cost=no_launch_cost,
+        faster_links=faster_links,
+        step=step,
+    )
     if placement:
-        from collector.graph.placement import predict_placement
+        from collector.graph.placement import load_first_rank, predict_placement
 
-        result = result.instead("this placement", predict_placement(traces, placement))
+        result = result.instead("this placement", predict_placement(load_first_rank(*inputs), placement))
 
     if as_json:
         import json

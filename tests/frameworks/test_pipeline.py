@@ -14,9 +14,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from collector import StepStatsCollector, load
+from collector.analysis.prediction import excerpt
 from collector.errors import InputError
+from collector.formats.runlog.frames import MAGIC
+from collector.formats.runlog.stream import read_log_in_batches
 from collector.graph.partition import partition
-from collector.graph.placement import Cluster, Device, Link, place_pipeline, place_run, predict_placement
+from collector.graph.placement import (
+    Cluster,
+    Device,
+    Link,
+    load_first_rank,
+    place_pipeline,
+    place_run,
+    predict_placement,
+)
 from collector.trace.model import DEVICE_EVENT, GpuSource
 from collector.trace.table import Table
 from tests.helpers import stepstats
@@ -238,6 +249,27 @@ def test_predicting_an_edited_file(tmp_path):
         predict(split_points=["blocks.0.down"])
     result = stepstats("place", tmp_path, "--devices", 2, "--memory", "1MiB", check=False)
     assert (result.returncode, "No split fits" in result.stdout) == (1, True)
+
+
+def test_a_long_log_is_placed_from_a_sample_of_its_lowest_rank(tmp_path, monkeypatch):
+    _, [whole] = record_odd(folder=tmp_path, steps=40)
+    (tmp_path / "rank1-unread.steplog").write_bytes(MAGIC + b"\xff" * 8)  # From the future, so reading it would fail.
+    for name, value in {"_WHOLE_BYTES": 0, "_MAX_RECORDS": 0}.items():
+        monkeypatch.setattr(excerpt, name, value)
+    monkeypatch.setattr(excerpt, "read_log_in_batches", lambda path: read_log_in_batches(path, 100_000))
+    [sample] = load_first_rank(tmp_path)
+    assert len(sample.steps) < 30
+    found, expected = (place_pipeline([each], gpus(6)) for each in (sample, whole))
+    assert (found.device_map, found.notes) == (expected.device_map, expected.notes)
+    assert [stage.memory for stage in found.stages] == [stage.memory for stage in expected.stages]
+
+
+def test_a_trace_of_torch_profiler_s_is_refused_with_what_to_do(tmp_path):
+    with torch.profiler.profile(acc_events=True) as profiler:
+        Odd()(torch.ones(2, 16))
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    refused = stepstats("place", tmp_path / "trace.json", "--devices", 2, check=False)
+    assert refused.returncode == 2 and "record a few steps with `stepstats run`" in refused.stderr
 
 
 def test_generating_tokens_is_one_forward_pass_over_again():

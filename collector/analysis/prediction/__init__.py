@@ -6,21 +6,21 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from collector.analysis.lateness import lead_times
 from collector.analysis.prediction.calibration import Region, waits_for_others
 from collector.analysis.prediction.critical_path import CriticalPath
+from collector.analysis.prediction.excerpt import read_excerpts
 from collector.analysis.prediction.job import Job
-from collector.analysis.prediction.sample import Sample, Sampler
+from collector.analysis.prediction.ranks import Ranks
+from collector.analysis.prediction.sample import EXCERPT, Sample, Sampler
 from collector.analysis.prediction.step_graph import Kind, StepGraph
 from collector.analysis.prediction.what_if import WhatIf, edges_named, uses_link
 from collector.errors import InputError
-from collector.trace.labels import is_collective
+from collector.formats.inputs import AnyPath, sources
 from collector.trace.model import IMPORTED, GpuSource, Trace
-
-_MAX_RANKS = 8
 
 
 @dataclass
@@ -57,10 +57,22 @@ def predict(
     Raises InputError for a name that nothing has, and for a step that is not there.
     """
     what_if = WhatIf(faster or {}, faster_kernels or {}, no_input_wait, no_launch_cost, faster_links)
-    remarks: list[str] = []
-    samplers = _samplers([traces] if isinstance(traces, Trace) else traces, step, remarks)
+    return _predict(Ranks([traces] if isinstance(traces, Trace) else traces, step), what_if, step)
+
+
+def predict_files(*inputs: AnyPath, step: int | None = None, **changes: Any) -> Prediction:
+    """`predict(load(*inputs))`, but from a sample of a long log's steps, and holding only a few ranks in memory."""
+    what_if, ranks = WhatIf(**changes), Ranks(read_excerpts(sources(*inputs), step), step)
+    try:
+        return _predict(ranks, what_if, step)
+    except InputError as error:
+        raise InputError(f"{inputs[0]}: {error}" if inputs else "no input was given") from error
+
+
+def _predict(ranks: Ranks, what_if: WhatIf, step: int | None) -> Prediction:
+    samplers = list(map(Sampler, ranks.chosen()))
     job = Job(_samples(samplers, what_if, step))
-    remarks += _remarks(job, samplers, what_if)
+    remarks = [*ranks.remarks(), *_remarks(job, samplers, what_if)]
 
     changes = dict(what_if.each())
     options = {} if changes else dict(_common_changes(job.graphs).each())
@@ -75,31 +87,6 @@ def predict(
         critical_path=job.critical_path(what_if),
         remarks=remarks,
     )
-
-
-def _samplers(traces: Sequence[Trace], step: int | None, remarks: list[str]) -> list[Sampler]:
-    """One for each rank. Of a rank that was restarted, the process with the most steps stands for it."""
-    traces = [trace for trace in traces if any(map(len, (trace.steps, trace.spans, trace.device_events)))]
-    if not traces:
-        raise InputError("no step, node or kernel was recorded")
-    if step is not None and not (traces := [trace for trace in traces if step in trace.steps["number"]]):
-        raise InputError(f"there is no step {step}")
-    by_rank = {trace.process.rank: trace for trace in sorted(traces, key=lambda trace: len(trace.steps))}
-    if len(by_rank) < len(traces):
-        remarks.append("a rank has several processes: the one with the most steps was replayed")
-    chosen = sorted(by_rank.values(), key=_time_in_collectives)[:_MAX_RANKS]
-    if len(chosen) < len(by_rank):
-        remarks.append(f"replayed the {len(chosen)} of {len(by_rank):,} ranks that waited least for the others")
-    return [Sampler(trace) for trace in sorted(chosen, key=lambda trace: trace.process.rank)]
-
-
-def _time_in_collectives(trace: Trace) -> tuple[float, float, float]:
-    """The rank that the others wait for spends the least. Without kernels, it is the last to come."""
-    events, steps = trace.device_events.take(is_collective(trace)), trace.steps
-    waited = float((events["end"] - events["start"]).mean()) if len(events) else np.inf
-    if not len(steps):
-        return waited, 0, 0
-    return waited, -float(np.median(lead_times(trace))), -float(np.median(steps["end"] - steps["start"]))
 
 
 def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> list[Sample]:
@@ -142,6 +129,8 @@ def _common_changes(graphs: Sequence[StepGraph]) -> WhatIf:
 
 def _remarks(job: Job, samplers: Sequence[Sampler], what_if: WhatIf) -> Iterator[str]:
     possible, traces = _common_changes(job.graphs), [sampler.trace for sampler in samplers]
+    for body in traces[0].bodies(EXCERPT) if job.samples[0].plain_ns is not None else ():
+        yield f"the steps were chosen from an even sample of all {body['steps']:,}"
     if what_if.no_input_wait and not possible.no_input_wait:
         yield "no wait for input was recorded"
     if (what_if.no_launch_cost or what_if.faster_kernels) and not possible.no_launch_cost:

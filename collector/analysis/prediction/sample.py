@@ -16,7 +16,10 @@ from collector.trace.model import IMPORTED, NO_STEP, STEP, UNKNOWN, Level, Trace
 from collector.trace.steps import step_times
 from collector.trace.table import Array, Table, position_of
 
-_MAX_REPLAYED, _MAX_PLAIN, _MAX_BEHIND = 5, 40, 8
+EXCERPT = "excerpt"  # The note on a trace that holds only some of its run's steps.
+MAX_BEHIND = 8  # Steps that a GPU can still be busy with.
+
+_MAX_REPLAYED, _MAX_PLAIN = 5, 40
 _MAX_RECORDS = 200_000  # In all the steps that are replayed, unless one alone has more.
 
 
@@ -29,14 +32,9 @@ class Sample:
 
 class Sampler:
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace = _with_a_step(trace)
+        self.trace = trace = trace if trace.bodies(EXCERPT) else with_step_times(_with_a_step(trace))
         self._measured = measured_steps([trace])
-        self._before, self._within = input_waits(trace)
-        times, steps = step_times(trace), trace.steps
-        self._inputs = np.maximum(steps["input_wait_ns"], 0)
-        # The step's time without its wait for input, wherever that was.
-        self._work = np.where(times.known == UNKNOWN, times.at_most, times.known) + self._before - self._inputs
-        self._work = np.where(self._work < 0, steps["end"] - steps["start"], self._work)
+        self._work = trace.steps["work_ns"]
 
     def detailed_steps(self) -> Array:
         """The numbers of those that say the most."""
@@ -51,8 +49,9 @@ class Sampler:
 
     def typical(self, numbers: Array, limit: int = _MAX_REPLAYED) -> Array:
         """From the middle half by time, so that neither a warm-up nor a checkpoint counts."""
-        if len(numbers) > 2:  # What the GPU had left to do when recording began is not known.
-            numbers = numbers[numbers != self.trace.steps["number"][0]]
+        # What the GPU had left to do is known only with the step before.
+        if len(numbers) > 2 and (follows := np.isin(numbers - 1, self.trace.steps["number"])).any():
+            numbers = numbers[follows]
         ordered = numbers[np.argsort(self._work[self._rows(numbers)], kind="stable")]
         cut = (len(ordered) + 1) // 4
         middle = ordered[cut : len(ordered) - cut] if len(ordered) != 2 else ordered[:1]
@@ -66,11 +65,11 @@ class Sampler:
 
     def calibrated(self, numbers: Array, waits: Mapping[Region, float]) -> Sample:
         """With the host's times, and the total, of the run's plain steps."""
-        sample, trace, every = self.exactly(numbers), self.trace, self.plain_steps()
+        sample, trace = self.exactly(numbers), self.trace
         if trace.process.level == IMPORTED:
             return sample
-        # The first wait is for a loader to start.
-        input_ns = float(self._inputs[self._rows(every[every > 0] if every.any() else every)].mean())
+        of_whole_run = [body["input_ns"] for body in trace.bodies(EXCERPT)]
+        input_ns = float(np.mean(of_whole_run or counted_inputs(trace, self.plain_steps())))
         for graph in sample.graphs:
             calibrate(graph, self.regions, waits, input_ns)
         rows = self._rows(self._typical_plain)
@@ -87,14 +86,29 @@ class Sampler:
         return self.typical(self.plain_steps(), _MAX_PLAIN)
 
     def _graphs(self, numbers: Array) -> list[StepGraph]:
-        # A GPU can still be busy with the steps before.
-        nearby = self.trace.select_steps(np.concatenate(([NO_STEP], *(numbers - back for back in range(_MAX_BEHIND)))))
+        nearby = self.trace.select_steps(np.concatenate(([NO_STEP], *(numbers - back for back in range(MAX_BEHIND)))))
         rows = self._rows(numbers)
-        waits = self._before[rows].tolist(), self._within[rows].tolist()
+        waits = (self.trace.steps[name][rows].tolist() for name in ("input_before_ns", "input_within_ns"))
         return list(map(functools.partial(build_graph, nearby), numbers.tolist(), *waits))
 
     def _rows(self, numbers: Array) -> Array:
         return position_of(numbers, self.trace.steps["number"])
+
+
+def with_step_times(trace: Trace) -> Trace:
+    """With more columns for its steps: those that cannot be worked out once their neighbours are gone."""
+    times, steps, (before, within) = step_times(trace), trace.steps, input_waits(trace)
+    # The step's time without its wait for input, wherever that was.
+    work = np.where(times.known == UNKNOWN, times.at_most, times.known) + before - np.maximum(steps["input_wait_ns"], 0)
+    work = np.where(work < 0, steps["end"] - steps["start"], work)
+    added = {"work_ns": work, "input_before_ns": before, "input_within_ns": within}
+    return dataclasses.replace(trace, steps=Table(steps.columns | added))
+
+
+def counted_inputs(trace: Trace, numbers: Array) -> Array:
+    """The waits of these steps. The first is for a loader to start."""
+    waits: Array = trace.of_steps("input_wait_ns", numbers[numbers > 0] if numbers.any() else numbers, 0).clip(0)
+    return waits
 
 
 def _gpu_time(graph: StepGraph) -> float:

@@ -1,13 +1,18 @@
 """The graph whose steps were recorded."""
 
+import re
 from collections.abc import Sequence
 
+from collector.analysis.prediction.excerpt import read_excerpts
 from collector.errors import InputError
+from collector.formats.inputs import AnyPath, Source, sources
 from collector.graph.functions import FunctionLibrary
 from collector.graph.model import Graph, Node, Port
 from collector.graph.partition.loops import CONTROL_LOOP_PREFIX
 from collector.protos import GraphDef
 from collector.trace.model import IMPORTED, Trace
+
+_RANK_IN_NAME = re.compile(r"rank([0-9]{1,9})\b")
 
 
 def first_rank(traces: Sequence[Trace]) -> list[Trace]:
@@ -16,6 +21,20 @@ def first_rank(traces: Sequence[Trace]) -> list[Trace]:
     if rank is None:
         raise InputError("no node or op was recorded, so there is nothing to place")
     return [trace for trace in traces if trace.process.rank == rank and len(trace.spans)]
+
+
+def load_first_rank(*inputs: AnyPath) -> list[Trace]:
+    """What placement needs of these files: the lowest rank that has nodes, and of a long log a sample of its steps."""
+    held: list[Trace] = []
+
+    def is_needed(source: Source) -> bool:
+        named = source.is_run_log and _RANK_IN_NAME.match(source.paths[0].name)
+        return not (named and held and int(named[1]) > held[0].process.rank)
+
+    for trace in read_excerpts(filter(is_needed, sources(*inputs))):
+        if len(trace.spans):
+            held = first_rank([*held, trace])
+    return sorted(held, key=lambda trace: int(trace.steps["start"][:1].sum()))
 
 
 def recorded_graph(traces: Sequence[Trace]) -> Graph:
@@ -31,6 +50,11 @@ def recorded_graph(traces: Sequence[Trace]) -> Graph:
             graph.nodes = {name: node for name, node in graph.nodes.items() if name in ops}
         if graph.edge_count():
             return graph
+    elif trace.names.of_nodes("is_op").any():
+        raise InputError(
+            "torch.profiler records neither which op feeds which nor the modules' own names: "
+            "record a few steps with `stepstats run`, and place that run"
+        )
     raise InputError("nothing says which nodes wait for which: give a graph, or declare the nodes' inputs")
 
 
