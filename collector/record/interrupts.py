@@ -2,13 +2,12 @@
 
 Python runs signal handlers when a function begins. So if Ctrl-C comes while the last statement of a block is
 in C, as `c = a @ b` is, KeyboardInterrupt is raised on entry to `__exit__`, where no `try` can catch it.
-But the `with` statement then lets go of its bound method, and a weak reference sees that.
+But the `with` statement then lets go of what it was to call, and a weak reference sees that.
 """
 
 import functools
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 
@@ -28,7 +27,8 @@ class GuardedExit:
     def __get__(self, frame: Any, owner: type | None = None) -> Callable[..., None]:
         if frame is None:
             return self._function
-        method = MethodType(self._function, frame)
+        # Not a bound method: from 3.14 on, Python takes one apart and lets go of it before the call.
+        method = functools.partial(self._function, frame)
         # Only a `with` statement asks for __exit__ before it enters, and holds on to it until the end.
         if not hasattr(frame, "_parent"):
             frame._guard = weakref.ref(method, functools.partial(self._on_release, frame))

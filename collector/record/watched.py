@@ -1,6 +1,7 @@
 """The job's side of being watched. It never waits for a daemon, or depends on one."""
 
 import contextlib
+import ctypes
 import faulthandler
 import mmap
 import os
@@ -39,8 +40,8 @@ class Watched:
         import subprocess
 
         command = [sys.executable, "-m", "collector", "daemon", "--while-running", str(self._folder)]
+        self._open_board()
         try:
-            self._open_board()
             # Through a shell that exits at once, so that the daemon is no child of the job's.
             subprocess.run(
                 ["/bin/sh", "-c", '"$@" &', "sh", *command],
@@ -89,13 +90,26 @@ class Watched:
             self._journal.report("request", f"could not read {self._request_path}: {error}")
 
     def _open_board(self) -> None:
-        self._descriptor = descriptor = os.memfd_create(board.BOARD_NAME)
+        try:
+            self._descriptor = descriptor = _memory_file(board.BOARD_NAME)
+        except (AttributeError, OSError) as error:  # AttributeError: a C library from before 2018.
+            self._journal.report("board", f"a hang will be reported without its node and stacks: {error}")
+            return
         os.write(descriptor, bytes(board.BOARD_BYTES))
         self.board = memoryview(mmap.mmap(descriptor, board.BOARD_BYTES)).cast("q")
         self.board[board.STEP] = NO_STEP
         _dumping.append(self)
         _answer_signals()
         self._journal.note("board", NO_STEP, descriptor)
+
+
+def _memory_file(name: str) -> int:
+    """os.memfd_create, which conda's builds of Python lack."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _answer_signals() -> None:
