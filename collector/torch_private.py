@@ -169,6 +169,8 @@ class Dispatch:
         self.current_node: Callable[[], Any] = c._current_autograd_node
         self.next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
         self.backward_code: CodeType = torch.autograd.graph._engine_run_backward.__code__
+        buffer_sync = getattr(torch.nn.parallel.DistributedDataParallel, "_sync_buffers", None)
+        self.buffer_sync_code: CodeType | None = getattr(buffer_sync, "__code__", None)
         self.checkpoint_file: str = importlib.import_module("torch.utils.checkpoint").__file__ or ""
         self._push, self._pop = c._push_on_torch_dispatch_stack, c._pop_torch_dispatch_stack
         self._depth, self._mode_at = c._len_torch_dispatch_stack, c._get_dispatch_stack_at
@@ -360,7 +362,15 @@ class Profiler:
 
     @staticmethod
     def backend() -> ModuleType | None:
-        return sys.modules.get("torch.autograd.profiler")
+        return sys.modules.get("torch.autograd.profiler") if imported_torch() else None
+
+    @staticmethod
+    def monitor() -> ModuleType | None:
+        """From 2.13 on, another backend. It has CUPTI from its CuptiMonitor's start() to its stop()."""
+        try:
+            return importlib.import_module("torch.profiler._cupti_monitor")
+        except MISSING:
+            return None
 
     @staticmethod
     def is_running(backend: Any) -> bool:

@@ -19,6 +19,7 @@ JOB = """
 
     def wrapped(model, kind):
         if kind == "ddp":
+            model.register_buffer("running_mean", torch.zeros(3))
             return torch.nn.parallel.DistributedDataParallel(model)
         from torch.distributed.fsdp import fully_shard
         mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
@@ -65,7 +66,8 @@ def test_ranks_collectives_and_names(tmp_path, kind):
     own = [each for each in summary.collectives if each["rank"] == 1]
     assert {tuple(each["ranks"]) for each in own} == {(0, 1)} and all(each["group"] for each in own)
     if kind == "ddp":
-        assert [(each["node"], each["bytes"]) for each in own] == [("communication/c10d.allreduce_", 4 * parameters)]
+        sent = [("communication/c10d.broadcast_", 4 * 3), ("communication/c10d.allreduce_", 4 * parameters)]
+        assert [(each["node"], each["bytes"]) for each in own] == sent
     else:
         block = 4 * summary.trainable_parameters["blocks/1"]
         found = [(each["node"].split("/c10d")[0], "gather" in each["op"]) for each in own if each["bytes"] == block]

@@ -182,3 +182,21 @@ def test_the_peak_on_the_gpu_is_read_without_resetting_pytorchs(monkeypatch):
                 model(torch.ones(2)).sum().backward()
                 use(100)
     assert stats.trace().steps["device_peak_bytes"].tolist() == [900, 300, 2000]
+
+
+def test_an_allocator_without_figures_costs_only_the_peak(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("no statistics")
+
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", refuse, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    model = nn.Linear(2, 2)
+    with StepStatsCollector(level="steps") as stats:
+        for _ in range(2):
+            with stats.step():
+                model(torch.ones(2)).sum().backward()
+    trace = stats.trace()
+    assert trace.phases["phase"].tolist().count(Phase.BACKWARD) == 2 and max(trace.steps["device_peak_bytes"]) == -1
+    [message] = trace.bodies("message")
+    assert "reading its memory on the GPU is off" in message

@@ -11,6 +11,7 @@ from collector.trace.naming import OPTIMIZER, common_ancestor
 
 OUTSIDE_MODEL = "(outside model)"
 UNKNOWN_MODULE = "(unknown module)"
+COMMUNICATION = "communication"
 
 _HOMES = {Phase.OPTIMIZER: OPTIMIZER, Phase.INPUT: "input"}  # Of ops that have no module.
 _MAX_MODULES_IN_NAME = 3
@@ -36,6 +37,8 @@ class OpNamer:
             self._name_recomputed(op)
         elif op.phase is Phase.BACKWARD:
             self._name_backward(op)
+        elif op.place.syncs_buffers:
+            op.name = op.stem = self._unique(COMMUNICATION, kind)
         else:
             op.module = self._module_of(op.place.chain)
             op.name = op.stem = self._unique(self._home(op), kind)
@@ -63,7 +66,7 @@ class OpNamer:
         origin = op.origin
         # DDP sends a bucket after whichever gradient fills it, and FSDP fetches one module's weights during another's.
         if (op.collective and origin is None) or op.place.is_in_fsdp:
-            home = "communication"
+            home = COMMUNICATION
         elif origin is not None and origin.run:  # Any of a whole compiled graph's ops may be the true one.
             op.module, op.forward_within = self._module_of(origin.place.chain), origin.forward_within
             home = self._home(op)

@@ -13,7 +13,7 @@ from collector.frameworks.stacks import RawStack, Stacks, is_python_or_ours
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _SHARDING_FOLDER = os.path.join(_TORCH_FOLDER, "distributed", "fsdp", "")
-_LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED, _SHARDING = range(7)
+_LIBRARY, _PROGRAM, _MODULE_CALL, _CHECKPOINT, _BACKWARD, _GENERATED, _SHARDING, _BUFFER_SYNC = range(8)
 
 
 class Place(NamedTuple):
@@ -22,6 +22,7 @@ class Place(NamedTuple):
     stack: RawStack
     generated_line: int  # In the code that Inductor wrote, or 0.
     is_in_fsdp: bool
+    syncs_buffers: bool  # DDP does, around forward, for a model with batch norm.
 
 
 class Places:
@@ -31,13 +32,14 @@ class Places:
         self._codes = stacks.codes
         self._checkpoint_file = dispatch.checkpoint_file
         self._kinds = {id(torch_private.ModuleCalls().code): _MODULE_CALL, id(dispatch.backward_code): _BACKWARD}
+        self._kinds[id(dispatch.buffer_sync_code)] = _BUFFER_SYNC
 
     def here(self) -> Place:
         """In backward, only the calls that the autograd engine has made."""
         kinds = self._kinds
         chain: list[int] = []
         stack: list[int] = []
-        inside_checkpoint, generated_line, is_in_fsdp = None, 0, False
+        inside_checkpoint, generated_line, is_in_fsdp, syncs_buffers = None, 0, False, False
         frame: FrameType | None = sys._getframe(2)
         while frame:
             key = id(frame.f_code)
@@ -56,13 +58,15 @@ class Places:
                 generated_line = generated_line or frame.f_lineno
             elif kind == _SHARDING:
                 is_in_fsdp = True
+            elif kind == _BUFFER_SYNC:
+                syncs_buffers = True
             elif inside_checkpoint is None:
                 inside_checkpoint = len(chain)
             frame = frame.f_back
         if chain:
             self.modules.note_outermost(chain[-1])
         outside = None if inside_checkpoint is None else len(chain) - inside_checkpoint
-        return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line, is_in_fsdp)
+        return Place(tuple(chain[::-1]), outside, tuple(stack), generated_line, is_in_fsdp, syncs_buffers)
 
     def _classify(self, code: CodeType) -> int:
         self._codes[id(code)] = code

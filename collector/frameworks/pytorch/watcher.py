@@ -173,7 +173,11 @@ class TorchWatcher:
         """Resetting PyTorch's peak would change what the program reads, so that counts only when it has moved."""
         if self._cuda_memory and torch.cuda.is_initialized():
             device = torch.cuda.current_device()
-            in_use, highest = self._cuda_memory.read(device)
+            try:
+                in_use, highest = self._cuda_memory.read(device)
+            except RuntimeError as error:  # A pluggable allocator, such as RMM's, keeps no figures.
+                self._cuda_memory = None
+                return self.on_missing("reading its memory on the GPU", error)
             has_moved = self._highest.get(device, highest if step.number else 0) != highest
             self._highest[device] = highest
             if peak := highest if has_moved else in_use:
