@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import random
 import re
 import statistics
 
@@ -15,7 +16,7 @@ from collector import InputError, StepStatsCollector, clock, load
 from collector.analysis.prediction import excerpt, predict, predict_files
 from collector.formats.runlog.stream import read_log_in_batches
 from collector.protos import RunMetadata
-from collector.trace.model import IMPORTED, DeviceKind, Level, NodeInfo, Phase
+from collector.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
 from tests import prediction_jobs as jobs
 from tests.drawn_traces import Drawing
 from tests.helpers import DATA, ROOT, stepstats
@@ -295,6 +296,42 @@ def test_input_that_is_fetched_inside_the_step_counts_once(sleep):
     assert (result.measured_ns, result.predicted_ns) == pytest.approx((50e6, 30e6), rel=0.01)
 
 
+def loaded_job(sleep, work, is_in_background, workers=1, jitter=0.002):
+    """A round of the loader's workers takes 30 ms for each batch. Gives the trace, and the real time of a step."""
+    chance, start = random.Random(0), sleep()
+
+    def batches():
+        for number in range(60):
+            ready = start + (number // workers + 1) * workers * 30e6
+            sleep(max(ready - sleep(), 0) / 1e9 if is_in_background else 0.01)
+            yield
+
+    with StepStatsCollector(level="steps") as stats:
+        for _ in stats.iterate(batches()):
+            with stats.step(), stats.node("net"):
+                sleep(work + chance.uniform(-jitter, jitter))
+    return stats.trace(), (sleep() - start) / 60
+
+
+@pytest.mark.parametrize("is_in_background", [False, True])
+@pytest.mark.parametrize("factor", [2, 0.8, 0.5])
+def test_a_loader_in_the_background_makes_a_faster_step_wait_longer(sleep, is_in_background, factor):
+    (trace, _), (_, real) = (loaded_job(sleep, 0.02 / each, is_in_background) for each in (1, factor))
+    result = predict(trace, faster={"net": factor})
+    assert result.predicted_ns == pytest.approx(real, rel=0.03)
+    assert sum(result.critical_path.by_kind.values()) == result.predicted_ns
+    assert len(result.remarks) == is_in_background
+    assert micros(trace, no_input_wait=True) == pytest.approx(20_000, rel=0.03)
+    assert micros(trace, faster={"input": 1.25}) == pytest.approx(24_000 if is_in_background else 28_000, rel=0.03)
+
+
+def test_where_the_timing_does_not_tell_a_data_loader_s_workers_do(sleep):
+    trace, real = loaded_job(sleep, 0.02, True, workers=4, jitter=0)
+    assert "it will grow" in predict(trace, faster={"net": 2}).remarks[0]
+    trace.notes.append(Note("loader_workers", NO_STEP, 4))
+    assert predict(trace, faster={"net": 2}).predicted_ns == pytest.approx(real, rel=0.06)
+
+
 def test_a_faster_thread_helps_only_until_the_other_is_the_slower():
     """With real threads and sleeps, so the bounds are wide. It saves 20 ms, where alone it would save 45."""
     trace, after = jobs.run(jobs.branches, 7, {"left": 0.015})
@@ -340,7 +377,7 @@ def test_a_long_log_is_sampled_but_every_wait_for_input_counts(tmp_path, sleep, 
     result, whole = predict_files(tmp_path, faster={"net": 2}), predict(load(tmp_path), faster={"net": 2})
     assert (result.measured_ns, result.predicted_ns) == pytest.approx((41e6, 26e6), rel=0.005)
     assert result.predicted_ns == pytest.approx(whole.predicted_ns, rel=1e-4)
-    assert result.remarks == ["the steps were chosen from an even sample of all 400"]
+    assert result.remarks == ["the steps were chosen from an even sample of all 400", *whole.remarks]
     assert predict_files(tmp_path, step=77) == predict(load(tmp_path), step=77)
 
     [log] = tmp_path.glob("*.steplog")

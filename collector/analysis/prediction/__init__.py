@@ -14,6 +14,7 @@ from collector.analysis.prediction.calibration import Region, waits_for_others
 from collector.analysis.prediction.critical_path import CriticalPath
 from collector.analysis.prediction.excerpt import read_excerpts
 from collector.analysis.prediction.job import Job
+from collector.analysis.prediction.loaders import is_loader_bound
 from collector.analysis.prediction.ranks import Ranks
 from collector.analysis.prediction.sample import EXCERPT, Sample, Sampler
 from collector.analysis.prediction.step_graph import Kind, StepGraph
@@ -71,8 +72,9 @@ def predict_files(*inputs: AnyPath, step: int | None = None, **changes: Any) -> 
 
 def _predict(ranks: Ranks, what_if: WhatIf, step: int | None) -> Prediction:
     samplers = list(map(Sampler, ranks.chosen()))
-    job = Job(_samples(samplers, what_if, step))
-    remarks = [*ranks.remarks(), *_remarks(job, samplers, what_if)]
+    loaders = [is_loader_bound(sampler.trace) for sampler in samplers]
+    job = Job(_samples(samplers, what_if, step), any(loaders))
+    remarks = [*ranks.remarks(), *_remarks(job, samplers, what_if), *_of_input(job, what_if, None in loaders)]
 
     changes = dict(what_if.each())
     options = {} if changes else dict(_common_changes(job.graphs).each())
@@ -125,6 +127,14 @@ def _common_changes(graphs: Sequence[StepGraph]) -> WhatIf:
         no_launch_cost=any(len(graph.device_ends) for graph in graphs),
         faster_links=2 if any(uses_link(graph).any() for graph in graphs) else 1,
     )
+
+
+def _of_input(job: Job, what_if: WhatIf, is_unsure: bool) -> Iterator[str]:
+    if job.waits_for_input and not what_if.no_input_wait and what_if != WhatIf():
+        if job.is_loader_bound:
+            yield "a loader in the background sets the pace, so a faster step only waits longer for it"
+        elif is_unsure:
+            yield "the wait for input was left as it is: if it is for a loader in the background, it will grow"
 
 
 def _remarks(job: Job, samplers: Sequence[Sampler], what_if: WhatIf) -> Iterator[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from collector.analysis.prediction.step_graph import Kind, StepGraph
 from collector.trace.labels import PHASE_LABELS
+from collector.trace.model import Phase
 from collector.trace.table import Array, Table
 
 BEFORE = "earlier"  # That of the step before on the GPU, or of a rank that began this step later.
@@ -32,15 +33,17 @@ class CriticalPath:
     parts: list[PathPart]  # In order.
 
 
-def describe_path(path: Table, graphs: Sequence[StepGraph], replayed_ns: float, ns: int) -> CriticalPath:
-    """`path` is from a replay in which the step took `replayed_ns`, and is scaled to `ns`."""
+def describe_path(path: Table, graphs: Sequence[StepGraph], replayed_ns: float, ns: int, input_ns: int) -> CriticalPath:
+    """`path` is from a replay in which the step took `replayed_ns`. It is scaled to `ns`, and follows `input_ns`."""
     # It is counted back from its end. One that begins on another rank can be longer than the step.
     ends: Array = np.maximum(np.cumsum(path["ns"]) + (replayed_ns - path["ns"].sum()), 0)
     bounds = np.append(max(replayed_ns - path["ns"].sum(), 0), ends) * (ns / (replayed_ns or 1))
     bounds[-1] = ns
     first, *lengths = np.diff(bounds.round().astype(np.int64), prepend=0).tolist()
 
-    parts = [PathPart(BEFORE, graphs[0].trace.process.rank, None, None, None, first)] if first else []
+    openings = (_KIND_LABELS[Kind.INPUT], PHASE_LABELS[Phase.INPUT], input_ns), (BEFORE, None, first)
+    rank = graphs[0].trace.process.rank
+    parts = [PathPart(kind, rank, None, phase, None, length) for kind, phase, length in openings if length]
     columns = [list(graph.edges.rows("kind", "node", "phase", "label")) for graph in graphs]
     for (index, edge), length in zip(path.rows("graph", "edge"), lengths, strict=True):
         if length:

@@ -50,11 +50,12 @@ class Part:
         for node in results:
             output = function.signature.output_arg.add(name=names.numbered("result"), type=node.attr["T"].type)
             function.ret[output.name] = tensor(node.inputs[0])
+        awaited = {name for result in results for name in result.controls}
         for node in graph:
             if node.op not in ARGUMENT_OPS and node.op not in RESULT_OPS:
                 node.write_to(message := function.node_def.add())
                 message.input[:] = [*map(tensor, node.inputs), *("^" + renamed.get(n, n) for n in node.controls)]
-                if not consumers[node.name] or any(node.name in result.controls for result in results):
+                if not consumers[node.name] or node.name in awaited:
                     function.signature.control_output.append(node.name)
                     function.control_ret[node.name] = node.name
         return function
