@@ -35,6 +35,21 @@ def training(tf: Any) -> list[Any]:
     return [loss, tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss)]
 
 
+def results(tf: Any, message: Any, keep: list[str]) -> Any:
+    """Of the first kept node, as TensorFlow runs the graph with no optimizer of its own. Variables start random."""
+    v1, chance = tf.compat.v1, np.random.default_rng(1)
+    config = v1.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
+    with tf.Graph().as_default() as graph, v1.Session(config=config) as session:
+        tf.import_graph_def(v1.GraphDef.FromString(message.SerializeToString()), name="")
+        handles = sorted((op for op in graph.get_operations() if op.type == "VarHandleOp"), key=lambda op: op.name)
+        values = (chance.normal(0, 0.01, tf.TensorShape(op.get_attr("shape"))).astype("f4") for op in handles)
+        pairs = zip(handles, values, strict=True)
+        session.run([tf.raw_ops.AssignVariableOp(resource=op.outputs[0], value=value) for op, value in pairs])
+        feeds = {"Placeholder:0": chance.normal(size=(8, WIDTH))}
+        session.run(keep, feeds)
+        return session.run(keep[0], feeds)
+
+
 def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
@@ -62,6 +77,8 @@ def beside_grappler(build: Callable[[Any], list[Any]]) -> None:
     row("  ours", f"{our_time:.2f} s", f"under {their_time / 2:.2f} s", our_time < their_time / 2)
     row("  nodes left by Grappler", f"{len(theirs.node):,}")
     row("  by ours", f"{len(ours.node):,}", "no more", len(ours.node) <= len(theirs.node))
+    is_same = np.allclose(results(tf, ours, keep), results(tf, meta_graph.graph_def, keep), 1e-4, 1e-5)
+    row("  our results after a step, beside the original's", "equal" if is_same else "differ", "equal", is_same)
 
 
 def long_chain(length: int = 100_000) -> None:

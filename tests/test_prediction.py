@@ -170,14 +170,15 @@ def test_autograds_thread_works_while_the_loop_waits():
     assert micros(drawing.trace, faster={"mm": 2}) == 2700
 
 
-def test_an_executors_nodes_wait_for_their_inputs(tmp_path):
+@pytest.mark.parametrize("inputs", ["left, ^right", "left/_1, right/_3"])  # The second are received.
+def test_an_executors_nodes_wait_for_their_inputs(tmp_path, inputs):
     metadata = RunMetadata()
     device = metadata.step_stats.dev_stats.add(device="/job:a/replica:0/task:0/device:CPU:0")
     for label, thread, start, end in (
         ("x = Const()", 1, 0, 100),
         ("left = MatMul(x)", 1, 100, 700),
         ("right = MatMul(x:0)", 2, 110, 510),
-        ("sum = Add(left, ^right)", 3, 710, 810),
+        (f"sum = Add({inputs})", 3, 710, 810),
     ):
         times = {
             "all_start_micros": 10**15 + start,

@@ -264,6 +264,13 @@ def test_a_long_log_is_placed_from_a_sample_of_its_lowest_rank(tmp_path, monkeyp
     assert [stage.memory for stage in found.stages] == [stage.memory for stage in expected.stages]
 
 
+def test_a_step_whose_sizes_were_lost_is_refused():
+    _, [trace] = record_odd()
+    trace.outputs = trace.outputs.take(np.arange(0))
+    with pytest.raises(InputError, match="lost its record of"):
+        place_pipeline([trace], gpus(2))
+
+
 def test_a_trace_of_torch_profiler_s_is_refused_with_what_to_do(tmp_path):
     with torch.profiler.profile(acc_events=True) as profiler:
         Odd()(torch.ones(2, 16))

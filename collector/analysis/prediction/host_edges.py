@@ -1,5 +1,6 @@
 """The host's part of a step's graph: each stretch follows the one before it, and whatever its thread waited for."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +15,7 @@ from collector.trace.table import Array, Groups, lookup
 _WAKE_UP_NS, _WAKE_UP_SHARE = 200_000, 0.05
 _SHORTEST_WAIT_NS = 50_000
 _FULL_QUEUE = 900  # CUDA blocks a launch when about a thousand are waiting.
+_RECEIVED = re.compile(r"/_[0-9]+$")
 
 _Awaited = tuple[Array, Array]  # Rows of stretches, and a moment that each could not end before.
 
@@ -112,8 +114,15 @@ def _for_inputs(graph: StepGraph, stretches: Stretches) -> Iterator[_Awaited]:
     distinct, name_ids = {"": 0}, np.zeros(len(nodes), np.int64)
     used = np.unique(spans["node"]).tolist()
     name_ids[used] = [distinct.setdefault(nodes[node].name, len(distinct)) for node in used]
+
+    def producer(text: str) -> int:
+        name = text.removeprefix("^")
+        # A receive has no record, but is named for its source. What comes from a GPU waits for more than a launch.
+        source = "" if len(stretches.device_ends) else _RECEIVED.sub("", name)
+        return distinct.get(name) or distinct.get(name.rpartition(":")[0]) or distinct.get(source, 0)
+
     pairs = [
-        (span, distinct.get(name := text.removeprefix("^")) or distinct.get(name.rpartition(":")[0], 0))
+        (span, producer(text))
         for span, node in enumerate(spans["node"].tolist())
         if not nodes[node].is_op  # A framework runs its ops in order, whatever their inputs.
         for text in nodes[node].inputs

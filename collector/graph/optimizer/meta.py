@@ -8,6 +8,7 @@ from typing import Any
 from collector.analysis.cost_model import CostModel
 from collector.analysis.node_cost import parse_input
 from collector.errors import InputError
+from collector.formats.tensorflow_files import paused_gc
 from collector.graph.functions import INTERFACE, FunctionLibrary
 from collector.graph.graphdef.facts import SOURCES
 from collector.graph.implementations.library import device_type
@@ -32,6 +33,7 @@ class MetaOptimizer:
         self.passes = {name: make_pass(name, self.config.parameters_of(name)) for name in self._order}
         self._dropped: dict[bytes, set[str]] = {}  # By graph.
 
+    @paused_gc()
     def optimize(
         self, source: Any, keep: Iterable[str] = (), *, feeds: Iterable[str] = (), costs: CostModel | None = None
     ) -> Result:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from collector.errors import InputError
+from collector.formats.tensorflow_files import paused_gc
 from collector.graph.functions import FunctionLibrary
 from collector.graph.model import FreshNames, Graph, Port
 from collector.graph.partition.arguments import ARGUMENT_OPS, RESULT_OPS, Position, for_run, renumber
@@ -61,6 +62,7 @@ class Part:
         return function
 
 
+@paused_gc()
 def partition(
     source: Any,
     *,

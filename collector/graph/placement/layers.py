@@ -62,6 +62,8 @@ class _Reader:
             (self._infos[span].name, slot): Tensor(max(size, 0), dtype in _FLOATS)
             for span, slot, size, dtype in step.outputs.rows("span", "slot", "bytes", "dtype")
         }
+        if lost := [name for name in self._weights if (name, 0) not in self._tensors]:
+            raise InputError(f"the ops step has lost its record of {lost[0]}, so sizes are not known")
         self._weighted = {each.partition("/")[0] for each in self._memory.weights}
         # The spans of the ops that do the model's work, in order.
         self._rows = [

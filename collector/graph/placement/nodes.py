@@ -11,6 +11,7 @@ from collector.analysis.cost_model import CostModel
 from collector.analysis.cost_totals import CostTotals
 from collector.analysis.node_cost import NodeCost, TimeSource
 from collector.errors import InputError
+from collector.formats.tensorflow_files import paused_gc
 from collector.graph.model import Graph
 from collector.graph.partition.devices import (
     colocations,
@@ -75,6 +76,7 @@ class Placement:
         }
 
 
+@paused_gc()
 def place_nodes(
     graph: Any, costs: CostModel, cluster: Cluster, *, pinned: Mapping[str, str] | None = None, effort: float = 1
 ) -> Placement:
@@ -200,14 +202,14 @@ def _present_choice(graph: Graph, cluster: Cluster, leaders: Mapping[str, int], 
 def _notes(graph: Graph, costs: Mapping[str, NodeCost], running: Sequence[str], unsized: Sequence[str]) -> list[str]:
     known = [costs[name] for name in running if name in costs]
     findings = {
-        "nodes have no recorded cost, and count as free": [n for n in running if n not in costs and graph[n].inputs],
-        "recorded nodes are not in the graph, and are left out": [
+        "nodes with no recorded cost, counted as free": [n for n in running if n not in costs and graph[n].inputs],
+        "recorded nodes that are not in the graph, left out": [
             n for n in costs if n not in graph and not _ADDED.match(n)
         ],
-        "tensors have no known size, and count as empty": unsized,
-        "nodes have only a host time, though the job used a GPU": [c.name for c in known if c.may_lack_gpu_time],
-        "nodes were timed only in ops steps, which inflates them": [
+        "tensors of no known size, counted as empty": unsized,
+        "nodes with only a host time, though the job used a GPU": [c.name for c in known if c.may_lack_gpu_time],
+        "nodes timed only in ops steps, which inflates them": [
             cost.name for cost in known if cost.source is TimeSource.INFLATED_HOST
         ],
     }
-    return [f"{len(names):,} {finding}, such as {names[0]}" for finding, names in findings.items() if names]
+    return [f"{finding}: {len(names):,}, such as {names[0]}" for finding, names in findings.items() if names]
