@@ -22,7 +22,7 @@ from collector.record.gc_pauses import GcPauses
 from collector.record.gpu import GpuConnection
 from collector.record.memory.monitor import MemoryMonitor
 from collector.record.schedule import Schedule
-from collector.record.settings import Settings, launcher_rank
+from collector.record.settings import Settings, current_rank
 from collector.record.store import Store
 from collector.record.watched import Watched
 from collector.trace.model import NO_STEP, UNKNOWN, GpuSource, Level, Phase, Process, Saved
@@ -77,7 +77,7 @@ class Recorder:
         self.gpu = GpuConnection(self.journal, self.lock, options, self._schedule.relearn if self._schedule else int)
 
         self._is_rank_given = settings.rank is not None
-        rank = launcher_rank() if settings.rank is None else settings.rank
+        rank = current_rank() if settings.rank is None else settings.rank
         process = Process(
             rank,
             os.getpid(),

@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from collector.torch_private import imported_torch
 from collector.trace.model import Level
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
@@ -19,6 +20,10 @@ class Settings(NamedTuple):
     daemon: bool = False
 
 
-def launcher_rank() -> int:
+def current_rank() -> int:
+    """It names the log, so it is asked before any framework is watched."""
+    distributed = getattr(imported_torch(), "distributed", None)
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
     ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
     return next((int(rank) for rank in ranks if rank.isdecimal()), 0)

@@ -41,6 +41,8 @@ JOB = """
         with StepStatsCollector(f"{folder}/run") as stats:  # Before there is a rank to know.
             torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
             observed = train(rank, kind, stats)
+        with StepStatsCollector(f"{folder}/later") as later:
+            assert later.log_path.name.startswith(f"rank{rank}-")
         assert observed == train(rank, kind, None)
         torch.distributed.destroy_process_group()
 
