@@ -1,6 +1,7 @@
 """`stepstats demo`."""
 
 import contextlib
+import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -35,5 +36,10 @@ def demo(output: Path | None, steps: int) -> None:
         loss, accuracy = network.evaluate()
         click.echo(f"Loss fell from {loss_before:.3f} to {loss:.3f}; {accuracy:.0%} of unseen points are right.\n")
         show_summary([stats.log_path])
+    if importlib.util.find_spec("collector.cuda._native") is None:
+        click.echo(
+            "\nstepstats was installed without a C compiler, so it cannot trace a GPU's kernels. "
+            "To have those, install it again where there is one."
+        )
     if output:
         click.echo(f"\nThe run is in {text.printable(str(output))}. Try `stepstats summary` or `export` on it.")
