@@ -7,6 +7,7 @@ import torch
 from torch.autograd import profiler as backend
 
 from collector import StepStatsCollector
+from collector.torch_private import Profiler
 from collector.trace.model import GpuSource
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, OtherProfiler
@@ -80,6 +81,17 @@ with StepStatsCollector(level="kernels") as stats:
     with stats.node("work"):
         gpu.kernel("k", 5000)
 assert stats.build_cost_model()["work"].times["stream:all"].max_ns == 5000
+
+# Its other backend, which needs cupti-python, takes CUPTI by itself.
+if monitor := Profiler.monitor():
+    monitor.CuptiMonitor.start, monitor.CuptiMonitor.stop = (lambda _: kineto.start()), (lambda _: kineto.stop())
+    with StepStatsCollector(level="kernels") as stats:
+        step(stats)
+        monitor.CuptiMonitor.start(None)
+        step(stats)
+        monitor.CuptiMonitor.stop(None)
+        step(stats)
+    check(stats, [CUPTI, EVENTS, CUPTI], [False] * 3, 2)
 
 # It will unload CUPTI from a thread of its own, at a moment that we cannot know.
 os.environ["TEARDOWN_CUPTI"] = "1"

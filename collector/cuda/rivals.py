@@ -10,6 +10,7 @@ from collector.torch_private import Profiler
 # Nsight Systems, Nsight Compute and compute-sanitizer enter a process through these.
 _INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NSYS_PROFILING_SESSION_ID")
 _OTHER_PROFILERS = ("triton.profiler", "cupti", "jax", "tensorflow")
+_KINETO = "kineto"
 
 
 def other_client() -> str | None:
@@ -28,13 +29,13 @@ class TorchProfilerWatch:
     def __init__(self, before_start: Callable[[], None], after_stop: Callable[[], None]) -> None:
         self._before_start, self._after_stop = before_start, after_stop
         self._observers: list[CallObserver] = []
-        self._is_active = False
+        self._holders: set[str] = set()  # Of its two backends.
         self._has_run = False
 
     def is_active(self) -> bool:
         if not self._observers and (backend := Profiler.backend()):
             self._install(backend)
-        return self._is_active
+        return bool(self._holders)
 
     def may_hold_slot_idly(self) -> bool:
         """torch.profiler keeps the subscriber slot after it stops. Any other holder is at work."""
@@ -47,15 +48,24 @@ class TorchProfilerWatch:
             self._observers.pop().remove()
 
     def _install(self, backend: object) -> None:
-        self._observers.append(CallObserver(backend, Profiler.prepare, before=self._on_prepare))
-        self._observers.append(CallObserver(backend, Profiler.disable, after=self._on_disable))
-        self._is_active = Profiler.is_running(backend)
+        self._watch(_KINETO, backend, Profiler.prepare, Profiler.disable, Profiler.is_running(backend))
+        if monitor := Profiler.monitor():  # It starts before Kineto, and stops after it.
+            self._watch("monitor", monitor.CuptiMonitor, "start", "stop", monitor.get_monitor() is not None)
 
-    def _on_prepare(self, *_: object) -> None:
-        self._is_active = self._has_run = True
-        self._before_start()
+    def _watch(self, holder: str, owner: object, start: str, stop: str, is_running: bool) -> None:
+        def before_start(*_: object) -> None:
+            self._holders.add(holder)
+            self._has_run = True
+            self._before_start()
 
-    def _on_disable(self, *_: object) -> None:
-        # With this set, a thread of its own unloads CUPTI at some later moment, and the names in our records with it.
-        self._is_active, self._has_run = os.environ.get("TEARDOWN_CUPTI") == "1", True
-        self._after_stop()
+        def after_stop(*_: object) -> None:
+            self._has_run = True
+            # With this set, a thread of Kineto's unloads CUPTI at some later moment, and our records' names with it.
+            if holder != _KINETO or os.environ.get("TEARDOWN_CUPTI") != "1":
+                self._holders.discard(holder)
+            self._after_stop()
+
+        self._observers.append(CallObserver(owner, start, before=before_start))
+        self._observers.append(CallObserver(owner, stop, after=after_stop))
+        if is_running:
+            self._holders.add(holder)

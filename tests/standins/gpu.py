@@ -105,7 +105,7 @@ class OtherProfiler:
         self._on_complete = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 5)(self._complete)
 
     def start(self):
-        cupti = self._gpu.cupti
+        cupti, self._gpu.client = self._gpu.cupti, self  # CUPTI keeps pointers to our callbacks.
         cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), cupti.standin_calls, None)
         cupti.standin_use_cycle_counter()
         cupti.cuptiSetThreadIdType(1)
