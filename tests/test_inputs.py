@@ -103,7 +103,7 @@ BAD = {
     "timeline.json": (b'{"traceEvents": [{"ph": "X", "cat": "Op", "ts": 1, "dur": 1}]}', "not a trace of torch"),
     "page.json": (b"<html>", "JSON is malformed"),
     "utf16.json": (TEXT.decode().encode("utf-16"), "JSON is malformed"),
-    "deep.json": (b'{"traceEvents": [], "a": ' + b"[" * 100_000, "nests too deeply"),
+    "deep.json": (b'{"traceEvents": [], "a": ' + b"[" * 5_000_000, "nests too deeply"),
     "host.xplane.pb": (b"\n\0", "an XPlane file"),
 }
 

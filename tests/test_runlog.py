@@ -1,15 +1,18 @@
 """The log's format, and what survives damage to it."""
 
+import itertools
 import re
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from collector import CostModel, InputError, StepStatsCollector, load, summarize
+from collector import CostModel, InputError, StepStatsCollector, load, summarize, summarize_files
 from collector.formats.runlog import frames
+from collector.formats.runlog.records import encode_line
 from collector.formats.runlog.rows import DTYPES, PACKERS, Section
-from tests.helpers import DATA, ROOT, span_counts
+from tests.helpers import DATA, MIB, ROOT, span_counts
 
 
 def frame(section, contents):
@@ -47,8 +50,12 @@ def test_the_log_reads_back_as_the_live_trace(tmp_path, gpu):
 def test_a_log_cut_anywhere_keeps_every_whole_step(log):
     path, ends = log
     contents = path.read_bytes()
-    for length in range(ends[0], len(contents)):
+    for length in range(len(contents)):
         path.write_bytes(contents[:length])
+        if length < ends[0]:
+            with pytest.raises(InputError, match="empty, damaged throughout"):
+                load(path)
+            continue
         [trace] = load(path)
         whole = [end for end in ends if end <= length]
         assert (len(trace.steps), trace.damaged_bytes) == (len(whole) - 1, length - whole[-1])
@@ -57,10 +64,42 @@ def test_a_log_cut_anywhere_keeps_every_whole_step(log):
 def test_a_flipped_byte_costs_only_its_frame(log):
     path, ends = log
     contents = path.read_bytes()
-    for position in range(ends[2], ends[3]):
-        path.write_bytes(contents[:position] + bytes([contents[position] ^ 0x41]) + contents[position + 1 :])
-        [trace] = load(path)
-        assert (trace.steps["number"].tolist(), trace.damaged_bytes) == ([0, 1, 3, 4], ends[3] - ends[2])
+    bounds = [0, len(frames.FILE_HEADER), *ends, len(contents)]
+    for step, (start, end) in enumerate(itertools.pairwise(bounds), -2):
+        for position in range(start, end):
+            flipped = contents[position] ^ 1 << position % 8
+            path.write_bytes(contents[:position] + bytes([flipped]) + contents[position + 1 :])
+            if position in (9, 10, 11):
+                with pytest.raises(InputError, match="bytes 8 to 11 are damaged"):
+                    load(path)
+                continue
+            [trace] = load(path)
+            assert trace.steps["number"].tolist() == [number for number in range(5) if number != step]
+            assert trace.spans["step"].tolist() == trace.steps["number"].tolist()
+            assert trace.damaged_bytes == end - start and f"skipped {end - start} bytes" in trace.notes[-1].body
+
+
+def test_a_damaged_length_is_not_read_by(log):
+    path, ends = log
+    contents = bytearray(path.read_bytes() + frame(15, bytes(9 * MIB)))
+    contents[ends[2] + 6] = 0x80
+    path.write_bytes(contents)
+    reader = frames.FrameReader(path)
+    tracemalloc.start()
+    try:
+        assert len(list(reader.payloads(6))) == 6 and reader.damaged_bytes == ends[3] - ends[2]
+        assert tracemalloc.get_traced_memory()[1] < MIB
+    finally:
+        tracemalloc.stop()
+    assert [len(payload) for payload in reader.payloads()] == [9 * MIB + 4]
+
+
+def test_a_malformed_note_costs_only_itself(log):
+    path, _ = log
+    with path.open("ab") as file:
+        file.write(frame(Section.NOTES, encode_line(kind="peaks", step=1, body=[{"bytes": "many"}])))
+    for summary in (summarize(load(path)), summarize_files(path)):
+        assert summary.steps == 5 and ["malformed note" in message for message in summary.messages] == [True]
 
 
 def test_records_survive_the_loss_of_their_names(log):
@@ -95,7 +134,13 @@ def test_unknown_sections_are_skipped(log):
         (b"", "empty"),
         (frames.FILE_HEADER + frame(Section.SPANS, b"odd"), "malformed"),
         (frames.FILE_HEADER + frame(5, PACKERS[Section.SPANS](1, 2, 1, 0, 1 << 31, 0, 0)), "nodes outside the 1048576"),
+        # Counting by this phase would have NumPy write outside its memory.
+        (frames.FILE_HEADER + frame(0, encode_line(node=1, name="n", phase=2**63 - 1)), "`phase` of a NodeInfo is"),
+        (frames.FILE_HEADER + frame(0, encode_line(node=1, name=["n"])), "Expected `str`"),
+        (frames.FILE_HEADER + frame(4, PACKERS[Section.GPU_STEPS](0, 0, 0, 9, 0)), "`source` of GPU_STEPS is 9"),
+        (frames.FILE_HEADER + frame(Section.SAVED, struct.pack("<iI", 0, 1) + b"\xff"), "is no StepStats"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_log_that_cannot_be_read_is_refused_by_name(tmp_path, contents, cause):
     (tmp_path / "a.steplog").write_bytes(contents)

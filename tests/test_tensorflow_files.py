@@ -130,6 +130,12 @@ def test_text_that_is_nested_too_deeply_is_refused(tmp_path):
         read_graph(tmp_path / "deep.pbtxt")
 
 
+def test_a_name_in_another_script_is_written_as_text_and_read_back(tmp_path):
+    graph = GraphDef(node=[{"name": "\u5c42/\u00e9", "op": "NoOp"}])
+    write_message(graph, tmp_path / "graph.pbtxt")
+    assert read_graph(tmp_path / "graph.pbtxt") == graph
+
+
 def test_scenario_13_a_name_that_is_not_utf_8_is_spelt_out(tmp_path):
     metadata, _ = one_record(node_name="bad_?", timeline_label="bad_? = Op()")
     metadata.step_stats.dev_stats[0].thread_names[0] = "main_?"

@@ -3,6 +3,7 @@
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from collector.errors import InputError
@@ -12,7 +13,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 20
 # Real profiles shrink up to about 50 times, and a run of one byte 1,000 times.
 _MAX_GZIP_RATIO = 300
-_ALWAYS_UNPACKED_BYTES = 64 << 20
+_CHUNKS_IN_A_STRETCH = 64
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
@@ -21,11 +22,13 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
         if path.stat().st_size > limit:
             raise _too_large(path, limit)
         with path.open("rb") as file:
-            contents = file.read() if path.is_file() else _read_up_to(file, limit)
+            contents = file.read() if path.is_file() else _joined_up_to(_chunks(file), limit)
+        if contents.startswith(_GZIP_MAGIC):
+            contents = _joined_up_to(_unpacked_chunks(contents, path), limit)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    if contents.startswith(_GZIP_MAGIC):
-        contents = _unpack(contents, path, limit)
+    except MemoryError as error:
+        raise out_of_memory(path) from error
     if len(contents) > limit:
         raise _too_large(path, limit)
     if not contents:
@@ -62,23 +65,36 @@ def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _unpack(packed: bytes, path: Path, limit: int) -> bytes:
-    plausible = max(_ALWAYS_UNPACKED_BYTES, _MAX_GZIP_RATIO * len(packed))
+def out_of_memory(path: Path) -> InputError:
+    return InputError(f"{path}: there is not enough memory to read it")
+
+
+def _unpacked_chunks(packed: bytes, path: Path) -> Iterator[bytes]:
+    """Each stretch is judged by itself, so that a bomb is refused early however large it is."""
+    source, stretch_start = io.BytesIO(packed), 0
     try:
-        contents = _read_up_to(gzip.GzipFile(fileobj=io.BytesIO(packed)), min(limit, plausible))
+        for count, chunk in enumerate(_chunks(gzip.GzipFile(fileobj=source))):
+            if count and not count % _CHUNKS_IN_A_STRETCH:
+                if (source.tell() - stretch_start) * _MAX_GZIP_RATIO < _CHUNKS_IN_A_STRETCH * _CHUNK_BYTES:
+                    raise InputError(
+                        f"{path}: unpacks to over {_MAX_GZIP_RATIO} times its size; if it is sound, gunzip it first"
+                    )
+                stretch_start = source.tell()
+            yield chunk
     except EOFError as error:
         raise InputError(f"{path}: the gzip file is cut short") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path}: the gzip file is damaged: {error}") from error
-    if plausible < min(len(contents), limit):
-        raise InputError(f"{path}: unpacks to over {_MAX_GZIP_RATIO} times its size; if it is sound, gunzip it first")
-    return contents
 
 
-def _read_up_to(file: io.BufferedIOBase, limit: int) -> bytes:
+def _chunks(file: io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _joined_up_to(chunks: Iterator[bytes], limit: int) -> bytes:
     """Everything, or else a little more than the limit. BytesIO hands over its buffer without a copy."""
     buffer = io.BytesIO()
-    while buffer.tell() <= limit and (chunk := file.read(_CHUNK_BYTES)):
+    while buffer.tell() <= limit and (chunk := next(chunks, None)):
         buffer.write(chunk)
     return buffer.getvalue()
 

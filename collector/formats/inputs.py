@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from collector.errors import InputError
-from collector.formats.files import format_suffix, read_head
+from collector.formats.files import format_suffix, out_of_memory, read_head
 from collector.formats.runlog.board import SAMPLES_SUFFIX
 from collector.formats.runlog.frames import MAGIC, SUFFIX
 from collector.formats.runlog.reader import read_log
@@ -55,16 +55,22 @@ class Source(NamedTuple):
 
     def read(self) -> Trace:
         """A run log with nothing intact in it gives a Trace with no records; see has_records()."""
-        with _naming_the_file():
-            if self.format is Format.RUN_LOG:
-                return read_log(self.paths[0])
-            if self.format is Format.PYTORCH:
-                from collector.formats.torch_trace.reader import read_torch_trace
+        try:
+            with _naming_the_file():
+                return self._read()
+        except MemoryError as error:
+            raise out_of_memory(self.paths[0]) from error
 
-                return read_torch_trace(self.paths[0])
-            from collector.formats.tensorflow_files import read_tensorflow_files
+    def _read(self) -> Trace:
+        if self.format is Format.RUN_LOG:
+            return read_log(self.paths[0])
+        if self.format is Format.PYTORCH:
+            from collector.formats.torch_trace.reader import read_torch_trace
 
-            return read_tensorflow_files(self.paths)
+            return read_torch_trace(self.paths[0])
+        from collector.formats.tensorflow_files import read_tensorflow_files
+
+        return read_tensorflow_files(self.paths)
 
 
 def load(*inputs: AnyPath, graph: AnyPath | None = None, op_log: AnyPath | None = None) -> list[Trace]:

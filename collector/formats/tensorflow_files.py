@@ -73,7 +73,7 @@ def write_message(message: Message, path: Path) -> None:
 
     try:
         is_text = format_suffix(path) in TEXT_SUFFIXES
-        write_bytes(path, text_format.MessageToBytes(message) if is_text else message.SerializeToString())
+        write_bytes(path, text_format.MessageToBytes(message, as_utf8=True) if is_text else message.SerializeToString())
     except EncodeError as error:
         raise InputError(f"{path}: would be larger than 2 GiB, the limit of a protobuf message") from error
 

@@ -24,7 +24,7 @@ class MemoryReport:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "MemoryReport":
-        return cls([AllocatorReport(**allocator) for allocator in body["allocators"]], body["failed_node"])
+        return cls([AllocatorReport(**allocator) for allocator in body["allocators"]], body.get("failed_node"))
 
     def __str__(self) -> str:
         lines = [f"Out of memory in node {text.printable(self.failed_node)}"] if self.failed_node else []

@@ -13,6 +13,7 @@ NO_STEP = -1
 NO_NODE = 0
 UNKNOWN = -1
 MAX_RANK = 8
+LATEST_TIME = 1 << 62  # In the year 2116. Two times can be added.
 WARM_UP_STEPS = 2
 IMPORTED = "imported"
 # The ops of nodes that stand for a tensor from before the step.

@@ -19,6 +19,7 @@ _BATCH_BYTES = 1 << 20
 _BATCH_FRAMES = 1024
 # A step that never ends must not hold its records for ever.
 _MAX_HELD_BYTES = 64 << 20
+_MAX_OPEN_STEPS = 1 << 16  # Those of lost frames count too, and there can be any number of them.
 
 _RELEASED = -2
 _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch", Section.PHASES: "end", Section.REPLAYS: "end"}
@@ -74,8 +75,9 @@ class Batches:
         finished = steps["number"][is_finished]
         self._released_until = int(steps["end"][is_finished].max(initial=self._released_until))
         highest = int(finished.max(initial=self._highest_released))
-        passed = np.concatenate((self._unreleased, np.arange(self._highest_released + 1, highest + 1)))
-        self._highest_released, self._unreleased = highest, passed[~np.isin(passed, finished)]
+        lowest = max(self._highest_released, highest - len(finished) - _MAX_OPEN_STEPS) + 1
+        passed = np.concatenate((self._unreleased, np.arange(lowest, highest + 1)))
+        self._highest_released, self._unreleased = highest, passed[~np.isin(passed, finished)][-_MAX_OPEN_STEPS:]
 
     def _is_waiting(self, steps: Array) -> Array:
         is_later: Array = steps > self._highest_released

@@ -22,6 +22,10 @@ _SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
 _SECTION_COUNT = 16
 _MAX_SECTION_BYTES = (1 << 28) - 1
 _SEARCH_BYTES = 1 << 16
+_LONG_FRAME_BYTES = 1 << 16
+_CHECKED_SECTIONS = 64
+# Damage wastes about the file's size in checksums that fail. Only frames inside frames waste its square.
+_MAX_WASTE_RATIO, _FREE_WASTE_BYTES = 4, 256 << 20
 
 
 def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
@@ -77,29 +81,50 @@ class FrameReader:
             return True
         if FILE_HEADER.startswith(header):
             return False
-        if not header.startswith(MAGIC):  # The frames behind a damaged header may still be intact.
+        version = int.from_bytes(header[len(MAGIC) :], "little")
+        if not header.startswith(MAGIC) or not version:  # The frames behind a damaged header may still be intact.
             self._position = self.damaged_bytes = len(header)
             return True
-        version = int.from_bytes(header[len(MAGIC) :], "little")
-        raise InputError(f"{self.path}: run log format {version} needs a newer stepstats; this reads {VERSION}")
+        raise InputError(
+            f"{self.path}: run log format {version} needs a newer stepstats; this reads {VERSION}. "
+            "If none wrote it, its bytes 8 to 11 are damaged"
+        )
 
     def _read_frames(self, file: BinaryIO, size: int) -> Iterator[bytes]:
         start, header_size = self._position, _FRAME_HEADER.size
+        may_waste = _MAX_WASTE_RATIO * size + _FREE_WASTE_BYTES
         while start + header_size <= size:
             marker, length, checksum = _FRAME_HEADER.unpack(file.read(header_size))
             end = start + header_size + length
-            if marker == _MARKER and end <= size and zlib.crc32(payload := file.read(length)) == checksum:
-                self.damaged_bytes += start - self._position
-                self._position = start = end
-                yield payload
-            else:
-                start = file.seek(_next_marker(file, start + 1, size))
+            if marker == _MARKER and end <= size and (length < _LONG_FRAME_BYTES or _sections_fill(file, length)):
+                if zlib.crc32(payload := file.read(length)) == checksum:
+                    self.damaged_bytes += start - self._position
+                    self._position = start = end
+                    yield payload
+                    continue
+                if (may_waste := may_waste - length) < 0:
+                    raise InputError(f"{self.path}: not a stepstats run log: its frames overlap")
+            start = file.seek(_next_marker(file, start + 1, size))
+
+
+def _sections_fill(file: BinaryIO, length: int) -> bool:
+    """Whether a payload of this length may start here. Reading by a damaged length could take gigabytes."""
+    start = position = file.tell()
+    for _ in range(_CHECKED_SECTIONS):
+        position = file.seek(int.from_bytes(file.read(_SECTION_HEADER.size), "little") >> 4, os.SEEK_CUR)
+        if position >= start + length:
+            break
+    else:
+        position = start + length
+    file.seek(start)
+    return position == start + length
 
 
 def _next_marker(file: BinaryIO, position: int, size: int) -> int:
-    for start in range(position, size, _SEARCH_BYTES):
-        file.seek(start)
-        offset = file.read(_SEARCH_BYTES + len(_MARKER) - 1).find(_MARKER)
-        if offset >= 0:
-            return start + offset
+    stride = 256
+    while position < size:
+        file.seek(position)
+        if (offset := file.read(stride + len(_MARKER) - 1).find(_MARKER)) >= 0:
+            return position + offset
+        position, stride = position + stride, min(2 * stride, _SEARCH_BYTES)
     return size

@@ -18,6 +18,7 @@ from collector.trace.memory import memory_by_span, persistent_bytes, temporary_b
 from collector.trace.model import (
     ALLOCATION,
     DEVICE_EVENT,
+    LATEST_TIME,
     NO_NODE,
     NO_STEP,
     OUTPUT,
@@ -30,6 +31,7 @@ from collector.trace.model import (
     Names,
     Note,
     Process,
+    Saved,
     Trace,
 )
 from collector.trace.naming import name_events
@@ -52,7 +54,7 @@ def refusing_malformed(path: str | Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, struct.error) as error:
+    except (ValueError, LookupError, TypeError, RecursionError, struct.error) as error:
         raise InputError(f"{path}: the log passes its checksums but is malformed: {error}") from error
 
 
@@ -87,12 +89,21 @@ def build_trace(records: Records, process: Process, names: Names, *, may_align: 
         )
     trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
     if records.saved:
-        from collector.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
-
-        add_saved(trace, records.saved)
+        _add_saved(trace, records.saved)
         has_saved_kernels = np.isin(trace.steps["number"], trace.device_events["step"][trace.device_events["saved"]])
         trace.steps["gpu_source"][has_saved_kernels & (trace.steps["gpu_source"] == GpuSource.NONE)] = GpuSource.SAVED
     return trace
+
+
+def _add_saved(trace: Trace, saved: list[Saved]) -> None:
+    from google.protobuf.message import DecodeError  # Protobuf is loaded only when needed.
+
+    from collector.formats.step_stats_reader import add_saved
+
+    try:
+        add_saved(trace, saved)
+    except DecodeError as error:
+        raise ValueError("what was given to save() is no StepStats") from error
 
 
 def span_rows(rows: Table, spans: Table) -> Array:
@@ -132,7 +143,7 @@ def _add_memory(trace: Trace, rows: Table) -> None:
 def _device_events(tables: dict[Section, Table], names: Names) -> Table:
     rows, spans = tables[Section.DEVICE_EVENTS], tables[Section.SPANS]
     owners = attribute(rows, spans, tables[Section.STEPS], names.threads)
-    is_timed = (rows["start"] > 0) & (rows["end"] >= rows["start"])
+    is_timed = (rows["start"] > 0) & (rows["end"] >= rows["start"]) & (rows["end"] < LATEST_TIME)
     return _as(
         DEVICE_EVENT,
         rows,

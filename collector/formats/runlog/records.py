@@ -60,27 +60,39 @@ class Records:
         return self.add_names(Process(), names), names
 
     def add_names(self, process: Process, names: Names) -> Process:
-        """Add what these frames define. Names whose frames were damaged get a placeholder."""
+        """Add what these frames define. Names whose frames were damaged get a placeholder.
+
+        Whoever reads a file must call this before using the rows or the notes, since it also checks them.
+        """
+        from collector.formats.runlog import checks  # It loads msgspec, which the training process does not need.
+
+        checks.check_rows(self.rows)
+        self.notes = list(map(checks.sound_note, self.notes))
+
+        def entry(kind: type[_Entry], line: dict[str, Any]) -> _Entry:
+            fields: dict[str, Any] = kind._field_defaults | line  # type: ignore[attr-defined]
+            return checks.checked(kind, [fields[name] for name in kind._fields])  # type: ignore[attr-defined]
+
         strings: dict[int, str] = {}
         nodes: dict[int, NodeInfo] = {}
         threads: dict[int, ThreadInfo] = {}
         for line in _lines(self.name_lines):
             if "node" in line:
-                nodes[line["node"]] = _entry(NodeInfo, line)
+                nodes[line["node"]] = entry(NodeInfo, line)
             elif "stack" in line:
-                names.stacks[line["stack"]] = tuple(CodeLine(*each) for each in line["lines"])
+                names.stacks[line["stack"]] = tuple(checks.checked(CodeLine, each) for each in line["lines"])
             elif "lesson" in line:
-                names.lessons[line["lesson"]] = _entry(Lesson, line)
+                names.lessons[line["lesson"]] = entry(Lesson, line)
             elif "capture" in line:
-                names.captures[line["capture"]] = _entry(Capture, line)
+                names.captures[line["capture"]] = entry(Capture, line)
             elif "program" in line:
-                names.programs[line["program"]] = _entry(Program, line)
+                names.programs[line["program"]] = entry(Program, line)
             elif "string" in line:
-                strings[line["string"]] = line["text"]
+                strings[line["string"]] = checks.text(line["text"])
             elif "thread" in line:
-                threads[line["thread"]] = _entry(ThreadInfo, line)
+                threads[line["thread"]] = entry(ThreadInfo, line)
             elif "pid" in line:
-                process = _entry(Process, line)
+                process = entry(Process, line)
         sequences: list[Lesson | Capture | Program] = [
             *names.lessons.values(),
             *names.captures.values(),
@@ -102,7 +114,7 @@ class Records:
     ) -> None:
         used = (int(self.rows[section][column].max(initial=0)) for section, column in _NAME_COLUMNS[kind])
         highest = max(max(defined, default=0), also_used, *used)
-        if highest >= MAX_NAMES or min(defined, default=0) < 0:
+        if highest >= MAX_NAMES or min(defined, default=1) < 1:
             raise ValueError(f"it refers to {kind} outside the {MAX_NAMES} that there can be")
         entries += (defined.get(number) or lost(f"(lost name {number})") for number in range(len(entries), highest + 1))
         for number, entry in defined.items():
@@ -115,17 +127,6 @@ def encode_line(**fields: object) -> bytes:
 
 def encode_saved(saved: Saved) -> bytes:
     return SAVED_HEADER.pack(saved.step, len(saved.step_stats)) + saved.step_stats
-
-
-def _entry(kind: type[_Entry], line: dict[str, Any]) -> _Entry:
-    fields = kind._fields  # type: ignore[attr-defined]
-    return kind(
-        **{key: _frozen(value) if type(value) is list else value for key, value in line.items() if key in fields}
-    )
-
-
-def _frozen(values: list[Any]) -> tuple[Any, ...]:
-    return tuple(map(_frozen, values) if values and type(values[0]) is list else values)
 
 
 def _lines(contents: bytes) -> list[Any]:

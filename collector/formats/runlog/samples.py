@@ -30,8 +30,7 @@ class SamplesReader:
     def decode(self, payloads: list[bytes]) -> Samples:
         with refusing_malformed(os.fspath(self._frames.path)):
             records = Records.decode(payloads)
-            if records.name_lines or self._frames.damaged_bytes:
-                self._process = records.add_names(self._process, self._names)
+            self._process = records.add_names(self._process, self._names)
         gpus, hosts = (
             Table.from_structured(records.rows[each]) for each in (Section.GPU_SAMPLES, Section.HOST_SAMPLES)
         )

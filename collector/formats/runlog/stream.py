@@ -24,10 +24,11 @@ def read_log_in_batches(path: Path, batch_bytes: int = BATCH_BYTES) -> Iterator[
         with refusing_malformed(path):
             payload = _joined(_next_payloads(payloads, batch_bytes))
             is_last = frames.is_at_end
-            batches.process = Records.decode([payload]).add_names(batches.process, names)
+            records = Records.decode([payload])
+            batches.process = records.add_names(batches.process, names)
             batches.add_all([payload])
             trace = batches.take(final=is_last)
-        trace.notes[:0] = lasting.values()
+        trace.notes = [*lasting.values(), *records.notes]  # Only these have been checked.
         lasting = {note.kind: note for note in trace.notes if note.kind in _LASTING_NOTES}
         if is_last:
             note_damage(trace, frames, path)

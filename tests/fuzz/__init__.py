@@ -1,0 +1,1 @@
+"""Mangles sound inputs and gives them to the commands: `python -m tests.fuzz CASES [TARGET[:FIRST_SEED]...]`."""

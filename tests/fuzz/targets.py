@@ -1,0 +1,202 @@
+"""Each target writes one mangled input into a folder and uses it. Only an InputError may come of that."""
+
+import contextlib
+import functools
+import gzip
+import io
+import itertools
+import json
+import resource
+import shutil
+
+import click
+import psutil
+
+from collector import InputError
+from collector.cli import stepstats
+from collector.formats.event_files import framed
+from collector.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header
+from collector.formats.tensorflow_files import write_message
+from collector.frameworks.hlo import read_program
+from collector.frameworks.pytorch.inductor_code import GeneratedCode
+from collector.protos import Event, GraphDef, OpLogProto, ProfileProto, RunMetadata
+from tests.fuzz.mutations import mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
+from tests.helpers import DATA
+from tests.kineto_traces import training
+
+RUN, TENSORFLOW = DATA / "fuzz" / "run", DATA / "tensorflow"
+CASES = "gpu_names", "multi_device", "function_library"
+FORMATS = "perfetto", "chrome", "pprof", "tensorboard", "profile", "run-metadata", "cost-graph", "graph", "op-log"
+
+
+def limit_memory(spare_bytes):
+    limit = psutil.Process().memory_info().vms + spare_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def command(*arguments):
+    """What it printed, or None if it refused."""
+    output = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace")
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            stepstats.main(list(map(str, arguments)), standalone_mode=False)
+        except (InputError, click.ClickException) as error:
+            assert not isinstance(error.__cause__, MemoryError)
+            return None
+        except SystemExit as exit:
+            assert exit.code in (0, 1)
+    output.seek(0)
+    return output.read()
+
+
+def use(chance, folder, path, *others):
+    """The summary, and some of the other commands."""
+    output = folder / "output"
+    uses = [
+        ("summary", path, "--json"),
+        ("diff", path, path),
+        ("predict", path, "--faster", "forward=2"),
+        ("predict", path),
+        ("place", path, "--devices", 2),
+        ("report", path, "-o", output / "page.html"),
+        *(("view", view, path) for view in ("scope", "op", "graph", "code")),
+        *(("export", path, "--format", name, "-o", output / name) for name in FORMATS),
+    ]
+    if command("summary", path) is not None:
+        for arguments in chance.sample(uses, 4):
+            command(*arguments)
+    for arguments in others:
+        command(*arguments)
+
+
+def run_log(chance, folder):
+    source = chance.choice([RUN, RUN, DATA / "format1"]) / "rank0-example.steplog"
+    (run := folder / "run").mkdir()
+    (run / source.name).write_bytes(mangled_log(chance, source))
+    use(chance, folder, run, ("top", run, "--once"), ("view", "op", run))
+
+
+def damaged_log(chance, folder):
+    """Frames are lost at random. Unless none is left, what remains must be read."""
+    run = shutil.copytree(RUN, folder / "run")
+    for path in sorted(run.iterdir()):
+        first, *frames = (frame_header(payload) + payload for payload in FrameReader(path).payloads())
+        kept = [frame if chance.random() < 0.7 else mangled_bytes(chance, frame) for frame in (first, *frames[:-2])]
+        path.write_bytes(b"".join([FILE_HEADER, *kept, *frames[-2:]]))
+    for arguments in (("summary",), ("view", "scope"), ("top", "--once"), ("report", "-o", folder / "page.html")):
+        assert command(*arguments, run) is not None, arguments
+    use(chance, folder, run)
+
+
+def samples(chance, folder):
+    run = shutil.copytree(RUN, folder / "run")
+    [path] = run.glob("*.samples")
+    path.write_bytes(mangled_log(chance, path))
+    for arguments in (("summary",), ("top", "--once"), ("report", "-o", folder / "page.html")):
+        command(*arguments, run)
+    command("export", run, "--format", chance.choice(["perfetto", "chrome"]), "-o", folder / "timeline")
+
+
+def torch_trace(chance, folder):
+    kineto = training(numbers=[4, 5][: chance.choice([1, 2])])
+    if chance.random() < 0.2:
+        kineto.as_of_2021()
+    for _ in range(chance.choice([0, 1, 2, 8])):
+        mangle_json(chance, kineto.document)
+    contents = kineto.text().encode()
+    (folder / "trace.json").write_bytes(mangled_bytes(chance, contents) if chance.random() < 0.2 else contents)
+    use(chance, folder, folder / "trace.json")
+
+
+def _mangled_message(chance, kind, path):
+    message = kind.FromString(path.read_bytes())
+    for _ in range(chance.choice([1, 2, 8])):
+        mangle_message(chance, message)
+    return message
+
+
+def _write(chance, message, folder):
+    path = folder / chance.choice(["input.pb"] * 9 + ["input.pbtxt"])
+    write_message(message, path)
+    if chance.random() < 0.2:
+        path.write_bytes(mangled_bytes(chance, path.read_bytes()))
+    return path
+
+
+def run_metadata(chance, folder):
+    message = _mangled_message(chance, RunMetadata, TENSORFLOW / chance.choice(CASES) / "run_metadata_0.pb")
+    use(chance, folder, _write(chance, chance.choice([message, message.step_stats]), folder))
+
+
+def event_file(chance, folder):
+    contents = (TENSORFLOW / chance.choice(CASES) / "run_metadata_1.pb").read_bytes()
+    event = Event(graph_def=mangled_bytes(chance, (TENSORFLOW / "gpu_names" / "graph.pb").read_bytes()))
+    other = Event(tagged_run_metadata={"run_metadata": chance.choice([contents, mangled_bytes(chance, contents)])})
+    mangle_message(chance, chance.choice([event, other]))
+    contents, path = framed(event) + framed(other), folder / "events.tfevents"
+    path.write_bytes(chance.choice([contents, contents, mangled_bytes(chance, contents)]))
+    use(chance, folder, path, ("view", "graph", path, "--graph", path))
+
+
+def profile(chance, folder):
+    message = _mangled_message(chance, ProfileProto, TENSORFLOW / chance.choice(CASES) / "profile.pb")
+    use(chance, folder, _write(chance, message, folder))
+
+
+def graph_and_op_log(chance, folder):
+    case = TENSORFLOW / chance.choice(CASES)
+    option, kind, name = chance.choice([("--graph", GraphDef, "graph.pb"), ("--op-log", OpLogProto, "op_log.pb")])
+    given = case / "run_metadata_1.pb", option, _write(chance, _mangled_message(chance, kind, case / name), folder)
+    command("view", chance.choice(["scope", "op", "graph", "code"]), *given)
+    command("export", *given, "--format", chance.choice(FORMATS), "-o", folder / "output")
+
+
+def graph(chance, folder):
+    case = TENSORFLOW / chance.choice([*CASES, "foldable", "while_rnn", "gpu_partition", "function_partition"])
+    message = _mangled_message(chance, GraphDef, case / "graph.pb")
+    path, names = _write(chance, message, folder), [node.name for node in message.node] or ["a"]
+    kept = (("--keep", name) for name in chance.choices(names, k=8))
+    command("optimize", path, *itertools.chain(*kept), "-o", folder / "optimized.pb")
+    fetched = chance.choice([(), ("--fetch", chance.choice(names)), ("--feed", names[0], "--fetch", names[-1])])
+    command("partition", path, *fetched, "--default-device", "/cpu:0", "-o", folder / "parts")
+    if chance.random() < 0.3:
+        command("place", case / "run_metadata_1.pb", "--graph", path, "--devices", 2, "-o", folder / "placed.pb")
+
+
+@functools.cache
+def sound_placement(run):
+    return command("place", run, "--devices", 2, "--memory", "1GiB", "--json")
+
+
+def placement(chance, folder):
+    run, path = chance.choice([RUN, TENSORFLOW / "multi_device" / "run_metadata_0.pb"]), folder / "placement.json"
+    body = json.loads(sound_placement(run))
+    body["links"] = [{"between": [device["name"] for device in body["devices"]], "latency_ns": 5}]
+    part = {key: body.pop(key) for key in chance.sample(sorted(body), 3)}
+    mangle_json(chance, part)
+    path.write_text(json.dumps(body | part))
+    command("predict", run, "--placement", path)
+    command("place", run, "--cluster", path)
+
+
+# These two are read in the training process, where an error costs only names. They must end, and make sense if they do.
+
+
+def hlo(chance, _):
+    text = gzip.decompress((DATA / "cupti/jax_mlp/update.hlo.txt.gz").read_bytes()).decode()
+    program = read_program(mangled_text(chance, text), lambda info: len(info.name))
+    assert len(set(map(len, program))) == 1
+    assert all(0 <= index < len(program.nodes) for each in (program.twins, *program.successors) for index in each)
+
+
+def inductor_code(chance, _):
+    source = mangled_text(chance, (DATA / "fuzz" / "inductor.txt").read_text())
+    with contextlib.suppress(SyntaxError):  # Python has compiled whatever Inductor runs.
+        code = GeneratedCode(source)
+        modules = [frozenset({name}) for name in code.inputs]
+        by_line, saved = code.forward(modules, {})
+        assert by_line.keys() == code.backward(modules, saved).keys() == code.calls.keys()
+
+
+_RECORDS = run_log, damaged_log, samples, torch_trace, run_metadata, event_file, profile
+TARGETS = {each.__name__: each for each in (*_RECORDS, graph_and_op_log, graph, placement, hlo, inductor_code)}
