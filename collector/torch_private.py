@@ -110,6 +110,10 @@ def loader_iterator_class() -> type:
     return found
 
 
+def workers_of(loader_iterator: Any) -> int | None:
+    return getattr(loader_iterator, "_num_workers", None)
+
+
 def dataset_of(loader_iterator: Any) -> object:
     return getattr(loader_iterator, "_dataset", None)
 

@@ -50,7 +50,7 @@ def test_it_has_every_kind_of_record_of_format_1():
     assert definitions == {"rank", "string", "node", "stack", "lesson", "capture", "program", "thread"}
     assert {json.loads(line)["kind"] for line in sections[1].splitlines()} == {
         *("message", "model", "memory_report", "parameters", "peaks", "collectives", "world_size"),
-        *("gpu", "gpu_name", "compiling", "board", "closed", "gpus", "alert"),
+        *("gpu", "gpu_name", "compiling", "board", "closed", "gpus", "alert", "loader_workers", "unused"),
     }
 
 

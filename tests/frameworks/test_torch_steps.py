@@ -184,6 +184,14 @@ def test_the_peak_on_the_gpu_is_read_without_resetting_pytorchs(monkeypatch):
     assert stats.trace().steps["device_peak_bytes"].tolist() == [900, 300, 2000]
 
 
+def test_each_number_of_a_loaders_workers_is_noted_once():
+    early = iter(DataLoader(range(2), num_workers=1))  # As under `stepstats run`, it starts before the collector.
+    with StepStatsCollector(level="steps") as stats:
+        for loader in (early, DataLoader(range(2)), stats.iterate(DataLoader(range(2)))):
+            assert len(list(loader)) == 2
+    assert stats.trace().bodies("loader_workers") == [1, 0]
+
+
 def test_an_allocator_without_figures_costs_only_the_peak(monkeypatch):
     def refuse(_):
         raise RuntimeError("no statistics")

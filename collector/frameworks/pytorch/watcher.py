@@ -33,6 +33,7 @@ class TorchWatcher:
         self._observations = Observations(host, self._models, self.on_missing)
         self._timers: dict[Step | None, PhaseTimer] = {}
         self._waiting_since: dict[int, int] = {}  # For a DataLoader, by thread.
+        self._worker_counts: set[int | None] = {None}  # Of those that have been noted.
         self._evaluating: int | None = None  # The thread that has run a model since its last batch, outside steps.
         self._has_stepped = False  # Since a loader last started.
         self._latest_optimizer = self._next_scan = 0
@@ -122,6 +123,9 @@ class TorchWatcher:
                 self._observations.add_optimizer(subject[0])
         elif phase is not None:
             self._begin_waiting(step)
+            if event is events.BATCH and (workers := torch_private.workers_of(subject)) not in self._worker_counts:
+                self._worker_counts.add(workers)
+                self._host.journal.note("loader_workers", NO_STEP, workers)
         elif event is events.COMPILED and timer:
             phase = _phase_of_compiled(subject[0], timer)
 
