@@ -10,7 +10,8 @@ from collector.formats import step_stats_reader, step_stats_records
 from collector.formats.message_columns import Columns
 from collector.formats.tensorflow_files import read_graph, read_op_log, write_message
 from collector.protos import GraphDef, NodeExecStats, OpLogProto, ProfileProto, RunMetadata
-from tests.helpers import DATA, node_names
+from tests.fuzz.targets import command
+from tests.helpers import DATA, node_names, stepstats
 
 MLP = DATA / "tensorflow/mlp_train"
 STEPS = sorted(MLP.glob("run_metadata_?.pb"))
@@ -134,6 +135,14 @@ def test_a_name_in_another_script_is_written_as_text_and_read_back(tmp_path):
     graph = GraphDef(node=[{"name": "\u5c42/\u00e9", "op": "NoOp"}])
     write_message(graph, tmp_path / "graph.pbtxt")
     assert read_graph(tmp_path / "graph.pbtxt") == graph
+
+
+def test_protobufs_pure_python_runtime_reads_the_same(tmp_path):
+    step = RunMetadata.FromString(STEPS[0].read_bytes())
+    step.step_stats.dev_stats[0].node_stats[0].node_name = "spoilt"
+    (path := tmp_path / "step.pb").write_bytes(step.SerializeToString().replace(b"spoilt", b"spo\xfflt"))
+    printed = stepstats("summary", path, "--json", PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION="python").stdout
+    assert printed == command("summary", path, "--json")
 
 
 def test_scenario_13_a_name_that_is_not_utf_8_is_spelt_out(tmp_path):

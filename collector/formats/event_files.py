@@ -50,7 +50,7 @@ def events_in(contents: bytes, path: Path) -> Iterator[Event]:
             raise InputError(f"{path}: the event file is damaged in the record at byte {position:,}")
         try:
             event = Event.FromString(payload)
-        except DecodeError as error:
+        except (DecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{path}: holds TFRecords, but they are not TensorBoard's events") from error
         yield event
         position = end + _CHECKSUM.size

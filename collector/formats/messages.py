@@ -75,7 +75,7 @@ def parse_message(contents: bytes, path: Path, expected: str) -> tuple[Message, 
     is_well_formed = False
     for is_repaired in (False, True):
         for kind, is_plausible in _KINDS.items():
-            with contextlib.suppress(DecodeError, RecursionError):
+            with contextlib.suppress(DecodeError, RecursionError, UnicodeDecodeError):  # The last in pure Python.
                 message = _with_valid_text(kind, contents) if is_repaired else kind.FromString(contents)
                 if is_plausible(message):
                     return message, None if is_repaired else contents

@@ -5,7 +5,7 @@ one range of protobuf runtimes, and the default pool is shared with every other 
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collector.protos.cost_graph_pb2 import CostGraphDef
@@ -48,11 +48,20 @@ __all__ = [
 def _define_messages() -> None:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+    def with_nested_classes(descriptor: Any) -> Any:
+        """Protobuf's pure-Python runtime, which many environments select, does not attach them itself."""
+        message_class = message_factory.GetMessageClass(descriptor)
+        for name, nested in descriptor.nested_types_by_name.items():
+            nested_class = with_nested_classes(nested)
+            if not hasattr(message_class, name):
+                setattr(message_class, name, nested_class)
+        return message_class
+
     pool = descriptor_pool.DescriptorPool()
     descriptors = Path(__file__).with_name("descriptors.binpb").read_bytes()
     for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file:
         for name, descriptor in pool.AddSerializedFile(file.SerializeToString()).message_types_by_name.items():
-            message_class = message_factory.GetMessageClass(descriptor)
+            message_class = with_nested_classes(descriptor)
             message_class.__module__ = __name__  # Where pickle looks for it.
             globals()[name] = message_class
 
