@@ -3,9 +3,11 @@
 import importlib
 import importlib.util
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 from collector.analysis.prediction import predict
+from collector.trace.model import Trace
 from scripts.benchmark import row
 
 ROUNDS, STEPS = 5, 24
@@ -15,9 +17,14 @@ jobs: Any = importlib.import_module("tests.prediction_jobs")
 
 
 def check(label: str, job: Any, what_if: dict[str, Any], change: dict[str, Any]) -> None:
+    compare(label, what_if, lambda: jobs.run(job, STEPS, change))
+
+
+def compare(label: str, what_if: dict[str, Any], measure: Callable[[], tuple[Trace, float]]) -> None:
+    """`measure` gives the job's trace, and its step time with the change."""
     rounds = []
     for _ in range(ROUNDS):
-        trace, real = jobs.run(job, STEPS, change)
+        trace, real = measure()
         result = predict(trace, **what_if)
         rounds.append((result.predicted_ns / real - 1, result.measured_ns / 1e6, result.predicted_ns / 1e6, real / 1e6))
     error, before, predicted, real = sorted(rounds)[ROUNDS // 2]
@@ -40,4 +47,9 @@ if __name__ == "__main__":
     if importlib.util.find_spec("torch"):
         check("PyTorch, a module 2x", jobs.pytorch, {"faster": {"heavy": 2}}, {"repeats": 4})
         check("PyTorch, no input wait", jobs.pytorch, {"no_input_wait": True}, {"load": 0})
+        compare(
+            "a node 2x behind slow workers",
+            {"faster": {"net": 2}},
+            lambda: (jobs.with_workers(0.02)[0], jobs.with_workers(0.01)[1]),
+        )
     cuda_graph()

@@ -1,6 +1,7 @@
 """Jobs that can really be changed, for checking predictions. scripts/check_prediction.py runs them too."""
 
 import contextlib
+import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,31 @@ def pytorch(stats, steps, load=0.02, repeats=8):
             model(batch).square().mean().backward()
             optimizer.step()
         yield
+
+
+class SlowSamples:
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        time.sleep(0.06)
+        return index
+
+
+def with_workers(seconds, steps=24):
+    """A DataLoader's two workers make a batch in 30 ms. Gives the trace, and the mean step by a clock of our own.
+
+    It cannot take turns with a copy: its workers would go on in the meantime.
+    """
+    import torch
+
+    times = []
+    with StepStatsCollector(level="steps") as stats:
+        for _ in itertools.islice(torch.utils.data.DataLoader(SlowSamples(), num_workers=2), steps + 1):
+            times.append(time.perf_counter_ns())
+            with stats.step(), stats.node("net"):
+                time.sleep(seconds)
+    return stats.trace(), (times[-1] - times[0]) / steps
 
 
 def gpt_graph():

@@ -71,10 +71,12 @@ def optimize(
     """
     import gc
 
+    from collector.formats.inputs import sources
+    from collector.formats.outputs import spare_inputs
     from collector.formats.tensorflow_files import read_graph
 
     optimizer = _optimizer(**options)
-    _spare_inputs(output, graph, costs)
+    spare_inputs(output, [graph, *sources(*costs)])
     gc.disable()  # A large graph is millions of objects, and none is garbage.
     message = read_graph(graph)
     model = _cost_model(costs, {node.name for node in message.node}, graph) if costs else None
@@ -102,13 +104,6 @@ def _optimizer(passes: list[str], disable: list[str], **options: Any) -> "MetaOp
     return MetaOptimizer(passes=[name for name in passes or BUILT_IN if full_name(name) not in disabled], **options)
 
 
-def _spare_inputs(output: Path, graph: Path, costs: Sequence[Path]) -> None:
-    from collector.formats.inputs import sources
-    from collector.formats.outputs import spare_inputs
-
-    spare_inputs(output, [graph, *sources(*costs)])
-
-
 def _write(message: "GraphDef", output: Path) -> None:
     from collector.formats.files import format_suffix
     from collector.formats.messages import TEXT_SUFFIXES
@@ -124,10 +119,11 @@ def _write(message: "GraphDef", output: Path) -> None:
 
 def _cost_model(inputs: Sequence[Path], names: set[str], graph: Path) -> "CostModel":
     from collector.analysis.cost_model import CostModel
-    from collector.formats.inputs import load
+    from collector.analysis.prediction.excerpt import read_excerpts
+    from collector.formats.inputs import sources
 
     model = CostModel()
-    for trace in load(*inputs):
+    for trace in read_excerpts(sources(*inputs)):
         model.add(trace)
     if not any(cost.name in names for cost in model):
         raise InputError(f"{inputs[0]}: measures no node of {graph}")

@@ -53,6 +53,8 @@ def place(
     """
     import gc
 
+    from collector.formats.inputs import sources
+    from collector.formats.outputs import spare_inputs
     from collector.formats.tensorflow_files import read_graph, write_message
     from collector.graph.placement import Placement, load_first_rank, place_pipeline, place_run
     from collector.graph.placement.layers import is_pytorch_run
@@ -62,7 +64,7 @@ def place(
     if sum(bool(options[key]) for key in ("count", "named", "cluster_file")) != 1:
         raise click.UsageError("say which devices there are, with one of --devices, --device and --cluster")
     if output:
-        _check_output(output, inputs, graph, options["cluster_file"])
+        spare_inputs(output, [*sources(*inputs), graph, options["cluster_file"]])
     traces, message = load_first_rank(*inputs), read_graph(graph) if graph else None
     is_pipeline = is_pytorch_run(traces) and not (by_node or graph)
     given = {key: options[key] for key in _PIPELINE_OPTIONS if options[key]}
@@ -85,13 +87,6 @@ def place(
         sys.exit(_DOES_NOT_FIT)
     if output and placed:
         write_message(placed, output)
-
-
-def _check_output(output: Path, inputs: Sequence[Path], *others: Path | None) -> None:
-    from collector.formats.inputs import sources
-    from collector.formats.outputs import spare_inputs
-
-    spare_inputs(output, [*sources(*inputs), *others])
 
 
 def _show(result: "Placement | PipelinePlan", as_json: bool) -> None:

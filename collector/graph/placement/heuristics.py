@@ -138,13 +138,18 @@ class _Ledger:
         is_rationed = self._allowance < 0 and any(self._is_early[tensor] for tensor, _ in inputs)
         if not is_rationed and need + sum(map(problem.sizes.__getitem__, problem.reads[node])) <= min(room):
             return candidates
-        lacks = []
-        for device in candidates:
-            fetched = [t for t, home in inputs if home != device and device not in self._copies.get(t, ())]
-            lacking = max(need + sum(map(problem.sizes.__getitem__, fetched)) - room[device], 0)
-            lacks.append((sum(problem.sizes[t] for t in fetched if self._is_early[t]) if is_rationed else 0, lacking))
-        least = min(lacks)
-        return [device for device, lack in zip(candidates, lacks, strict=True) if lack == least]
+        present, early = [0] * len(room), [0] * len(room)  # Bytes that need not be fetched.
+        for tensor, home in inputs:
+            need += (size := problem.sizes[tensor])
+            for device in (home, *self._copies.get(tensor, ())):
+                present[device] += size
+                early[device] += size * self._is_early[tensor]
+        if is_rationed:
+            most = max(map(early.__getitem__, candidates))
+            candidates = [device for device in candidates if early[device] == most]
+        spaces = [room[device] + present[device] for device in candidates]
+        enough = min(need, max(spaces))
+        return [device for device, space in zip(candidates, spaces, strict=True) if space >= enough]
 
     def run(self, node: int, device: int, joined: list[int], chosen: list[int]) -> None:
         problem, room, readers = self._problem, self._room, self._readers

@@ -16,6 +16,7 @@ from collector.graph.placement.schedule import Schedule, Simulator
 
 _WORK = 3_000_000  # About a second or two.
 _LARGE = 40_000  # Nodes and edges. Above this, a second opinion costs seconds.
+_MANY_DEVICES = 64  # List scheduling tries each, so with more of them a smaller graph counts as large.
 _TRIALS_PER_MOVE = 3000
 _TRIALS_PER_ROUND = 30  # For each possible move, before starting hot again.
 _EXCESS_WEIGHT = 4
@@ -45,7 +46,8 @@ class _Search:
         self._size = len(problem.names) + sum(map(len, problem.reads))
         self._effort, self._trials = effort, int(_WORK * effort / self._size)
         self._free = [group for group, allowed in enumerate(groups.allowed) if len(allowed) > 1]
-        self._is_thorough = self._size <= _LARGE * max(effort, 1)
+        crowding = max(len(simulator.slowness) / _MANY_DEVICES, 1)
+        self._is_thorough = self._size * crowding <= _LARGE * max(effort, 1)
         # No device can need more than this.
         most = sum(problem.resident) + max(problem.temporary) + sum(problem.sizes)
         self._always_fits = most <= min(simulator.capacities)
