@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from collector import InputError, StepStatsCollector, compare
-from collector.trace.model import Trace
+from collector.trace.model import UNKNOWN, Trace
 from tests.helpers import MS, spin, stepstats
 from tests.timelines import US, timeline
 
@@ -50,3 +50,49 @@ def test_the_gate(tmp_path):
     assert faster["change"] < -0.5 and faster["host_modules"][0]["change_ns"] < -10 * MS
     unclear = stepstats("diff", tmp_path / "a", tmp_path / "b", "--fail-over", "0.05", check=False)
     assert unclear.returncode == 2 and "give a percentage" in unclear.stderr
+
+
+def lengthened(extra, steps=64, rank=0):
+    """Steps of 10 ms, each with a wait for input of `extra(number)` microseconds before it."""
+    trace = timeline(100_000, [], steps=steps, wait=90_000, rank=rank)
+    trace.steps["input_wait_ns"] = np.array([extra(number) * US for number in range(steps)])
+    return trace
+
+
+def test_a_stall_in_every_fourth_step_fails_the_gate_but_a_single_one_does_not():
+    steady = [lengthened(lambda _: 0)]
+    stalling = compare(steady, [lengthened(lambda number: 30_000 * (number % 4 == 3))])
+    assert (stalling.step.name, stalling.change, stalling.is_slower_by(0.05)) == ("mean step", 0.75, True)
+    assert [(each.name, each.change_ns) for each in stalling.host_phases] == [("input", 7500 * US)]
+    assert not compare(steady, [lengthened(lambda number: 80_000 * (number == 20))]).is_significant
+
+
+def test_a_run_that_is_both_slow_and_erratic_fails_the_gate_and_the_cause_is_named():
+    erratic = lengthened(lambda number: [90_000, 60_000, 45_000, 55_000, 25_000, 0, 10_000, 0][number // 8])
+    comparison = compare([lengthened(lambda _: 0)], [erratic])
+    assert comparison.is_slower_by(0.05) and [each.name for each in comparison.host_phases] == ["input"]
+
+
+def test_a_steady_difference_between_ranks_is_no_noise():
+    def job(wait):
+        traces = [lengthened(lambda _, rank=rank: wait * rank, rank=rank) for rank in range(2)]
+        for trace in traces:  # The rank with no wait for input waits as long for the other.
+            trace.steps["start"] -= wait * US - trace.steps["input_wait_ns"]
+        return traces
+
+    [change] = compare(job(20_000), job(0)).host_phases
+    assert (change.name, change.change_ns, change.noise_ns) == ("input", -10_000 * US, 0)
+
+
+@pytest.mark.parametrize("source", ["kernels", "cuda events"])
+def test_a_slower_gpu_fails_the_gate_although_the_host_runs_ahead_of_it(source):
+    def job(kernel):
+        trace = timeline(200, [("gemm", 0, 0, kernel)] if source == "kernels" else [], steps=4)
+        events = trace.device_events
+        for column in ("start", "end"):
+            events[column] += events["step"] * (kernel - 200) * US
+        trace.steps["gpu_ns"][:] = kernel * US if source == "cuda events" else UNKNOWN
+        return [trace]
+
+    comparison = compare(job(10_000), job(15_000))
+    assert (comparison.step.before_ns, comparison.change) == (10 * MS, 0.5) and comparison.is_slower_by(0.05)

@@ -191,8 +191,9 @@ def test_tensorboard_has_a_run_for_each_rank_and_replaces_an_earlier_export(tmp_
 
     [file] = tmp_path.rglob("*tfevents*")
     events = list(events_in(file.read_bytes(), file))
-    assert "net/matmul" in [node.name for node in GraphDef.FromString(events[1].graph_def).node]
-    assert {value.tag: value.simple_value for value in events[-1].summary.value} == pytest.approx(
+    [graph] = [GraphDef.FromString(event.graph_def) for event in events if event.graph_def]
+    assert "net/matmul" in [node.name for node in graph.node]
+    assert {value.tag: value.simple_value for event in events for value in event.summary.value} == pytest.approx(
         {
             "step/time_ms": 1,
             "step/input_wait_ms": 2,

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from collector import InputError, load, summarize
+from collector import InputError, export, load, summarize
 from collector.trace.model import COPY_KINDS, IMPORTED, NO_STEP, UNKNOWN, DeviceKind, Operand, Phase
 from tests.helpers import kernel_owners, node_names
 from tests.kineto_traces import AUTOGRAD, BASE_NS, MAIN, ORIGIN, Kineto, training
@@ -278,3 +278,13 @@ def test_a_mangled_trace_is_read_soundly_or_refused(tmp_path, seed):
         for table in (trace.steps, trace.spans, trace.device_events, trace.phases):
             assert np.all(table["end"] >= table["start"]) and np.all(table["start"] >= 0)
         assert summarize(trace).busy_ns <= summarize(trace).span_ns
+
+
+def test_a_loaders_workers_are_noted_and_long_thread_ids_can_be_exported(tmp_path):
+    kineto = training()
+    kineto.op("aten::zeros", 4950, 4960, tid=0x7F00_1234_5678)
+    (tmp_path / "many.json").write_text(kineto.text().replace("_SingleProcess", "_MultiProcessing"))
+    [alone], [many] = load(kineto.write(tmp_path / "alone.json")), load(tmp_path / "many.json")
+    assert (alone.bodies("loader_workers"), many.bodies("loader_workers")) == ([0], [8])
+    export(alone, "run-metadata", tmp_path / "step.pb", step=4)
+    assert 0x1234_5678 in [thread.native_id for thread in load(tmp_path / "step.pb")[0].names.threads]

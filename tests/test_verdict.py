@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from collector import StepStatsCollector, load, summarize
 from collector.analysis.peaks import peak_flops
 from collector.trace.model import Level, Phase
-from tests.helpers import MS, ROOT, spin, stepstats
+from tests.helpers import DATA, MS, ROOT, spin, stepstats
+from tests.kineto_traces import training
 from tests.timelines import US, timeline
 
 KINETO = ROOT.parent / "shared/data/kineto"
@@ -150,3 +151,28 @@ def test_public_traces_get_their_verdicts(name, bound):
 def test_work_launched_before_the_profiler_started_is_no_part_of_the_first_step():
     summary = summarize(load(KINETO / "tracelens/mi300_resnet_act_checkpoint.json.gz"))
     assert 3 * sum(summary.split.values()) == pytest.approx(56_517_603, rel=0.02)  # TraceLens' total.
+
+
+def test_compiling_again_and_again_is_the_verdict_and_the_first_compile_is_warm_up():
+    notes = [("compiling", step, 8 * MS) for step in range(0, 10, 2)]
+    assert summarize(timeline(10_000, [], steps=10, notes=notes)).verdict.startswith("compile-bound: 32% of a step")
+    trace = timeline(10_000, [], steps=10, notes=[("compiling", 0, 900 * MS)])
+    trace.steps["start"][0] -= 900 * MS
+    summary = summarize(trace)
+    assert sum(summary.split.values()) == summary.step_period.max_ns == 10 * MS and summary.step_period.samples == 8
+
+
+def test_an_op_log_gives_the_flops_of_tensorflows_nodes():
+    folder = DATA / "tensorflow/gpu_names"
+    inputs = *sorted(folder.glob("run_metadata_?.pb")), "--op-log", folder / "op_log.pb", "--graph", folder / "graph.pb"
+    summary, view = (json.loads(stepstats(*each, *inputs, "--json").stdout) for each in (["summary"], ["view", "op"]))
+    assert summary["flops"] == view["total_executed_flops"] > 0
+
+
+def test_ops_outside_steps_are_timed_and_names_come_before_spare_columns(tmp_path):
+    kineto = training()
+    kineto.op("aten::zeros", 100, 140)
+    kineto.annotation("a_name_that_needs_thirty_letters", 4900, 4990)
+    path = kineto.write(tmp_path / "trace.json")
+    assert summarize(load(path)).nodes_outside_steps[0].host_ns == 40 * US
+    assert "a_name_that_needs_thirty_letters" in stepstats("summary", path, COLUMNS="80").stdout

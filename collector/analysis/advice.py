@@ -1,5 +1,6 @@
 """The verdict, and advice with its evidence. docs/analysis.md states each rule."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from collector import text
 from collector.analysis.lateness import LateRank
 from collector.analysis.machine import GpuSummary
 from collector.analysis.split import GPU_PARTS, host_split
-from collector.analysis.totals import Totals
+from collector.analysis.totals import ProcessTotals, Totals
 
 _BOUND_SHARE = 0.2
 _WORTH_SHARE = 0.02
@@ -28,8 +29,11 @@ class Advice:
 
 
 class Findings:
-    def __init__(self, totals: Totals, gpus: list[GpuSummary], late_rank: LateRank | None) -> None:
-        self._totals, self._gpus, self._late = totals, gpus, late_rank
+    def __init__(
+        self, totals: Totals, processes: list[ProcessTotals], gpus: list[GpuSummary], late_rank: LateRank | None
+    ) -> None:
+        self._totals, self._processes, self._gpus, self._late = totals, processes, gpus, late_rank
+        self._has_gpu = bool(totals.sums.gpu.steps) or any(each.note("gpu_name") for each in processes)
         host, _, _, timeline = totals.sums
         self._evidence = timeline.means("evidence")
         self._host = host_split(host) if host.steps else {}
@@ -54,6 +58,9 @@ class Findings:
             "communication": max(split.get("exposed_communication", 0), self._late.delay_ns if self._late else 0),
             "copy": split.get("copies", 0),
         }
+        # The GPU waits for the host while that compiles, so this takes the place of the vaguer cause.
+        if (compiling := self._recompiling_ns()) >= max(waste["host"] / 2, _BOUND_SHARE * self._step_ns):
+            waste |= {"host": 0, "compile": compiling}
         bound = max(waste, key=waste.__getitem__)
         if waste[bound] >= _BOUND_SHARE * self._step_ns:
             share = self._share(waste[bound])
@@ -67,6 +74,7 @@ class Findings:
                     else "in collectives alone"
                 ),
                 "copy": f"{share} of a step is spent in copies alone",
+                "compile": f"{share} of a step is spent compiling again",
             }
             return bound, f"{bound}-bound: {reasons[bound]}"
         return self._verdict_without_waste(split)
@@ -81,8 +89,7 @@ class Findings:
         part = max(split, key=split.__getitem__)
         said = f"a step takes {text.duration(self._step_ns)}"
         said += f", {self._share(split[part])} of it in {part}" * (part != "other")
-        has_gpu = self._totals.sums.gpu.steps or any(each.note("gpu_name") for each in self._totals.processes.values())
-        return ("unknown", said) if has_gpu or part == "other" else ("compute", f"compute-bound: {said}")
+        return ("unknown", said) if self._has_gpu or part == "other" else ("compute", f"compute-bound: {said}")
 
     def advice(self) -> list[Advice]:
         """Most to gain first."""
@@ -108,12 +115,19 @@ class Findings:
 
     def _waiting(self) -> Iterator[Advice]:
         evidence = f"a step waits {text.duration(self._host.get('input', 0))} for its batch"
-        remedy = "Give the loader more workers, with persistent_workers and pin_memory, or prepare the data ahead."
+        options = "persistent_workers" + " and pin_memory" * self._has_gpu
+        remedy = f"Give the loader more workers, with {options}, or prepare the data ahead."
         yield Advice("input", "Input-bound", self._input_ns(), evidence, remedy)
         late_ns = self._late.delay_ns if self._late else 0
         if self._late:
             evidence = f"the others wait {text.duration(late_ns)} a step for it"
-            remedy = "Compare its input, its share of the work and its GPU's clock with the others'."
+            waits = {each.process.rank: each.means.means("step").get("input", 0) for each in self._processes}
+            own, usual = waits.pop(self._late.rank), statistics.median(waits.values())
+            if own - usual >= late_ns / 2:
+                evidence += f"; it waits {text.duration(own)} for its batch, and they {text.duration(usual)}"
+                remedy = "Find out why its data loads more slowly than theirs."
+            else:
+                remedy = "Compare its share of the work, and its GPU's clock, with the others'."
             yield Advice("late_rank", f"Rank {self._late.rank} is late", late_ns, evidence, remedy)
         if exposed := self._gpu.get("exposed_communication"):
             evidence = f"collectives run for {text.duration(exposed)} a step with no computation beside them"
@@ -175,17 +189,18 @@ class Findings:
                 "optimizer", "Unfused optimizer", round(time * _SAVED_BY_FUSING), evidence, "Give it fused=True."
             )
 
-    def _interruptions(self) -> Iterator[Advice]:
+    def _recompiling_ns(self) -> int:
+        """Once for each process is usual, at its first evaluation."""
         run = self._totals.whole_run
-        # One for each process is usual, at its first evaluation.
-        if (steps := run["recompiles"]["steps"]) > len(self._totals.processes):
-            evidence = (
-                f"{steps:,.0f} steps after warm-up compiled, for {text.duration(run['recompiles']['time'])} in all"
-            )
+        is_repeated = run["recompiles"]["steps"] > len(self._processes)
+        return round(run["recompiles"]["time"] / max(run["counts"]["steps"], 1)) if is_repeated else 0
+
+    def _interruptions(self) -> Iterator[Advice]:
+        if saving := self._recompiling_ns():
+            steps, time = (self._totals.whole_run["recompiles"][figure] for figure in ("steps", "time"))
+            evidence = f"{steps:,.0f} steps after warm-up compiled, for {text.duration(time)} in all"
             remedy = "Pad to a few fixed shapes. TORCH_LOGS=recompiles or JAX_LOG_COMPILES=1 says why."
-            yield Advice(
-                "recompiles", "Recompiling", round(run["recompiles"]["time"] / run["counts"]["steps"]), evidence, remedy
-            )
+            yield Advice("recompiles", "Recompiling", saving, evidence, remedy)
         if throttled := [gpu for gpu in self._gpus if gpu.throttled_steps]:
             worst = max(throttled, key=lambda gpu: (gpu.throttling_ns or 0, len(gpu.throttled_steps)))
             evidence = f"GPU {worst.uuid} was throttled in {len(worst.throttled_steps):,} steps"

@@ -1,6 +1,8 @@
 """What changed between two runs, beyond their noise. docs/analysis.md states the rules."""
 
 import math
+import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -8,18 +10,20 @@ from typing import Self
 import numpy as np
 
 from collector.analysis.measured_steps import is_inflated, measured_steps
-from collector.analysis.scan import Progress, scan
+from collector.analysis.reading import Progress, Reading
+from collector.analysis.split import gpu_step_times
 from collector.analysis.step_records import module_host_times
 from collector.analysis.sums import StepSums, Sums
+from collector.analysis.totals import compiling_times
 from collector.errors import InputError
 from collector.formats.inputs import AnyPath
 from collector.trace.labels import PHASE_LABELS, device_event_labels
 from collector.trace.model import LINE_OP, NodeInfo, Phase, Trace
 from collector.trace.steps import step_periods
-from collector.trace.table import Array, Groups
+from collector.trace.table import Array, Groups, position_of
 
-_STRETCHES = 8
-_MOST_INDEPENDENT_STEPS = 16  # Neighbouring steps share their noise, so more of them prove no more.
+_STRETCHES = 8  # Neighbouring steps share their noise, so more of them would prove no more.
+_LEAST_STRETCHES_OF_MEANS = 4
 _STANDARD_ERRORS = 3
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE = 0.005, 0.02
 _LEAST_SHARE_WITHOUT_NOISE = 0.2
@@ -39,7 +43,7 @@ class Change:
 class Comparison:
     """Each list has what changed by more than its noise, in a mean step, largest first."""
 
-    step: Change  # Of the median.
+    step: Change  # Named "median step" or "mean step".
     change: float  # As a share of the step before.
     is_significant: bool
     host_phases: list[Change]
@@ -60,10 +64,9 @@ def compare(
     old = _measure(before, "the first", progress and (lambda share: progress(share / 2)))
     new = _measure(after, "the second", progress and (lambda share: progress((1 + share) / 2)))
     step = _step_change(old, new)
-    least = _LEAST_SHARE_OF_STEP * step.before_ns
 
     def changes(side: str, table: str) -> list[Change]:
-        return _changes(getattr(old.sums, side), getattr(new.sums, side), table, least)
+        return _changes(getattr(old.sums, side), getattr(new.sums, side), table, step)
 
     notes = [
         f"only one side has {what}, so they are not compared"
@@ -77,7 +80,7 @@ def compare(
     return Comparison(
         step,
         step.change_ns / max(step.before_ns, 1),
-        abs(step.change_ns) > (step.noise_ns or 0),
+        _is_significant(step),
         changes("host", "phases"),
         changes("gpu", "phases"),
         _largest_first(changes("host", "modules") + changes("ops", "modules")),
@@ -88,17 +91,20 @@ def compare(
 
 
 class _Moments:
-    """For each name, the sum over steps of its time in a step, and of the square of that."""
+    """For each name, the sum of its times, and that of the squares of its means in stretches of the run."""
 
-    def __init__(self, trace: Trace, _source: object = None) -> None:
+    def __init__(self, trace: Trace) -> None:
         measured = measured_steps([trace])
         self.sums = StepSums.over(measured)
         host, ops, gpu, _ = (chosen.numbers[0] for chosen in measured)
+        for sums, chosen in zip(self.sums, (host, ops, gpu), strict=False):
+            sums["step"]["stretches"] = len(_stretches(chosen))
         steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
         is_timed = np.isin(steps["number"], host)
-        periods = step_periods(trace)[is_timed]
-        stretches = np.array_split(periods, min(_STRETCHES, len(periods))) if len(periods) else []
-        self.medians = [(float(np.median(each)), len(each)) for each in stretches]
+        # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
+        times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
+        self.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
+        self.means = [(float(each.mean(axis=0).max()), len(each)) for each in _stretches(times, shortest=2)]
         self.sums.host["step"]["inflated"] = int(is_inflated(steps)[is_timed].sum())
 
         waits = steps["input_wait_ns"].clip(0)
@@ -108,10 +114,13 @@ class _Moments:
         owners, owner_of = np.unique(np.array(list(map(_owner, trace.names.nodes)), object), return_inverse=True)
         own = spans.take(~trace.names.of_nodes("is_op")[spans["node"]])
         _add(self.sums.host, "modules", owners.tolist(), host, own["step"], owner_of[own["node"]], own["self_ns"])
-        for number in ops.tolist():
-            for module, time in module_host_times(trace, number).items():
+        compiling = np.array(list(compiling_times(trace).items()), np.int64).reshape(-1, 2).T
+        _add(self.sums.host, "phases", ["compiling"], host, compiling[0], np.zeros_like(compiling[0]), compiling[1])
+        for stretch in _stretches(ops):
+            totals = sum((module_host_times(trace, number) for number in stretch.tolist()), Counter[str]())
+            for module, time in totals.items():
                 self.sums.ops["modules"][module or _MODEL] += time
-                self.sums.ops["modules squared"][module or _MODEL] += time * time
+                self.sums.ops["modules squared"][module or _MODEL] += time * time / len(stretch)
 
         durations = events["end"] - events["start"]
         for table, names, ids in (
@@ -124,17 +133,22 @@ class _Moments:
     def merge(self, later: Self) -> None:
         ours, theirs = self.sums.host.grade, later.sums.host.grade
         self.medians = self.medians * (ours >= theirs) + later.medians * (theirs >= ours)
+        self.means = self.means * (ours >= theirs) + later.means * (theirs >= ours)
         self.sums.merge(later.sums)
 
-    def step_time(self) -> tuple[float, float | None]:
-        """The median over stretches of the run, and its standard error."""
-        medians, sizes = np.array(sorted(self.medians)).T
-        # Weighted, since a log's last batch can be short.
-        middle = float(np.interp(sizes.sum() / 2, np.cumsum(sizes) - sizes / 2, medians))
-        if len(medians) < 2:
-            return middle, None
-        deviation = 1.4826 * float(np.median(np.abs(medians - middle)))  # As for a normal distribution.
-        return middle, deviation / math.sqrt(min(len(medians), _STRETCHES))
+    def finish_process(self) -> None:
+        """Takes the squares about its own means, since a steady difference between ranks is no noise."""
+        for sums in self.sums:
+            sums["step"]["freedom"] = max(sums["step"]["stretches"] - 1, 0)
+            for table in ("phases", "modules", "kernels"):
+                for name, total in sums[table].items() if sums.steps else ():
+                    sums[f"{table} squared"][name] -= total * total / sums.steps
+
+
+def _stretches(steps: Array, shortest: int = 1) -> list[Array]:
+    """What recurs every few steps, such as a stall or the end of an accumulation, is in each, and so is no noise."""
+    count = min(_STRETCHES, len(steps) // shortest)
+    return np.array_split(steps, count) if count else []
 
 
 def _owner(node: NodeInfo) -> str:
@@ -145,53 +159,81 @@ def _owner(node: NodeInfo) -> str:
 
 
 def _add(sums: Sums, table: str, names: Sequence[str], chosen: Array, steps: Array, ids: Array, times: Array) -> None:
-    rows = np.flatnonzero(np.isin(steps, chosen))
-    groups = Groups(steps[rows], ids[rows])
+    sizes = np.array(list(map(len, _stretches(chosen))), np.int64)
+    rows = np.flatnonzero((places := position_of(steps, chosen)) >= 0)
+    stretches = np.searchsorted(np.cumsum(sizes), places[rows], "right")
+    groups = Groups(stretches, ids[rows])
     ids, totals = groups.first(ids[rows]), groups.sum(times[rows]).astype(float)
     sums.add_up(table, names, ids, totals)
-    sums.add_up(f"{table} squared", names, ids, totals**2)
+    sums.add_up(f"{table} squared", names, ids, totals**2 / sizes[groups.first(stretches)])
 
 
 def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | None) -> _Moments:
-    if isinstance(side, Sequence) and not isinstance(side, str):
-        moments = _Moments(Trace())
-        for trace in side:
-            moments.merge(_Moments(trace))
-    else:
-        moments, which = scan(_Moments, [side], progress=progress), str(side)
+    is_path = isinstance(side, str | os.PathLike)
+    reading, moments = Reading([side] if is_path else side, progress=progress), _Moments(Trace())  # type: ignore[list-item,arg-type]
+    for process in reading.processes():
+        own = _Moments(Trace())
+        for batch in reading.batches(process):
+            own.merge(_Moments(batch))
+        own.finish_process()
+        moments.merge(own)
     if not moments.medians:
-        raise InputError(f"{which}: has no finished step to compare")
+        raise InputError(f"{reading.name if is_path else which}: has no finished step to compare")
     return moments
 
 
 def _step_change(old: _Moments, new: _Moments) -> Change:
-    (before, old_error), (after, new_error) = old.step_time(), new.step_time()
-    return _change("step", before, after, old_error, new_error)
+    """The mean is what a job pays, but the median shows a small change sooner."""
+    if min(len(old.means), len(new.means)) >= _LEAST_STRETCHES_OF_MEANS:
+        mean = _change_of_stretches("mean step", old.means, new.means)
+        if _is_significant(mean):
+            return mean
+    return _change_of_stretches("median step", old.medians, new.medians)
 
 
-def _change(name: str, before: float, after: float, old_error: float | None, new_error: float | None) -> Change:
-    noise = (
-        None if old_error is None or new_error is None else round(_STANDARD_ERRORS * math.hypot(old_error, new_error))
+def _change_of_stretches(name: str, old: list[tuple[float, int]], new: list[tuple[float, int]]) -> Change:
+    """In logarithms, so that the noise of a very slow run does not hide that it is slow."""
+
+    def middle_and_error(stretches: list[tuple[float, int]]) -> tuple[float, float]:
+        times, sizes = np.array(sorted(stretches)).T
+        # Weighted, since a log's last batch can be short.
+        middle = max(float(np.interp(sizes.sum() / 2, np.cumsum(sizes) - sizes / 2, times)), 1)
+        deviation = 1.4826 * float(np.median(np.abs(np.log(times.clip(1) / middle))))  # As for a normal distribution.
+        return middle, deviation / math.sqrt(min(len(times), _STRETCHES))
+
+    (before, old_error), (after, new_error) = map(middle_and_error, (old, new))
+    reach = math.copysign(_STANDARD_ERRORS * math.hypot(old_error, new_error), after - before)
+    return _change(name, before, after, abs(math.expm1(reach)) * before if min(len(old), len(new)) > 1 else None)
+
+
+def _change(name: str, before: float, after: float, noise: float | None) -> Change:
+    return Change(
+        name, round(before), round(after), round(after) - round(before), None if noise is None else round(noise)
     )
-    return Change(name, round(before), round(after), round(after) - round(before), noise)
 
 
-def _changes(old: Sums, new: Sums, table: str, least_ns: float) -> list[Change]:
-    def figures(sums: Sums, name: str) -> tuple[float, float | None]:
+def _changes(old: Sums, new: Sums, table: str, step: Change) -> list[Change]:
+    def mean_and_error(sums: Sums, name: str) -> tuple[float, float]:
         mean, square = (sums[each].get(name, 0) / sums.steps for each in (table, f"{table} squared"))
-        if sums.steps < 2:
-            return mean, None
-        variance = max(square - mean**2, 0) * sums.steps / (sums.steps - 1)
-        return mean, math.sqrt(variance / min(sums.steps, _MOST_INDEPENDENT_STEPS))
+        stretches = sums["step"]["stretches"]
+        variance = max(square, 0) * stretches / max(sums["step"]["freedom"], 1)
+        return mean, math.sqrt(variance / min(stretches, _STRETCHES))
 
-    found = []
+    freedom, found = min(old["step"]["freedom"], new["step"]["freedom"]), []
     for name in filter(None, old[table] | new[table]) if old.steps and new.steps else ():
-        (before, old_error), (after, new_error) = figures(old, name), figures(new, name)
-        change = _change(name, before, after, old_error, new_error)
-        share = _LEAST_SHARE_WITHOUT_NOISE if change.noise_ns is None else _LEAST_SHARE
-        if abs(change.change_ns) > max(change.noise_ns or 0, least_ns, share * before):
-            found.append(change)
+        (before, old_error), (after, new_error) = mean_and_error(old, name), mean_and_error(new, name)
+        # An error that is estimated from few stretches is itself unsure, much as Student's t says.
+        noise = (_STANDARD_ERRORS + 4 / freedom) * math.hypot(old_error, new_error) if freedom else None
+        share = _LEAST_SHARE_WITHOUT_NOISE if noise is None else _LEAST_SHARE
+        is_clear = abs(after - before) > max(noise or 0, _LEAST_SHARE_OF_STEP * step.before_ns, share * before)
+        explains_step = _is_significant(step) and (after - before) / step.change_ns >= 1 / 2
+        if is_clear or explains_step:
+            found.append(_change(name, before, after, noise))
     return _largest_first(found)
+
+
+def _is_significant(change: Change) -> bool:
+    return abs(change.change_ns) > (change.noise_ns or 0)
 
 
 def _largest_first(changes: list[Change]) -> list[Change]:

@@ -1,15 +1,22 @@
 """Which rank the others wait for. All ranks' steps are equally long, so step times cannot tell."""
 
-from collections.abc import Mapping
+import functools
+import math
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from collector.trace.labels import COMMUNICATING_NODE
 from collector.trace.model import UNKNOWN, Phase, Trace
-from collector.trace.table import Array, Groups, lookup, position_of
+from collector.trace.table import Array, Groups, Table, lookup, position_of
 
 _LEAST_DELAY_NS = 2_000_000
+_LEAST_STEPS, _STANDARD_ERRORS = 3, 3
+# Collectives that last on the host until all have joined: those in PyTorch's traces, and the program's own nodes.
+_HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):")
+_COLLECTIVE_NODE = re.compile(r"(all_?reduce|all_?gather|reduce_?scatter|barrier)[^/]*$", re.IGNORECASE)
 
 
 @dataclass
@@ -36,6 +43,53 @@ def lead_times(trace: Trace, previous_end: int = 0) -> Array:
     arrival = np.where(arrival == UNKNOWN, at_node, arrival)
     previous_ends = np.append(previous_end, steps["end"][:-1])[: len(steps)]
     return np.where((arrival == UNKNOWN) | (previous_ends == 0), UNKNOWN, arrival - previous_ends)
+
+
+def lateness_signs(trace: Trace) -> Table:
+    """For each step, its `number` and times in which a late rank differs from the others. Each may be UNKNOWN."""
+    steps, spans, phases = trace.steps, trace.spans, trace.phases
+
+    def in_steps(rows: Table, times: Array) -> Array:
+        groups = Groups(rows["step"])
+        return lookup(groups.sum(times), position_of(steps["number"], groups.first(rows["step"])), UNKNOWN)
+
+    is_collective = [
+        bool(_HOST_COLLECTIVE.match(node.op) if node.is_op else _COLLECTIVE_NODE.search(node.name))
+        for node in trace.names.nodes
+    ]
+    calls = spans.take(np.array(is_collective)[spans["node"]])
+    passes = phases.take((phases["phase"] == Phase.FORWARD) | (phases["phase"] == Phase.BACKWARD))
+    return Table(
+        {
+            "number": steps["number"],
+            "lead": lead_times(trace),
+            "input": steps["input_wait_ns"],
+            "collectives": in_steps(calls, calls["end"] - calls["start"]),
+            "passes": in_steps(passes, passes["own_ns"]),
+        }
+    )
+
+
+def suspects(signs: Mapping[int, Table], waits_in_passes: bool) -> Iterator[LateRank]:
+    """Surest first. DDP on the CPU waits within forward and backward, so the late rank's are the shortest."""
+    directions = {"lead": 1, "input": 1, "collectives": -1} | ({"passes": -1} if waits_in_passes else {})
+    for sign, direction in directions.items():
+        known = {rank: own for rank, each in signs.items() if len(own := each.take(each[sign] != UNKNOWN))}
+        times = {rank: direction * own[sign] for rank, own in known.items()}
+        numbers = {rank: own["number"] for rank, own in known.items()}
+        if late := last_to_arrive(times, _LEAST_STEPS) or _often_last(times, numbers):
+            yield late
+
+
+def _often_last(times: Mapping[int, Array], numbers: Mapping[int, Array]) -> LateRank | None:
+    """Step by step, which also finds a rank that is late in only some."""
+    if len(times) < 2 or len(shared := functools.reduce(np.intersect1d, numbers.values())) < _LEAST_STEPS:
+        return None
+    table = np.array([times[rank][position_of(shared, numbers[rank])] for rank in times])
+    late = int(table.sum(axis=1).argmax())
+    delays = table[late] - np.median(np.delete(table, late, axis=0), axis=0)
+    delay, error = round(float(delays.mean())), float(delays.std(ddof=1)) / math.sqrt(len(delays))
+    return LateRank(list(times)[late], delay) if delay >= max(_LEAST_DELAY_NS, _STANDARD_ERRORS * error) else None
 
 
 def last_to_arrive(leads: Mapping[int, Array], least_steps: int) -> LateRank | None:

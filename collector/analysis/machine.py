@@ -68,7 +68,7 @@ def _use(steps: Table, samples: Table) -> GpuUse:
 
     # The energy counter is exact but slow to read, so the power stands in where there are too few readings.
     watts, counted = float(power.mean()) / 1e3 if len(power) else None, during.take(during["millijoules"] != UNKNOWN)
-    if len(counted) > 1 and (np.diff(counted["millijoules"]) >= 0).all():
+    if len(counted) and np.ptp(counted["time"]) and (np.diff(counted["millijoules"]) >= 0).all():
         watts = float(np.ptp(counted["millijoules"]) / np.ptp(counted["time"])) * 1e6
     if watts is not None:
         seconds = (end - start) / 1e9

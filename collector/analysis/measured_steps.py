@@ -40,13 +40,7 @@ def measured_steps(traces: Sequence[Trace]) -> MeasuredSteps:
     ]
     traced = [steps.take(steps["gpu_source"] != GpuSource.NONE) for steps in every]
     # A framework's first steps compile and allocate, and can take longer than all the rest.
-    first = (
-        WARM_UP_STEPS
-        if any(
-            trace.names.of_nodes("is_op").any() or (trace.phases["phase"] == Phase.FORWARD).any() for trace in traces
-        )
-        else 0
-    )
+    first = WARM_UP_STEPS if any(map(_has_framework, traces)) else 0
     with_kernels = [
         trace.steps.take(np.isin(trace.steps["number"], events["step"][events["kind"] != DeviceKind.INTERVAL]))
         for trace, events in ((trace, trace.device_events) for trace in traces)
@@ -62,6 +56,11 @@ def measured_steps(traces: Sequence[Trace]) -> MeasuredSteps:
         _best(traced, _is_complete, lambda steps: steps["gpu_source"] != GpuSource.CUDA_EVENTS, _is_whole),
         _best(with_kernels, _is_plain, _is_complete, _is_whole, is_warm),
     )
+
+
+def _has_framework(trace: Trace) -> bool:
+    has_forward = (trace.phases["phase"] == Phase.FORWARD).any()
+    return bool(has_forward or trace.bodies("compiling") or trace.names.of_nodes("is_op").any())
 
 
 def _is_whole(steps: Table) -> Array:

@@ -1,7 +1,7 @@
 """The tree of nodes, with each one's time and its largest use of memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -42,22 +42,6 @@ class TimeInNoNode:
     gpu_ns: int | None
 
 
-def nodes_in_steps(traces: Sequence[Trace], measured: MeasuredSteps) -> tuple[list[NodeSummary], TimeInNoNode | None]:
-    """Means for one step, and the rest of that step. Parents come first, and siblings heaviest first."""
-    totals = NodeTotals()
-    for index, trace in enumerate(traces):
-        totals.merge(NodeTotals.in_steps(trace, measured.of_trace(index)))
-    return totals.means()
-
-
-def nodes_outside_steps(traces: Sequence[Trace]) -> list[NodeSummary]:
-    """Totals over the run. They leave out the steps that ran inside these nodes."""
-    totals = NodeTotals()
-    for trace in traces:
-        totals.merge(NodeTotals.outside_steps(trace))
-    return totals.totals()
-
-
 def path_parts(name: str) -> list[str]:
     return [part for part in name.split("/") if part] or [name]
 
@@ -91,7 +75,10 @@ class NodeTotals:
         totals, outside = cls(), np.array([NO_STEP])
         is_outside, is_traced = trace.spans["step"] == NO_STEP, (trace.device_events["step"] == NO_STEP).any()
         if is_traced or is_outside.any():
-            totals._add(trace, is_outside, outside, outside[:0], outside if is_traced else outside[:0])
+            totals._add(trace, is_outside, outside, outside, outside if is_traced else outside[:0])
+            totals._sums.host["step"]["inflated"] = (
+                1  # Nodes and ops were timed together, so none has the other's time.
+            )
         return totals
 
     def merge(self, other: "NodeTotals") -> None:
@@ -101,6 +88,7 @@ class NodeTotals:
         _keep_largest(self._peaks, other._peaks.items())
 
     def means(self) -> tuple[list[NodeSummary], TimeInNoNode | None]:
+        """For one step, and the rest of that step. Parents come first, and siblings heaviest first."""
         host, ops, gpu, _ = self._sums
         nodes = self._summaries(host.steps or 1, ops.steps or 1, gpu.steps or 1)
         if not host.steps:
@@ -110,6 +98,7 @@ class NodeTotals:
         return nodes, TimeInNoNode(round(max(host["step"]["time"] / host.steps - in_nodes, 0)), unattributed)
 
     def totals(self) -> list[NodeSummary]:
+        """Of what ran outside steps. They leave out the steps that ran inside these nodes."""
         return self._summaries(1, 1, 1)
 
     def _add(self, trace: Trace, is_included: Array, host_steps: Array, ops_steps: Array, gpu_steps: Array) -> None:

@@ -61,6 +61,16 @@ def add_gpu_split(sums: Sums, trace: Trace, numbers: Array, devices: Sequence[Ta
                 _add_kernel_evidence(sums, trace, events.take(np.isin(events["step"], windows["number"])))
 
 
+def gpu_step_times(trace: Trace) -> Array:
+    """How long the GPU took over each step, with its idle time: by its kernels, or else by CUDA events. Or 0."""
+    times, events = trace.steps["gpu_ns"].clip(0), trace.device_events
+    if len(events := events.take(events["start"] > 0)):
+        windows = _windows(trace, events.take(np.argsort(events["start"], kind="stable")))
+        times = np.where(np.isin(windows["number"], events["step"]), windows["end"] - windows["start"], times)
+    result: Array = times
+    return result
+
+
 def _windows(trace: Trace, events: Table) -> Table:
     """Each step's share of the GPU's timeline: from its wait for input until the host and the GPU are both done."""
     steps, groups = trace.steps, Groups(events["step"])

@@ -1,5 +1,6 @@
 """Where the time and the memory went. docs/commands.md defines each figure."""
 
+import copy
 import heapq
 import re
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from typing import Any
 
 from collector.analysis.advice import Advice, Findings
 from collector.analysis.devices import DeviceFigures, DeviceSummary
-from collector.analysis.lateness import LateRank, last_to_arrive, least_waiting
+from collector.analysis.lateness import LateRank, least_waiting, suspects
 from collector.analysis.machine import GpuSummary, GpuUse
 from collector.analysis.node_summary import NodeSummary, TimeInNoNode, with_descendants
 from collector.analysis.op_summary import OpSummary, PhaseSummary, op_summaries, phase_summaries
@@ -17,10 +18,10 @@ from collector.analysis.peaks import peak_flops
 from collector.analysis.spreads import Series, Spread
 from collector.analysis.totals import ProcessTotals, Totals
 from collector.trace.labels import demangled
-from collector.trace.model import UNKNOWN, GpuSource, Level, Trace
+from collector.trace.model import IMPORTED, UNKNOWN, GpuSource, Level, Trace
 
 _TOP_KERNELS = 20
-_LATE_SHARE, _LATE_STEPS = 0.1, 3
+_LATE_SHARE = 0.1
 _MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
 
 
@@ -42,6 +43,7 @@ class ProcessSummary:
     step_ns: int | None  # Its mean step, with the wait for input.
     input_wait_ns: int | None
     communication_ns: int | None  # In collectives' kernels, in a mean step.
+    device_peak_bytes: int | None
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Summary(DeviceFigures):
     steps_by_level: dict[str, int]
     steps_by_gpu_source: dict[str, int]
     steps_by_error: dict[str, int]
+    step_period: Spread | None
     step_time: Spread | None
     step_time_is_upper_bound: bool
     step_time_is_inflated: bool
@@ -98,7 +101,7 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
 
 
 def summary_of(totals: Totals) -> Summary:
-    processes = sorted(totals.processes.values(), key=lambda each: (each.process.rank, each.start))
+    processes = _in_order(totals)
     devices = [device for process in processes for device in process.devices.values()]
     steps_of_rank: Counter[int] = Counter()
     for each in processes:
@@ -115,7 +118,7 @@ def summary_of(totals: Totals) -> Summary:
     nodes, time_in_no_node = totals.nodes.means()
     ops, gpus, late_rank = op_summaries(totals.sums), _gpus(processes), _late_rank(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
-    findings = Findings(totals, gpus, late_rank)
+    findings = Findings(totals, processes, gpus, late_rank)
     bound, verdict = findings.verdict()
     return Summary(
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
@@ -133,6 +136,7 @@ def summary_of(totals: Totals) -> Summary:
         steps_by_level=counts("levels", [level.name.lower() for level in Level]),
         steps_by_gpu_source=counts("sources", [source.name.lower() for source in GpuSource][1:]),
         steps_by_error=counts("errors", list(totals.whole_run["errors"])),
+        step_period=totals.periods[1].spread(),
         step_time=step_time or spread("longest_time"),
         step_time_is_upper_bound=step_time is None and bool(totals.series),
         step_time_is_inflated=is_inflated,
@@ -162,13 +166,31 @@ def summary_of(totals: Totals) -> Summary:
     )
 
 
+def _in_order(totals: Totals) -> list[ProcessTotals]:
+    """A profiler on a schedule writes a file for each cycle of one process."""
+    processes: list[ProcessTotals] = []
+    for each in sorted(totals.processes.values(), key=lambda each: (each.process.rank, each.start)):
+        last = processes[-1] if processes else None
+        if (
+            last
+            and each.process == last.process
+            and each.process.level == IMPORTED
+            and each.numbers.start >= last.numbers.stop > 0
+        ):
+            processes[-1] = copy.deepcopy(last)
+            processes[-1].merge(copy.deepcopy(each))
+        else:
+            processes.append(each)
+    return processes
+
+
 def _known(value: int) -> int | None:
     return None if value == UNKNOWN else value
 
 
 def _process(totals: ProcessTotals) -> ProcessSummary:
     step, communication = totals.means.means("step"), totals.communication.means("step")
-    figures = step.get("period"), step.get("input") or None, communication.get("time")
+    figures = step.get("period"), step.get("input") or None, communication.get("time"), _known(totals.device_peak_bytes)
     return ProcessSummary(
         totals.process.rank,
         totals.process.pid,
@@ -210,10 +232,16 @@ def _late_rank(processes: Sequence[ProcessTotals]) -> LateRank | None:
             seen[each.process.rank] += 1
     ranks = next((launch for launch in reversed(launches.values()) if len(launch) > 1), {})
     waiting = {rank: time for rank, each in ranks.items() if (time := each.communication.means("step").get("time"))}
-    late = least_waiting(waiting) or last_to_arrive(
-        {rank: each.leads["lead"] for rank, each in ranks.items()}, _LATE_STEPS
+    is_ddp_on_cpu = all(
+        not each.note("gpu_name")
+        and any(call["node"].startswith("communication/") for call in each.note("collectives") or ())
+        for each in ranks.values()
     )
-    return late if late and late.delay_ns >= _LATE_SHARE * ranks[late.rank].means.means("step")["period"] else None
+    signs = {rank: each.signs for rank, each in ranks.items()}
+    found = [late] if (late := least_waiting(waiting)) else suspects(signs, is_ddp_on_cpu)
+    return next(
+        (late for late in found if late.delay_ns >= _LATE_SHARE * ranks[late.rank].means.means("step")["period"]), None
+    )
 
 
 def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> float | None:

@@ -3,13 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from collector.analysis.devices import DeviceSummary, activities_by_device, device_summary
-from collector.analysis.lateness import lead_times
+from collector.analysis.lateness import lateness_signs
 from collector.analysis.machine import GpuUse, gpu_uses
 from collector.analysis.measured_steps import is_inflated, measured_steps
 from collector.analysis.node_summary import NodeTotals
@@ -18,10 +18,10 @@ from collector.analysis.split import add_gpu_split, add_host_split
 from collector.analysis.spreads import Series
 from collector.analysis.sums import StepSums, Sums
 from collector.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, GpuSource, Level, Note, Process, Trace
-from collector.trace.steps import step_times
+from collector.trace.steps import step_periods, step_times
 from collector.trace.table import Array, Table
 
-_KEPT_LEADS = 256
+_KEPT_SIGNS = 256
 _LATEST_NOTES = "model", "world_size", "gpu_name", "peaks", "collectives"
 _COMPILING = re.compile(r"(compile_inner|entire_frame_compile)[^/]*$")  # Regions of PyTorch's traces.
 
@@ -31,21 +31,25 @@ class ProcessTotals:
     process: Process
     start: int
     steps: int
+    numbers: range  # From its first step to its last.
+    device_peak_bytes: int
     notes: dict[str, Note]  # The latest of each kind.
     devices: dict[str, DeviceSummary]
     gpus: dict[str, GpuUse]
-    leads: Table  # Of a sample of its steps.
+    signs: Table  # Of lateness, in a sample of its steps.
     means: Sums  # The `time` of its plain steps.
     communication: Sums  # The `time` of collectives in its traced ones.
 
     def merge(self, later: "ProcessTotals") -> None:
         self.process, self.start, self.steps = later.process, self.start or later.start, self.steps + later.steps
+        self.numbers = range((self.numbers or later.numbers).start, (later.numbers or self.numbers).stop)
+        self.device_peak_bytes = max(self.device_peak_bytes, later.device_peak_bytes)
         self.notes |= later.notes
         for name, device in later.devices.items():
             self.devices[name] = self.devices[name].followed_by(device) if name in self.devices else device
         for uuid, use in later.gpus.items():
             self.gpus.setdefault(uuid, GpuUse()).merge(use)
-        self.leads = _sampled(self.leads.followed_by(later.leads))
+        self.signs = _sampled(self.signs.followed_by(later.signs))
         self.means.merge(later.means)
         self.communication.merge(later.communication)
 
@@ -62,6 +66,7 @@ class Totals:
         self.nodes, self.outside = NodeTotals(), NodeTotals()
         self.whole_run = Sums()
         self.series: defaultdict[tuple[str, bool], Series] = defaultdict(Series)  # By figure, and whether at `ops`.
+        self.periods = 0, Series()  # Of the steps of `sums.host`, with their grade.
         self.peaks = {"host_peak_bytes": UNKNOWN, "device_peak_bytes": UNKNOWN}
         self.parameters: dict[str, int] = {}
         self.messages: dict[str, None] = {}
@@ -71,6 +76,7 @@ class Totals:
     @classmethod
     def of(cls, trace: Trace, source: Hashable) -> Self:
         """Batches of one process's records have the same `source`."""
+        trace = _with_logged_flops(trace)
         totals, measured = cls(), measured_steps([trace])
         totals.sums = sums = StepSums.over(measured)
         totals.nodes, totals.outside = NodeTotals.in_steps(trace, measured), NodeTotals.outside_steps(trace)
@@ -89,15 +95,18 @@ class Totals:
         for events in devices.values():
             is_counted = events["is_collective"] & np.isin(events["step"], measured.timeline.numbers[0])
             communication["step"]["time"] += int((events["end"] - events["start"])[is_counted].sum())
-        leads = Table({"number": trace.steps["number"], "lead": lead_times(trace)})
+        numbers, is_timed = trace.steps["number"], np.isin(trace.steps["number"], measured.host.numbers[0])
+        totals.periods = measured.host.grade, Series(step_periods(trace)[is_timed])
         totals.processes[source] = ProcessTotals(
             trace.process,
             int(trace.steps["start"][:1].sum()),
-            len(trace.steps),
+            len(numbers),
+            range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0),
+            totals.peaks["device_peak_bytes"],
             {note.kind: note for note in trace.notes if note.kind in _LATEST_NOTES},
             {name: device_summary(name, events) for name, events in devices.items()},
             gpu_uses(trace),
-            _sampled(leads.take(np.isin(leads["number"], measured.host.numbers[0]))),
+            _sampled(lateness_signs(trace).take(is_timed)),
             means,
             communication,
         )
@@ -113,6 +122,9 @@ class Totals:
         self.whole_run.merge(later.whole_run)
         for key, series in later.series.items():
             self.series[key].merge(series)
+        if later.periods[0] == self.periods[0]:
+            self.periods[1].merge(later.periods[1])
+        self.periods = max(self.periods, later.periods, key=lambda periods: periods[0])
         self.peaks = {name: max(peak, later.peaks[name]) for name, peak in self.peaks.items()}
         self.parameters |= later.parameters
         self.messages |= later.messages
@@ -147,7 +159,6 @@ class Totals:
         self.whole_run.add_up("kernel times", trace.names.strings, names, durations)
 
     def _add_notes(self, trace: Trace) -> None:
-        compiling: Counter[int] = Counter()
         for kind, step, body in trace.notes:
             if kind == "message":
                 self.messages[body] = None
@@ -155,21 +166,40 @@ class Totals:
                 self.parameters = dict(body)
             elif kind == "memory_report":
                 self.memory_reports.append({"rank": trace.process.rank, "step": step, **body})
-            elif kind == "compiling":
-                compiling[step] += body
-        if not trace.process.pid or not trace.process.machine:
-            regions = [id_ for id_, node in enumerate(trace.names.nodes) if _COMPILING.search(node.name)]
-            for step, start, end in trace.spans.take(np.isin(trace.spans["node"], regions)).rows(
-                "step", "start", "end"
-            ):
-                compiling[step] += end - start
-        later = [time for step, time in compiling.items() if step >= WARM_UP_STEPS]
+        later = [time for step, time in compiling_times(trace).items() if step >= WARM_UP_STEPS]
         self.whole_run["recompiles"].update(steps=len(later), time=sum(later))
         for samples in trace.samples:
             self.alerts[samples.process] = [note.body for note in samples.notes if note.kind == "alert"]
 
 
-def _sampled(leads: Table) -> Table:
-    """By a hash of the step's number, so that the sample is the same however the steps were grouped."""
-    hashes: Array = leads["number"] * 2654435761 % (1 << 32)
-    return leads.take(np.argsort(hashes, kind="stable")[:_KEPT_LEADS])
+def compiling_times(trace: Trace) -> Counter[int]:
+    """By step."""
+    times: Counter[int] = Counter()
+    for kind, step, body in trace.notes:
+        if kind == "compiling":
+            times[step] += body
+    if not trace.process.pid or not trace.process.machine:
+        regions = [id_ for id_, node in enumerate(trace.names.nodes) if _COMPILING.search(node.name)]
+        for step, start, end in trace.spans.take(np.isin(trace.spans["node"], regions)).rows("step", "start", "end"):
+            times[step] += end - start
+    return times
+
+
+def _with_logged_flops(trace: Trace) -> Trace:
+    if not trace.op_log:
+        return trace
+    from collector.protos import OpLogProto  # Loads protobuf, so only when needed.
+
+    logged = {
+        entry.name: entry.float_ops for entry in OpLogProto.FromString(trace.op_log).log_entries if entry.float_ops
+    }
+    flops = np.array([logged.get(node.name, 0) for node in trace.names.nodes], np.int64)[trace.spans["node"]]
+    return replace(
+        trace, spans=Table(trace.spans.columns | {"flops": np.where(flops > 0, flops, trace.spans["flops"])})
+    )
+
+
+def _sampled(signs: Table) -> Table:
+    """By a hash of the step's number, so that the sample is the same for all ranks, however the steps were grouped."""
+    hashes: Array = signs["number"] * 2654435761 % (1 << 32)
+    return signs.take(np.argsort(hashes, kind="stable")[:_KEPT_SIGNS])

@@ -28,7 +28,11 @@ def report(
     INPUT is a run folder, a PyTorch trace, a file of TensorFlow's, or a folder of those.
     """
     from collector.text import printable, size
+    from collector.ui.progress import progress_line
     from collector.ui.report import write_report
 
-    written = write_report(*inputs, output=output, steps=steps, ranks=ranks, title=title, graph=graph, op_log=op_log)
+    with progress_line("Reading") as progress:
+        written = write_report(
+            *inputs, output=output, steps=steps, ranks=ranks, title=title, graph=graph, op_log=op_log, progress=progress
+        )
     click.echo(f"Wrote {printable(str(output))} ({size(written)})", err=True)

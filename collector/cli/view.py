@@ -83,9 +83,9 @@ def view(
     is chosen. A REGEX has to match a whole name, and may be given several times. Each --min option hides the entries
     that have less of that figure.
     """
-    from collector import load
     from collector.analysis.profile import Options, Profile
     from collector.formats.tensorflow_files import paused_gc
+    from collector.ui.progress import progress_line
 
     try:
         options = Options(**{name: value for name, value in filters.items() if value != ()})
@@ -93,16 +93,21 @@ def view(
         raise InputError(str(error)) from error
 
     with paused_gc():
-        traces = [trace for trace in load(*inputs, graph=graph, op_log=op_log) if rank in (None, trace.process.rank)]
-        if not traces:
-            raise InputError(f"{inputs[0]}: there is no rank {rank}")
-        for trace in traces:
-            if trace.damaged_bytes:
-                click.echo(f"stepstats: {text.printable(trace.notes[-1].body)}", err=True)
         try:
-            profile = Profile(traces, step=step, phase=phase)
+            with progress_line("Reading") as progress:
+                profile = Profile.from_files(
+                    *inputs, step=step, phase=phase, rank=rank, graph=graph, op_log=op_log, progress=progress
+                )
+        except IndexError as error:
+            on_rank = "" if rank is None else f" on rank {rank}"
+            raise InputError(f"{inputs[0]}{on_rank}: {error}") from error
+        if not profile.ranks:
+            raise InputError(f"{inputs[0]}: there is no rank {rank}")
+        for message in profile.damage:
+            click.echo(f"stepstats: {text.printable(message)}", err=True)
+        try:
             result = profile.view(kind, options)
-        except (IndexError, InputError) as error:
+        except InputError as error:
             raise InputError(f"{inputs[0]}: {error}") from error
         if graph is not None and profile.nodes.is_graph_unrelated:
             raise InputError(f"{graph}: none of its nodes was recorded")

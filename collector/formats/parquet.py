@@ -1,9 +1,10 @@
 """A Trace as Parquet tables, in which names are text and what is not known is null. Needs the `parquet` extra."""
 
+import contextlib
 import glob
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,29 +43,33 @@ class _Lists(NamedTuple):
 _Columns = Mapping[str, Array | _Texts | _Numbers | _Lists]
 
 
-def write_tables(trace: Trace, process: int, folder: Path) -> None:
-    """`process` tells apart the traces of one export, since a rank that was restarted has several."""
+def write_process(batches: Iterable[Trace], process: int, folder: Path) -> None:
+    """`process` tells apart the processes of one export, since a rank that was restarted has several."""
     arrow, parquet = _imported("pyarrow"), _imported("pyarrow.parquet")
-    for name, count, columns in _tables(trace):
-        columns = {"process": np.full(count, process), "rank": np.full(count, trace.process.rank), **columns}
-        choices = {
-            key: arrow.array([text or None for text in column.choices], arrow.large_string())
-            for key, column in columns.items()
-            if isinstance(column, _Texts)
-        }
-        groups = (
-            arrow.table({key: _to_arrow(arrow, column, rows, choices.get(key)) for key, column in columns.items()})
-            for rows in (slice(first, first + _GROUP_ROWS) for first in range(0, count or 1, _GROUP_ROWS))
-        )
-        first_group = next(groups)
-        (folder / name).mkdir(exist_ok=True)
-        with (
-            (folder / name / f"process-{process:05}.stepstats.parquet").open("wb") as file,
-            parquet.ParquetWriter(file, first_group.schema, compression="zstd") as writer,
-        ):
-            writer.write_table(first_group)
-            for group in groups:
-                writer.write_table(group)
+    writers = {}
+    with contextlib.ExitStack() as open_files:
+        for rank, (name, count, columns) in _all_tables(batches):
+            if name in writers and not count:
+                continue
+            columns = {"process": np.full(count, process), "rank": np.full(count, rank), **columns}
+            choices = {
+                key: arrow.array([text or None for text in column.choices] * bool(count), arrow.large_string())
+                for key, column in columns.items()
+                if isinstance(column, _Texts)
+            }
+            for rows in (slice(first, first + _GROUP_ROWS) for first in range(0, count or 1, _GROUP_ROWS)):
+                group = arrow.table(
+                    {key: _to_arrow(arrow, each, rows, choices.get(key)) for key, each in columns.items()}
+                )
+                if name not in writers:
+                    (folder / name).mkdir(exist_ok=True)
+                    file = open_files.enter_context(
+                        (folder / name / f"process-{process:05}.stepstats.parquet").open("wb")
+                    )
+                    writers[name] = open_files.enter_context(
+                        parquet.ParquetWriter(file, group.schema, compression="zstd")
+                    )
+                writers[name].write_table(group)
 
 
 def open_tables(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
@@ -122,21 +127,32 @@ def _choice(members: Any, column: Array) -> _Texts:
     return _Texts([member.name.lower() for member in members], column)
 
 
-def _tables(trace: Trace) -> Iterator[tuple[str, int, _Columns]]:
+def _all_tables(batches: Iterable[Trace]) -> Iterator[tuple[int, tuple[str, int, _Columns]]]:
+    """With the rank. A table comes in a piece for each batch."""
+    batch, spans, dropped, one = Trace(), 0, 0, np.zeros(1, np.int64)
+    for batch in batches:
+        yield from ((batch.process.rank, table) for table in _tables(batch, spans))
+        spans, dropped = spans + len(batch.spans), dropped + batch.dropped_records
+    columns: _Columns = {
+        "pid": _known(one + batch.process.pid, 0),
+        "level": _Texts([batch.process.level], one),
+        "dropped_records": one + dropped,
+        "damaged_bytes": one + batch.damaged_bytes,
+    }
+    yield from ((batch.process.rank, table) for table in (("processes", 1, columns), *_sample_tables(batch)))
+
+
+def _tables(trace: Trace, first_span: int) -> Iterator[tuple[str, int, _Columns]]:
     """Each table's name, its number of rows, and its columns."""
-    strings, spans, one = trace.names.strings, trace.spans, np.zeros(1, np.int64)
+    strings, spans = trace.names.strings, trace.spans
     nodes, ops = ([getattr(node, each) for node in trace.names.nodes] for each in ("name", "op"))
     threads = ["", *(thread.name or f"thread {thread.native_id}" for thread in trace.names.threads[1:])]
 
-    def of_span(table: Table) -> _Columns:
-        return {"span": _known(table["span"]), "node": _Texts(nodes, lookup(spans["node"], table["span"], 0))}
+    def span_ids(table: Table) -> _Numbers:
+        return _Numbers(table["span"] + first_span, table["span"] < 0)
 
-    yield "processes", 1, {
-        "pid": _known(one + trace.process.pid, 0),
-        "level": _Texts([trace.process.level], one),
-        "dropped_records": one + trace.dropped_records,
-        "damaged_bytes": one + trace.damaged_bytes,
-    }  # fmt: skip
+    def of_span(table: Table) -> _Columns:
+        return {"span": span_ids(table), "node": _Texts(nodes, lookup(spans["node"], table["span"], 0))}
 
     steps = trace.steps
     yield "steps", len(steps), {
@@ -157,7 +173,7 @@ def _tables(trace: Trace) -> Iterator[tuple[str, int, _Columns]]:
     }  # fmt: skip
 
     yield "spans", len(spans), {
-        "span": np.arange(len(spans)),
+        "span": first_span + np.arange(len(spans)),
         "node": _Texts(nodes, spans["node"]),
         "op": _Texts(ops, spans["node"]),
         "phase": _Texts(PHASE_LABELS, trace.names.of_nodes("phase")[spans["node"]]),
@@ -180,7 +196,8 @@ def _tables(trace: Trace) -> Iterator[tuple[str, int, _Columns]]:
         "launch_ns": _known(events["launch"], 0),
         **{name: _known(events[name], 0) for name in ("bytes", "correlation", "graph_node")},
         **{name: _Lists(events[name], np.where(events[name].any(axis=1), 3, UNKNOWN)) for name in ("grid", "block")},
-        **_as_they_are(events, "step span device stream inferred learned"),
+        "span": span_ids(events),
+        **_as_they_are(events, "step device stream inferred learned"),
     }  # fmt: skip
 
     outputs = trace.outputs
@@ -217,7 +234,6 @@ def _tables(trace: Trace) -> Iterator[tuple[str, int, _Columns]]:
         **_times(waits),
         "step": _known(waits["step"]),
     }  # fmt: skip
-    yield from _sample_tables(trace)
 
 
 def _sample_tables(trace: Trace) -> Iterator[tuple[str, int, _Columns]]:

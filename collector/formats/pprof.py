@@ -19,34 +19,26 @@ class PprofWriter:
         self._message = PprofProfile(string_table=[""])
         self._strings = {"": 0}
         self._locations: dict[Frame, int] = {}
-        self._totals = dict.fromkeys(units, 0)
         for name, unit in units.items():
             self._message.sample_type.add(type=self._string(name), unit=self._string(unit))
 
-    def add(self, stack: Sequence[Frame], values: Mapping[str, int], labels: Mapping[str, str]) -> None:
-        """The stack's outermost frame comes first. Empty labels are left out."""
-        if any(values.values()):
-            sample = self._message.sample.add(
-                location_id=[self._location(frame) for frame in reversed(stack)],
-                value=[values.get(name, 0) for name in self._totals],
-            )
+    def locations(self, stack: Sequence[Frame]) -> list[int]:
+        """The stack's outermost frame comes first."""
+        return [self._location(frame) for frame in reversed(stack)]
+
+    def add(self, locations: Sequence[int], values: Sequence[int], labels: Mapping[str, str]) -> None:
+        """Empty labels are left out."""
+        if any(values):
+            sample = self._message.sample.add(location_id=locations, value=values)
             for key, label in labels.items():
                 if label:
                     sample.label.add(key=self._string(key), str=self._string(label))
-            for name, value in values.items():
-                self._totals[name] += value
 
     def finish(self, comment: str) -> PprofProfile:
-        """Types without a sample are left out, since they were not measured. The first of the others is shown."""
-        message, kept = self._message, [index for index, total in enumerate(self._totals.values()) if total] or [0]
-        for sample in message.sample:
-            sample.value[:] = [sample.value[index] for index in kept]
-        for index in reversed(range(len(self._totals))):
-            if index not in kept:
-                del message.sample_type[index]
-        message.default_sample_type = message.sample_type[0].type
-        message.comment.append(self._string(comment))
-        return message
+        """The first type of sample is the one that is shown."""
+        self._message.default_sample_type = self._message.sample_type[0].type
+        self._message.comment.append(self._string(comment))
+        return self._message
 
     def _location(self, frame: Frame) -> int:
         if frame not in self._locations:

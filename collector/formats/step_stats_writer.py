@@ -51,8 +51,9 @@ class StepStatsWriter:
         for node_id, thread_id in dict.fromkeys(spans.rows("node", "thread")):
             node, thread = trace.names.nodes[node_id], trace.names.threads[thread_id]
             entry = self._entry(device_name(task, gpus.get(node.name, -1)))
-            entry.thread_names[thread.native_id] = thread.name
-            template = NodeExecStats(node_name=node.name, timeline_label=_label(node), thread_id=thread.native_id)
+            short_id = thread.native_id & 0xFFFFFFFF  # PyTorch's traces can have a pthread's address.
+            entry.thread_names[short_id] = thread.name
+            template = NodeExecStats(node_name=node.name, timeline_label=_label(node), thread_id=short_id)
             templates[node_id, thread_id] = entry, template
 
         records = {}

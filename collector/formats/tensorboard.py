@@ -15,16 +15,22 @@ _MS, _MIB = 1e6, 1 << 20
 _CHUNK_ROWS = 1 << 14
 
 
-def to_events(trace: Trace, graph: GraphDef | None, metadata: Mapping[int, RunMetadata]) -> Iterator[bytes]:
-    """The records of an event file. `metadata` is by step number."""
-    began = int(trace.steps["start"][:1].sum()) / 1e9
-    yield framed(Event(wall_time=began, file_version="brain.Event:2"))
+def opening_event(first: Trace) -> bytes:
+    """The first record of an event file, from the process's first batch."""
+    return framed(Event(wall_time=_began(first), file_version="brain.Event:2"))
+
+
+def graph_events(first: Trace, graph: GraphDef | None, metadata: Mapping[int, RunMetadata]) -> Iterator[bytes]:
+    """`metadata` is by step number."""
+    began = _began(first)
     if graph is not None:
         yield framed(Event(wall_time=began, graph_def=graph.SerializeToString()))
     for number, message in metadata.items():
         tagged = Event.TaggedRunMetadata(tag=f"step {number}", run_metadata=message.SerializeToString())
         yield framed(Event(wall_time=began, step=number, tagged_run_metadata=tagged))
 
+
+def scalar_events(trace: Trace) -> Iterator[bytes]:
     scalars = {tag: column for tag, column in _scalars(trace).items() if not np.isnan(column).all()}
     for first in range(0, len(trace.steps) if scalars else 0, _CHUNK_ROWS):
         columns = trace.steps["number"], trace.steps["end"] / 1e9, *scalars.values()
@@ -36,6 +42,10 @@ def to_events(trace: Trace, graph: GraphDef | None, metadata: Mapping[int, RunMe
                 if value == value:
                     event.summary.value.add(tag=tag, simple_value=value)
             yield framed(event)
+
+
+def _began(trace: Trace) -> float:
+    return int(trace.steps["start"][:1].sum()) / 1e9
 
 
 def _scalars(trace: Trace) -> dict[str, Array]:

@@ -15,10 +15,14 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
     outcome = "no change beyond noise"
     if comparison.is_significant:
         outcome = f"{abs(comparison.change):.1%} {'slower' if step.change_ns > 0 else 'faster'}"
+        if (ratio := max(step.before_ns, step.after_ns) / max(min(step.before_ns, step.after_ns), 1)) >= 2:
+            outcome += f" ({ratio:.1f} times)"
     noise = "" if step.noise_ns is None else f", noise {text.duration(step.noise_ns)}"
     times = f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
     console.print(
-        Text.assemble(("Median step  ", "bold"), (outcome, _color(step) * comparison.is_significant), f": {times}")
+        Text.assemble(
+            (f"{step.name.capitalize()}  ", "bold"), (outcome, _color(step) * comparison.is_significant), f": {times}"
+        )
     )
     for heading, changes in (
         ("Phase, on the host", comparison.host_phases),
@@ -36,7 +40,10 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
                 change = Text("+" * (each.change_ns > 0) + text.duration(each.change_ns), _color(each))
                 noise = "?" if each.noise_ns is None else text.duration(each.noise_ns)
                 table.add_row(name, text.duration(each.before_ns), text.duration(each.after_ns), change, noise)
-            table.caption = f"{len(changes) - rows:,} more: see --rows." if len(changes) > rows else None
+            notes = [f"{len(changes) - rows:,} more: see --rows."] * (len(changes) > rows)
+            if any(each.noise_ns is None for each in changes[:rows]):
+                notes.append("?: timed in a single step, so it may be chance.")
+            table.caption = " ".join(notes)
             console.print()
             console.print(table)
     for note in comparison.notes:

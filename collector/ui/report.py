@@ -10,15 +10,18 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from collector.analysis.summary import summarize
+from collector.analysis.reading import Progress, Reading
+from collector.analysis.summary import summary_of
+from collector.analysis.totals import Totals
 from collector.errors import InputError
 from collector.formats.files import write_bytes
-from collector.formats.inputs import AnyPath, load, sources
+from collector.formats.inputs import AnyPath
 from collector.formats.outputs import spare_inputs
 from collector.text import printable
 from collector.trace.memory_report import MemoryReport
 from collector.trace.model import Trace
-from collector.ui.report_steps import chosen_steps, memory_over_step, step_series, step_timeline
+from collector.ui.report_series import StepSeries
+from collector.ui.report_steps import Candidates, memory_over_step, step_timeline
 from collector.ui.report_tables import flame_nodes, tables
 from collector.ui.summary import PART_NAMES, summary_caveats, summary_facts
 
@@ -36,17 +39,18 @@ def write_report(
     title: str | None = None,
     graph: AnyPath | None = None,
     op_log: AnyPath | None = None,
+    progress: Progress | None = None,
 ) -> int:
     """Writes the page for some files, folders or traces, and returns its size in bytes.
 
     `steps` and `ranks` choose whose timelines it has. The figures are always those of the whole input.
     """
     paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
-    spare_inputs(output, [*sources(*paths), graph, op_log])
-    traces = [each for each in inputs if isinstance(each, Trace)] + load(*paths, graph=graph, op_log=op_log)
-    if not traces:
+    if not inputs:
         raise InputError("a report needs at least one input")
-    page = _page(_contents(traces, _title(paths) if title is None else title, steps, ranks)).encode()
+    reading = Reading(inputs, graph=graph, op_log=op_log, progress=progress)
+    spare_inputs(output, reading.files)
+    page = _page(_contents(reading, _title(paths) if title is None else title, steps, ranks)).encode()
     write_bytes(output, page)
     return len(page)
 
@@ -57,9 +61,14 @@ def _title(paths: list[Path]) -> str:
     return ", ".join(names) + f" and {len(paths) - _NAMED_INPUTS:,} more" * (len(paths) > _NAMED_INPUTS)
 
 
-def _contents(traces: list[Trace], title: str, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
-    summary = summarize(traces)
-    chosen = chosen_steps(traces, steps, ranks, summary.late_rank.rank if summary.late_rank else None)
+def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
+    totals, series, candidates = Totals(), StepSeries(), Candidates(steps)
+    for process, batch in reading:
+        totals.merge(Totals.of(batch, process))
+        series.add(process, batch)
+        candidates.add(process, batch)
+    summary, reading.progress = summary_of(totals), None
+    chosen = candidates.chosen(reading, ranks, summary.late_rank.rank if summary.late_rank else None)
     reports = [str(MemoryReport.from_json(each)).replace("\n", ";") for each in summary.memory_reports[-1:]]
     alerts = [f"Alert, {alert['kind']}: {alert['message']}" for alert in summary.alerts[-_ALERTS:]]
     return {
@@ -70,11 +79,11 @@ def _contents(traces: list[Trace], title: str, steps: Sequence[int], ranks: Sequ
         "advice": list(map(vars, summary.advice)),
         "facts": [fact for fact in summary_facts(summary) if not fact[0].startswith(("Verdict", "Split"))],
         "notes": [*reports, *alerts, *summary_caveats(summary)],
-        "steps": step_series(traces),
+        "steps": series.points(),
         "flame": flame_nodes(summary),
         "timelines": [step_timeline(each) for each in chosen],
         "memory": [view for each in chosen for view in memory_over_step(each)],
-        "tables": tables(summary, traces),
+        "tables": tables(summary),
     }
 
 

@@ -1,25 +1,27 @@
-"""The report's charts of steps: all of them in outline, and a few in full."""
+"""The few steps that the report draws in full."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector.analysis.measured_steps import is_inflated
+from collector.analysis.reading import Reading, stacked
 from collector.errors import InputError
 from collector.formats.timeline.layout import add_trace
 from collector.formats.timeline.model import Timeline
 from collector.trace.devices import task_name
 from collector.trace.labels import PHASE_LABELS
-from collector.trace.model import NO_STEP, UNKNOWN, Phase, Trace
+from collector.trace.model import NO_STEP, Phase, Trace
 from collector.trace.steps import step_times
 from collector.trace.table import Array, Groups, Table, lookup
+from collector.ui.report_series import MAX_POINTS
 
-MAX_POINTS = 600
 MAX_SLICES = 15_000
 MAX_TRACKS = 48
 _DEFAULT_RANKS = 2
+_SAMPLED_STEPS = 256  # Of each batch.
 _MAX_OWNERS = 30
 _MAX_ALLOCATORS = 8
 _MEMORY_COUNTER = "memory in "
@@ -32,89 +34,71 @@ class ChosenStep(NamedTuple):
     origin: int  # Times in the page count from here, because JavaScript's numbers cannot hold ours.
 
 
-def step_series(traces: Sequence[Trace]) -> dict[str, Any]:
-    """Each point stands for the same steps of every rank, and keeps their extremes, so no spike is thinned away."""
-    parts, following = [], defaultdict[int, int](int)
-    for trace in traces:
-        if len(steps := Table(trace.steps.columns)):
-            # A process that was restarted counts from 0 again.
-            steps["place"] = steps["number"] + max(following[trace.process.rank] - int(steps["number"][0]), 0)
-            steps["is_inflated"] = is_inflated(steps)
-            steps["time"], following[trace.process.rank] = step_times(trace).at_most, int(steps["place"][-1]) + 1
-            parts.append(steps)
-    if not parts:
-        return {}
-    wanted = "place", "time", "is_inflated", "error", "input_wait_ns", "gpu_ns", "device_peak_bytes", "host_peak_bytes"
-    steps = Table({name: np.concatenate([part[name] for part in parts]) for name in wanted})
-    places, index = np.unique(steps["place"], return_inverse=True)
-    width = -(-len(places) // MAX_POINTS)
-    point, count = index // width, -(-len(places) // width)
+class Candidates:
+    """Steps that may be worth drawing: those asked for, a sample, and the slowest and the latest of each sort."""
 
-    is_whole = steps["error"] == 0
-    is_plain = is_whole & ~steps["is_inflated"]
-    is_timed = is_plain if is_plain.any() else is_whole
+    def __init__(self, asked: Sequence[int]) -> None:
+        self._asked, self._by_rank = list(dict.fromkeys(asked)), defaultdict[int, list[Table]](list)
+        self._last_process: dict[int, int] = {}  # By rank.
 
-    def series(column: str, is_counted: Array, extreme: np.ufunc | None = None) -> list[int | None]:
-        is_counted = is_counted & (steps[column] != UNKNOWN)
-        points, values = point[is_counted], steps[column][is_counted].astype(float)
-        counts, figures = np.bincount(points, minlength=count), np.full(count, np.nan)
-        if extreme is None:
-            figures = np.bincount(points, values, count) / np.maximum(counts, 1)
-        else:
-            extreme.at(figures, points, values)
-        return [round(figure) if known else None for figure, known in zip(figures.tolist(), counts, strict=True)]
+    def add(self, process: int, trace: Trace) -> None:
+        steps, rows = trace.steps, np.arange(len(trace.steps))
+        sorts = {
+            "has_kernels": np.isin(steps["number"], trace.device_events["step"]),
+            "has_ops": is_inflated(steps),
+            "is_whole": steps["error"] == 0,
+            "is_complete": ~steps["incomplete"],
+            "has_owners": np.isin(steps["number"], [note.step for note in trace.notes if note.kind == "peaks"]),
+        }
+        figures = {"number": steps["number"], "start": steps["start"], "time": step_times(trace).at_most}
+        groups, stride = Groups(*sorts.values()), -(-len(steps) // _SAMPLED_STEPS) or 1
+        asked = np.flatnonzero(np.isin(steps["number"], self._asked))
+        kept = np.unique(np.concatenate((rows[::stride], groups.argmax(figures["time"]), groups.last(rows), asked)))
+        self._by_rank[trace.process.rank].append(Table(sorts | figures | {"process": rows * 0 + process}).take(kept))
+        self._last_process[trace.process.rank] = process
 
-    every = np.ones(len(steps), bool)
-    return {
-        "first": places[::width].tolist(),
-        "width": width,
-        "ranks": len(following),
-        "mean": series("time", is_timed),
-        "least": series("time", is_timed, np.fmin),
-        "most": series("time", is_timed, np.fmax),
-        "apart": series("time", ~is_timed, np.fmax),
-        "input": series("input_wait_ns", is_timed),
-        "gpu": series("gpu_ns", is_timed),
-        "device_peak": series("device_peak_bytes", every, np.fmax),
-        "host_peak": series("host_peak_bytes", every, np.fmax),
-    }
+    def chosen(self, reading: Reading, ranks: Sequence[int], late_rank: int | None) -> list[ChosenStep]:
+        """Reads their processes again."""
+        every_rank = sorted(self._by_rank)
+        if missing := [rank for rank in ranks if rank not in self._by_rank]:
+            raise InputError(f"the input has no rank {missing[0]}")
+        by_default = dict.fromkeys([every_rank[0], *[late_rank] * (late_rank in every_rank), *every_rank])
+        drawn = [rank for rank in dict.fromkeys(ranks) or list(by_default)[:_DEFAULT_RANKS] if rank is not None]
+        wanted = [(rank, *each) for rank in drawn for each in self._wanted(rank)]
+        if missing := [step for step in self._asked if step not in [number for _, _, number, _ in wanted]]:
+            raise InputError(f"the ranks to be drawn have no step {missing[0]}")
 
-
-def chosen_steps(
-    traces: Sequence[Trace], steps: Sequence[int], ranks: Sequence[int], late_rank: int | None
-) -> list[ChosenStep]:
-    every_rank = sorted({trace.process.rank for trace in traces})
-    if missing := [rank for rank in ranks if rank not in every_rank]:
-        raise InputError(f"the input has no rank {missing[0]}")
-    by_default = dict.fromkeys([every_rank[0], *[late_rank] * (late_rank in every_rank), *every_rank])
-    chosen, found = [], set()
-    for rank in dict.fromkeys(ranks) or list(by_default)[:_DEFAULT_RANKS]:
-        own = [trace for trace in traces if trace.process.rank == rank]
-        asked = [(trace, step, "") for step in dict.fromkeys(steps) for trace in own if step in trace.steps["number"]]
-        for trace, step, reason in asked if steps else _telling_steps(own):
-            found.add(step)
-            label = "outside steps" if step == NO_STEP else f"step {step}"
+        traces: dict[int, Mapping[int, Trace | None]] = {}
+        for process in sorted({process for _, process, _, _ in wanted}, reverse=True):  # The last is still at hand.
+            numbers = [number for _, own, number, _ in wanted if own == process]
+            outside = NO_STEP in numbers and {NO_STEP: reading.reduced(process, lambda _: np.array([NO_STEP]))}
+            traces[process] = outside or reading.steps(process, numbers)
+        chosen = []
+        for rank, process, number, reason in wanted:
+            label = "outside steps" if number == NO_STEP else f"step {number}"
             label = f"rank {rank}, " * (len(every_rank) > 1) + label + f" ({reason})" * bool(reason)
-            timeline, one = Timeline(), trace.select_steps(np.array([step]))
-            add_trace(timeline, one)
+            add_trace(timeline := Timeline(), one := traces[process].get(number) or Trace())
             if timeline.slices:
                 origin = int(one.steps["start"][0]) if len(one.steps) else int(timeline.slices[0].start.min())
                 chosen.append(ChosenStep(label, one, timeline, origin))
-    if missing := [step for step in steps if step not in found]:
-        raise InputError(f"the ranks to be drawn have no step {missing[0]}")
-    return chosen
+        return chosen
+
+    def _wanted(self, rank: int) -> list[tuple[int, int, str]]:
+        """Each step's process and number, and why it is drawn."""
+        steps = stacked(self._by_rank[rank])
+        steps = steps.take(np.argsort(steps["start"], kind="stable"))
+        if self._asked:
+            rows = {row: "" for number in self._asked for row in np.flatnonzero(steps["number"] == number).tolist()}
+        elif len(steps):
+            rows = _telling_steps(steps)
+        else:
+            return [(self._last_process[rank], NO_STEP, "")]
+        return [(int(steps["process"][row]), int(steps["number"][row]), reason) for row, reason in rows.items()]
 
 
-def _telling_steps(traces: list[Trace]) -> Iterator[tuple[Trace, int, str]]:
+def _telling_steps(steps: Table) -> dict[int, str]:
     """A typical one of those with the most detail that is not inflated, the slowest, and those with ops or owners."""
-    steps = Table({name: np.concatenate([trace.steps[name] for trace in traces]) for name in traces[0].steps.columns})
-    if not len(steps):
-        yield traces[-1], NO_STEP, ""
-        return
-    owners = np.repeat(np.arange(len(traces)), [len(trace.steps) for trace in traces])
-    times = np.concatenate([step_times(trace).at_most for trace in traces])
-    has_kernels = np.concatenate([np.isin(trace.steps["number"], trace.device_events["step"]) for trace in traces])
-    has_ops, is_whole = is_inflated(steps), steps["error"] == 0
+    times, has_kernels, has_ops, is_whole = (steps[name] for name in ("time", "has_kernels", "has_ops", "is_whole"))
 
     def preferring(*masks: Array) -> Array:
         kept = np.ones(len(steps), bool)
@@ -122,17 +106,14 @@ def _telling_steps(traces: list[Trace]) -> Iterator[tuple[Trace, int, str]]:
             kept = kept & mask if (kept & mask).any() else kept
         return np.flatnonzero(kept)[np.argsort(times[kept], kind="stable")]
 
-    typical = preferring(is_whole, has_kernels, ~has_ops, ~steps["incomplete"])
+    typical = preferring(is_whole, has_kernels, ~has_ops, steps["is_complete"])
     reasons = {int(typical[(len(typical) - 1) // 2]): "typical" * (len(steps) > 1)}
     if has_ops.any():
         reasons.setdefault(int(preferring(has_ops, is_whole).max()), "with ops, inflated")
     reasons.setdefault(int(preferring(is_whole, ~has_ops)[-1]), "slowest")
-    noted = [(index, note.step) for index, trace in enumerate(traces) for note in trace.notes if note.kind == "peaks"]
-    for index, number in noted[-1:]:
-        for row in np.flatnonzero((owners == index) & (steps["number"] == number)).tolist():
-            reasons.setdefault(row, "with the owners of memory")
-    for row, reason in sorted(reasons.items(), key=lambda item: not (has_kernels[item[0]] or has_ops[item[0]])):
-        yield traces[owners[row]], int(steps["number"][row]), reason
+    for row in np.flatnonzero(steps["has_owners"])[-1:].tolist():
+        reasons.setdefault(row, "with the owners of memory")
+    return dict(sorted(reasons.items(), key=lambda item: not (has_kernels[item[0]] or has_ops[item[0]])))
 
 
 def step_timeline(step: ChosenStep) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """The report's flame chart and tables, from a Summary."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from collector.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
 from collector.analysis.summary import Summary
 from collector.text import duration
-from collector.trace.model import Trace
+from collector.ui.summary import processes_late_first
 
 MAX_NODES = 4000
 MAX_ROWS = 1000
@@ -56,10 +55,10 @@ def _heaviest(nodes: list[NodeSummary], count: int) -> list[NodeSummary]:
     return [nodes[row] for row in sorted(heapq.nlargest(count, range(len(nodes)), key=share))]
 
 
-def tables(summary: Summary, traces: Sequence[Trace]) -> list[dict[str, Any]]:
+def tables(summary: Summary) -> list[dict[str, Any]]:
     inside, outside = summary.nodes, summary.nodes_outside_steps
     made = [
-        _table("ranks", "Ranks, in a mean step", _OF_RANKS, _rank_rows(summary, traces), limit=MAX_RANKS),
+        _table("ranks", "Ranks, in a mean step", _OF_RANKS, _rank_rows(summary), limit=MAX_RANKS),
         _table("nodes", "Nodes, in a mean step", _OF_NODES, _node_rows(inside), len(inside)),
         _table("outside", "Nodes outside steps, in all", _OF_NODES, _node_rows(outside), len(outside)),
         _table(
@@ -127,13 +126,9 @@ def _ratio(amount: float | None, per: int | None) -> int | None:
     return round(amount / per) if amount and per else None
 
 
-def _rank_rows(summary: Summary, traces: Sequence[Trace]) -> Iterable[Sequence[Any]]:
-    peaks: defaultdict[int, int] = defaultdict(int)
-    for trace in traces:
-        peaks[trace.process.rank] = max(peaks[trace.process.rank], int(trace.steps["device_peak_bytes"].max(initial=0)))
+def _rank_rows(summary: Summary) -> Iterable[Sequence[Any]]:
     late = summary.late_rank
-    late_first = sorted(summary.processes, key=lambda each: late is None or each.rank != late.rank)
-    for each in late_first if len(peaks) > 1 else ():
+    for each in processes_late_first(summary):
         remark = f"late by {duration(late.delay_ns)} a step" if late and late.rank == each.rank else late and ""
         times = each.step_ns, each.input_wait_ns, each.communication_ns
-        yield each.rank, remark, each.gpu_name, each.steps, *times, peaks[each.rank] or None
+        yield each.rank, remark, each.gpu_name, each.steps, *times, each.device_peak_bytes or None

@@ -1,8 +1,9 @@
 """A Summary in the terminal. Everything goes through `Text`, so that no name is read as markup."""
 
 import heapq
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -14,12 +15,13 @@ from collector import text
 from collector.analysis.advice import Advice
 from collector.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
 from collector.analysis.spreads import Spread
-from collector.analysis.summary import Summary
+from collector.analysis.summary import ProcessSummary, Summary
 from collector.trace.memory_report import MemoryReport
 from collector.trace.model import LINE_OP
 
-_KERNEL_ROWS = _OP_ROWS = _ALERT_ROWS = 8
+_KERNEL_ROWS = _OP_ROWS = _RANK_ROWS = _ALERT_ROWS = 8
 _PEAK_OWNERS = 5
+_MIN_NAME_WIDTH = 32
 _BACKWARD = ("backward", "recompute")
 PART_NAMES = {
     "exposed_communication": "exposed communication",
@@ -41,13 +43,16 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
     if summary.advice:
         console.print()
         console.print(_advice_table(summary.advice))
+    if processes := processes_late_first(summary):
+        console.print()
+        console.print(_rank_table(processes))
     for heading, nodes, rest in (
         ("Node, in a mean step", summary.nodes, summary.time_in_no_node),
         ("Node, in all, outside steps", summary.nodes_outside_steps, None),
     ):
         if nodes:
             console.print()
-            console.print(_node_table(heading, nodes, rest, node_rows))
+            console.print(_node_table(heading, nodes, rest, node_rows, console.width))
     if summary.ops:
         console.print()
         console.print(_op_table(summary))
@@ -73,7 +78,7 @@ def _plain(value: str, style: str = "") -> Text:
 
 def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Verdict", summary.verdict
-    if summary.split and (total := sum(summary.split.values())):
+    if summary.split and 0.995 * (total := sum(summary.split.values())) > summary.split.get("other", 0):
         parts = (
             f"{PART_NAMES.get(part, part)} {time / total:.0%}"
             for part, time in summary.split.items()
@@ -84,23 +89,30 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
             f"{text.duration(total)}: {', '.join(parts)}",
         )
     ranks = len({process.rank for process in summary.processes})
-    levels = ", ".join(f"{count:,} at {level}" for level, count in summary.steps_by_level.items())
-    yield (
-        "Steps",
-        f"{summary.steps:,}" + (f" on {ranks} ranks" if ranks > 1 else "") + (f" ({levels})" if levels else ""),
-    )
+    steps = f"{summary.steps:,}"
+    if ranks > 1:
+        steps += f" on {ranks:,} ranks, {sum(process.steps for process in summary.processes):,} in all"
+    if levels := ", ".join(f"{count:,} at {level}" for level, count in summary.steps_by_level.items()):
+        steps += f" ({levels})"
+    if summary.step_period and summary.step_period.samples < sum(process.steps for process in summary.processes):
+        steps += f"; times are of {summary.step_period.samples:,}"
+    yield "Steps", steps
     model = [process.model for process in summary.processes if process.model][:1]
     if parameters := summary.trainable_parameters.get(""):
         model.append(f"{parameters:,} trainable parameters")
     if model:
         yield "Model", ", ".join(model)
     for label, spread in (
-        ("Step time" + ", at most" * summary.step_time_is_upper_bound, summary.step_time),
+        ("Step time" + ", at most" * summary.step_time_is_upper_bound, summary.step_period),
         ("GPU step time", summary.gpu_step_time),
-        ("Input wait", summary.input_wait),
     ):
         if spread:
             yield label, _spread(spread)
+    if wait := summary.input_wait:  # The split has its mean.
+        yield (
+            "Input wait",
+            f"median {text.duration(wait.p50_ns)}, max {text.duration(wait.max_ns)}; part of the step time",
+        )
     for label, times in (
         ("Phases, host", {phase.name: phase.host_ns for phase in summary.phases}),
         ("Phases, GPU", {phase.name: phase.gpu_ns for phase in summary.phases}),
@@ -111,7 +123,8 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         unknown = len(summary.ops_without_flops)
         yield (
             "FLOPs",
-            f"{text.count(summary.flops)} a step" + (f"; {unknown} types of op have no formula" * bool(unknown)),
+            f"{text.count(summary.flops)} a step"
+            + (f", without {unknown} types of op that have no formula" * bool(unknown)),
         )
     if summary.mfu is not None:
         yield "MFU", f"{summary.mfu:.1%} of the GPU's dense 16-bit peak"
@@ -162,7 +175,47 @@ def _advice_table(advice: list[Advice]) -> Table:
     return table
 
 
-def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | None, rows: int) -> Table:
+def processes_late_first(summary: Summary) -> list[ProcessSummary]:
+    """None if there is only one rank."""
+    late, has_ranks = summary.late_rank, len({each.rank for each in summary.processes}) > 1
+    return sorted(summary.processes, key=lambda each: late is None or each.rank != late.rank) if has_ranks else []
+
+
+def _rank_table(processes: list[ProcessSummary]) -> Table:
+    shown = processes[:_RANK_ROWS]
+    columns = {
+        heading: ["" if time is None else text.duration(time) for time in times]
+        for heading, figure in (
+            ("Step", "step_ns"),
+            ("Input wait", "input_wait_ns"),
+            ("In collectives", "communication_ns"),
+        )
+        if any(times := [getattr(each, figure) for each in shown])
+    }
+    table = figure_table("Rank, in a mean step", *columns)
+    for each, *cells in zip(shown, *columns.values(), strict=True):
+        table.add_row(str(each.rank), *cells)
+    table.caption = f"{len(processes) - len(shown):,} more: see --json, or a report." * (len(processes) > len(shown))
+    return table
+
+
+def fitting_table(
+    heading: str, labels: list[str], cells: dict[str, list[str]], spare: Sequence[str], width: int
+) -> Table:
+    """On a narrow terminal the names matter more than the `spare` columns, which are given up from the last."""
+    room = width - min(max(map(len, labels)), _MIN_NAME_WIDTH)
+    kept, spare, dropped = dict(cells), [each for each in spare if each in cells], []
+    while spare and sum(2 + max(map(len, [name, *column])) for name, column in kept.items()) > room:
+        dropped.append(spare.pop())
+        del kept[dropped[-1]]
+    table = figure_table(heading, *kept)
+    for row in zip(labels, *kept.values(), strict=True):
+        table.add_row(*map(_plain, row))
+    table.caption = f"A wider terminal also shows {', '.join(dropped)}." * bool(dropped)
+    return table
+
+
+def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | None, rows: int, width: int) -> Table:
     has_gpu = any(node.gpu_ns is not None for node in nodes)
     has_phases = any(node.host_ns_by_phase or node.gpu_ns_by_phase for node in nodes)
     # Ops have a table of their own, and so has their memory.
@@ -171,12 +224,11 @@ def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | Non
     columns = [
         "Calls",
         "Host",
-        "Share",
+        "Host share" if has_gpu else "Share",
         *(("GPU", "Share") if has_gpu else ()),
         *(("Forward", "Backward") if has_phases else ()),
         *(("Peak", "Kept") if has_memory else ()),
     ]
-    table = figure_table(heading, *columns)
     whole: list[NodeSummary | TimeInNoNode] = [node for node in nodes if node.depth == 0]
     whole += [rest] if rest else []
     all_host, all_gpu = sum(part.host_ns or 0 for part in whole) or 1, sum(part.gpu_ns or 0 for part in whole) or 1
@@ -195,21 +247,25 @@ def _node_table(heading: str, nodes: list[NodeSummary], rest: TimeInNoNode | Non
 
     # A parent weighs at least as much as its child and comes before it, so no child is shown without it.
     shown = {node.name for node in heapq.nlargest(rows, listed, key=share)}
+    lines = []
     for node in nodes:
         if node.name in shown:
             calls = "" if not node.calls else f"{node.calls:,.3g}" if node.calls < 100 else f"{node.calls:,.0f}"
             sizes = (sum(node.peak_bytes.values()), node.persistent_bytes) if has_memory else ()
-            name = _plain("  " * min(node.depth, 12) + path_parts(node.name)[-1])
-            table.add_row(
-                name, calls, *times(node), *phases(node), *(text.size(size) if size else "" for size in sizes)
+            name = "  " * min(node.depth, 12) + path_parts(node.name)[-1]
+            lines.append(
+                [name, calls, *times(node), *phases(node), *(text.size(size) if size else "" for size in sizes)]
             )
     if rest:
-        table.add_row("(in no node)", "", *times(rest), style="dim")
+        lines.append(["(in no node)", "", *times(rest)])
+    labels, *cells = map(list, itertools.zip_longest(*lines, fillvalue=""))
+    used = {name: column for name, column in zip(columns, cells, strict=True) if any(column)}
+    table = fitting_table(heading, labels, used, ("Calls", "Host share"), width)
 
     notes = [f"{hidden:,} lighter nodes are left out: see --rows."] if (hidden := len(listed) - len(shown)) else []
-    if any("?" in times(node) for node in nodes if node.name in shown):
+    if any("?" in column for column in cells):
         notes.append("?: ran in none of the steps measured for that column.")
-    table.caption = " ".join(notes)
+    table.caption = " ".join(filter(None, [*notes, str(table.caption)]))
     return table
 
 
@@ -249,6 +305,9 @@ def _kernel_table(summary: Summary) -> Table:
 def summary_caveats(summary: Summary) -> Iterator[str]:
     if summary.step_time_is_inflated:
         yield "every step was at level ops, which inflates host times"
+    elif (count := summary.steps_by_level.get("ops")) and any(op.host_ns for op in summary.ops):
+        steps = f"{count:,} step{'s' * (count != 1)}"
+        yield f"the host times of ops and modules are from {steps} at level ops, which inflates them"
     for error, count in summary.steps_by_error.items():
         yield f"steps that ended in {error}: {count:,}"
     for count, what in (
@@ -266,5 +325,5 @@ def summary_caveats(summary: Summary) -> Iterator[str]:
         yield f"GPU time whose names are inferred from the order of kernels: {text.duration(summary.learned_ns)}"
     if summary.steps_outlasted_by_jax:
         count = summary.steps_outlasted_by_jax
-        yield f"steps that ended while JAX was still working, and so are timed until it had caught up: {count:,}"
+        yield f"JAX works on after a step's Python has ended, so {count:,} steps are timed until it had caught up"
     yield from summary.messages

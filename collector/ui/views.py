@@ -11,12 +11,11 @@ from collector.analysis.profile import Entry, Figures, Profile, View
 from collector.analysis.profile.figures import COLUMN
 from collector.analysis.profile.nodes import IN_NO_NODE
 from collector.analysis.profile.options import FIGURES
-from collector.trace.model import NO_STEP, Level, Phase
+from collector.trace.model import NO_STEP, Phase
 from collector.trace.table import Array
-from collector.ui.summary import figure_table
+from collector.ui.summary import fitting_table
 
 _MAX_INDENT = 12
-_MIN_NAME_WIDTH = 20
 _SPARE = "With inputs", "Calls", "Params"
 _MAX_FOLDED = 12  # The backward of a compiled graph has more entries, and they are worth seeing.
 _MAX_LISTED = 4
@@ -42,22 +41,13 @@ def print_view(view: View, console: Console, *, rows: int, select: Sequence[str]
     cells = {heading: list(map(cell, entries)) for heading, cell in columns.items()}
     cells = {heading: column for heading, column in cells.items() if select or any(column)}
 
-    # On a narrow terminal the names matter more than the last columns.
     labels = ["(all)", *_labels(view, shown)]
-    room = console.width - min(max(map(len, labels)), _MIN_NAME_WIDTH)
-    spare, dropped = [heading for heading in _SPARE if heading in cells and not select], []
-    while spare and sum(2 + max(map(len, [heading, *column])) for heading, column in cells.items()) > room:
-        dropped.append(spare.pop())
-        del cells[dropped[-1]]
-
-    table = figure_table(_HEADINGS[view.kind], *cells)
-    for row, (label, *values) in enumerate(zip(labels, *cells.values(), strict=True)):
-        table.add_row(*(Text(text.printable(each)) for each in (label, *values)), style="" if row else "bold")
+    table = fitting_table(_HEADINGS[view.kind], labels, cells, () if select else _SPARE, console.width)
+    table.rows[0].style = "bold"
     console.print(Text(_title(view.profile), "bold"))
     console.print(table)
     marks = {mark for column in cells.values() for cell in column for mark in ("?", ">=") if cell.startswith(mark)}
-    narrow = [f"A wider terminal also shows {', '.join(dropped)}."] * bool(dropped)
-    for note in (*_notes(view, len(candidates) - len(shown), marks), *narrow):
+    for note in _notes(view, len(candidates) - len(shown), marks):
         console.print(Text(text.printable(note), "dim"))
 
 
@@ -175,20 +165,19 @@ def _selected(view: View, name: str) -> _Cell:
 
 
 def _title(profile: Profile) -> str:
-    numbers = np.concatenate([steps.every for _, steps in profile.parts])
-    ranks = len({records.trace.process.rank for records, _ in profile.parts})
-    if (numbers == NO_STEP).all():
+    ranks = len(profile.ranks)
+    if profile.step_numbers <= {NO_STEP}:
         title = "All that ran outside steps"
-    elif (numbers == numbers[0]).all():
-        title = f"Step {numbers[0]}"
+    elif len(profile.step_numbers) == 1:
+        title = f"Step {min(profile.step_numbers)}"
     else:
-        title = f"A mean step, of {len(numbers):,}"
+        title = f"A mean step, of {profile.counts['every']['steps']:,}"
     title += f", averaged over {ranks} ranks" * (ranks > 1)
     return title if profile.phase is None else f"{title}; {profile.phase.name.lower()} only"
 
 
 def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
-    parts = [(records.trace, steps) for records, steps in view.profile.parts]
+    counts = view.profile.counts
     if hidden:
         yield f"{hidden:,} lighter entries are left out: see --rows."
     if not len(view.profile.nodes):
@@ -204,21 +193,16 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         yield ">=: some allocations have no history, so the true peak may be higher."
     if rest := view.root.own.gpu_ns:
         yield f"Transfers {IN_NO_NODE.strip('()')}: {text.duration(rest)}."
-    if any((trace.of_steps("level", steps.host, 0) == Level.OPS).any() for trace, steps in parts):
+    if counts["host"]["inflated"]:
         yield "Host times are from steps in which every op was recorded, which inflates them."
-    elif any((trace.of_steps("level", steps.ops, 0) == Level.OPS).any() for trace, steps in parts):
+    elif counts["ops"]["inflated"]:
         yield "The host times of ops are from the steps at level ops, which inflates them."
-    if any(
-        trace.device_events["learned"][np.isin(trace.device_events["step"], steps.gpu)].any() for trace, steps in parts
-    ):
+    if counts["gpu"]["learned"]:
         yield "Some kernels' names are inferred from their order."
     if view.profile.nodes.has_inferred_phases:
         yield "Phases are inferred from the names and types of nodes."
-    if incomplete := sum(int(trace.of_steps("incomplete", steps.gpu, 0).sum()) for trace, steps in parts):
+    if incomplete := counts["gpu"]["incomplete"]:
         yield f"Steps that may lack GPU records: {incomplete:,}."
-    stepped = [trace for trace, steps in parts if NO_STEP not in steps.every]
-    events = [trace.device_events.take(trace.device_events["step"] == NO_STEP) for trace in stepped]
-    outside_ns = sum(int((each["end"] - each["start"]).sum()) for each in events)
-    if outside_ns or any((trace.spans["step"] == NO_STEP).any() for trace in stepped):
-        gpu = f", with {text.duration(outside_ns)} on the GPU" * bool(outside_ns)
+    if counts["every"]["outside"]:
+        gpu = f", with {text.duration(time)} on the GPU" if (time := counts["every"]["outside_gpu_ns"]) else ""
         yield f"What ran outside steps is left out{gpu}: see --step outside."

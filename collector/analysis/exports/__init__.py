@@ -2,10 +2,11 @@
 
 import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from collector.analysis.exports.request import Request
+from collector.analysis.reading import Progress, Reading
 from collector.errors import InputError
 from collector.trace.model import Trace
 
@@ -36,18 +37,18 @@ def export(
     rank: int | None = None,
     graph: _Path | None = None,
     op_log: _Path | None = None,
-    progress: Callable[[float], object] | None = None,
+    progress: Progress | None = None,
 ) -> list[str]:
     """Write runs, files or traces in one of FORMATS. Returns remarks on what was chosen or left out.
 
     `step` is a step's number or a slice of numbers; negative ones count from the end. `progress` is told the share
-    of the processes that is done. Raises InputError.
+    that is done. Raises InputError.
     """
     if format not in _MODULES:
         raise InputError(f"{format}: not a format; there are {', '.join(FORMATS)}")
     given = [inputs] if isinstance(inputs, str | os.PathLike | Trace) else list(inputs)
-    graph_path, op_log_path = (None if path is None else Path(path) for path in (graph, op_log))
-    request = Request(given, Path(output), step, rank, graph_path, op_log_path, progress)
+    reading = Reading(given, rank=rank, graph=graph, op_log=op_log, progress=progress)
+    request = Request(reading, Path(output), step, None if graph is None else Path(graph))
     module = importlib.import_module(f"{__name__}.{_MODULES[format]}")
     getattr(module, f"write_{format.replace('-', '_')}")(request)
-    return list(dict.fromkeys(request.remarks))
+    return list(dict.fromkeys([*reading.damage.values(), *request.remarks]))

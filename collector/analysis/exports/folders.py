@@ -1,6 +1,7 @@
 """The exports that are folders, written one process at a time."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections import Counter
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from collector.analysis.exports.request import Request
-from collector.analysis.exports.tensorflow import cost_model_of
+from collector.analysis.cost_model import CostModel
+from collector.analysis.exports.request import Request, by_process
+from collector.analysis.exports.tensorflow import telling_steps
 from collector.errors import InputError
 from collector.formats.op_graph import has_ops, to_graph
 from collector.formats.run_metadata import select_step, step_with_graph, to_run_metadata
@@ -22,25 +24,33 @@ _MAX_STEPS_WITH_METADATA = 10  # TensorBoard lists each in a menu.
 
 
 def write_parquet(request: Request) -> None:
-    from collector.formats.parquet import PARTS, write_tables
+    from collector.formats.parquet import PARTS, write_process
 
     with _replacing(request, PARTS) as folder:
-        for process, trace in enumerate(request.chosen()):
-            write_tables(trace, process, folder)
+        for process, batches in enumerate(by_process(request.batches())):
+            write_process(batches, process, folder)
 
 
 def write_tensorboard(request: Request) -> None:
-    from collector.formats.tensorboard import to_events
+    from collector.formats.tensorboard import graph_events, opening_event, scalar_events
 
     seen: Counter[int] = Counter()
     with _replacing(request, _EVENT_FILE, f"rank*/{_EVENT_FILE}") as folder:
-        for trace in request.chosen():
-            rank = trace.process.rank
+        for batches in by_process(request.batches()):
+            first = next(batches)
+            rank, costs, kept, count = first.process.rank, CostModel(), None, 0
             seen[rank] += 1
             run = folder / (f"rank{rank}" if seen[rank] == 1 else f"rank{rank}-{seen[rank]}")
             run.mkdir()
             with (run / _EVENT_FILE).open("wb") as file:
-                file.writelines(to_events(trace, *_graph_and_metadata(trace, is_chosen=request.step is not None)))
+                file.write(opening_event(first))
+                for batch in itertools.chain([first], batches):
+                    file.writelines(scalar_events(batch))
+                    if len(batch.device_events):
+                        costs.add(batch)
+                    kept, count = telling_steps(kept, batch, _MAX_STEPS_WITH_METADATA), count + len(batch.steps)
+                has_each = request.step is not None or count <= _MAX_STEPS_WITH_METADATA
+                file.writelines(graph_events(first, *_graph_and_metadata(kept or first, costs, has_each=has_each)))
         if seen.total() == 1:
             (run / _EVENT_FILE).rename(folder / _EVENT_FILE)
 
@@ -76,7 +86,9 @@ def _replacing(request: Request, *patterns: str) -> Iterator[Path]:
                 output.rmdir()
 
 
-def _graph_and_metadata(trace: Trace, *, is_chosen: bool) -> tuple[GraphDef | None, dict[int, RunMetadata]]:
+def _graph_and_metadata(
+    trace: Trace, costs: CostModel, *, has_each: bool
+) -> tuple[GraphDef | None, dict[int, RunMetadata]]:
     if not len(trace.spans):
         return (GraphDef.FromString(trace.source_graph) if trace.source_graph else None), {}
     try:
@@ -84,12 +96,12 @@ def _graph_and_metadata(trace: Trace, *, is_chosen: bool) -> tuple[GraphDef | No
     except IndexError:  # Its nodes all ran outside steps.
         with_graph = trace
     steps = [with_graph, *select_step([trace], None)]
-    if is_chosen or len(trace.steps) <= _MAX_STEPS_WITH_METADATA:
+    if has_each:
         numbers = np.intersect1d(trace.steps["number"], trace.spans["step"])[-_MAX_STEPS_WITH_METADATA:]
         steps = [trace.select_steps(np.array([number])) for number in numbers] or steps
     by_number = {int(step.steps["number"][:1].sum()): step for step in steps}
 
-    gpus = cost_model_of([trace]).gpus
+    gpus = costs.gpus
     metadata = {number: to_run_metadata([by_number[number]], gpus, CostGraphDef()) for number in sorted(by_number)}
     if trace.source_graph:
         return GraphDef.FromString(trace.source_graph), metadata

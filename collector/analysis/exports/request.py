@@ -1,175 +1,142 @@
 """What an export was asked for, and the records that this selects."""
 
-import dataclasses
-import functools
-import os
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from collector.analysis.reading import Reading, joined
 from collector.errors import InputError
-from collector.formats.inputs import Source, load, samples_in, sources
 from collector.formats.outputs import spare_inputs
-from collector.formats.run_metadata import select_step
 from collector.formats.timeline.layout import slice_counts
-from collector.trace.model import IMPORTED, NO_STEP, Level, Samples, Trace
+from collector.trace.model import IMPORTED, NO_STEP, Level, Trace
 from collector.trace.table import Array
+
+_Item = TypeVar("_Item")
 
 
 class Request:
-    def __init__(
-        self,
-        inputs: Sequence[str | os.PathLike[str] | Trace],
-        output: Path,
-        step: int | slice | None,
-        rank: int | None,
-        graph: Path | None,
-        op_log: Path | None,
-        progress: Callable[[float], object] | None,
-    ) -> None:
+    def __init__(self, reading: Reading, output: Path, step: int | slice | None, graph: Path | None) -> None:
         if isinstance(step, slice) and step.step is not None:
             raise InputError("a range of steps takes no stride")
-        self.output, self.step, self.graph = output, step, graph
-        self.remarks: list[str] = []
-        self._rank, self._progress = rank, progress
-        paths = [Path(each) for each in inputs if not isinstance(each, Trace)]
-        self.name = str(paths[0]) if paths else "the trace"
-
-        found = sources(*paths)
-        self._inputs = (*paths, *found, graph, op_log)
+        self.reading, self.output, self.step, self.graph = reading, output, step, graph
+        self.name, self.remarks = reading.name, list[str]()
         self.spare_inputs(output)
 
-        self._readers = [_holding(each) for each in inputs if isinstance(each, Trace)]
-        if graph or op_log:
-            if self._readers:
-                raise InputError(f"{graph or op_log}: for traces that are already loaded, give this to load()")
-            self._readers += map(_holding, load(*paths, graph=graph, op_log=op_log))
-        else:
-            samples = {folder: samples_in(folder) for folder in paths if folder.is_dir()}
-            self._readers += [functools.partial(_read, source, samples) for source in found]
-
     def spare_inputs(self, path: Path) -> None:
-        spare_inputs(path, self._inputs)
+        spare_inputs(path, self.reading.files)
 
-    def processes(self) -> Iterator[Trace]:
-        """Whole, and read one at a time, so that a run need not fit in memory."""
-        is_empty = True
-        for done, read in enumerate(self._readers):
-            if self._progress:
-                self._progress(done / len(self._readers))
-            trace = read()
-            if self._rank in (None, trace.process.rank):
-                if trace.damaged_bytes:
-                    self.remarks += trace.bodies("message")[-1:]
-                if any(map(len, (trace.steps, trace.spans, trace.device_events))):
-                    is_empty = False
-                    yield trace
-        if is_empty:
-            raise InputError(f"{self.name}: no step, node or kernel was recorded{self._on_rank}")
-
-    def with_nodes(self) -> list[Trace]:
-        """Whole, in order of rank and time."""
-        traces = sorted(self.processes(), key=lambda trace: (trace.process.rank, int(trace.steps["start"][:1].sum())))
-        if not any(len(trace.spans) or len(trace.device_events) for trace in traces):
-            raise InputError(f"{self.name}: no node or kernel was recorded{self._on_rank}")
-        return traces
-
-    def chosen(self) -> Iterator[Trace]:
-        """The steps that were asked for, of each process that has any of them."""
-        if self.step is None:
-            yield from self.processes()
-        elif isinstance(self.step, int):
-            yield from self.one_step([_near(trace, self.step) for trace in self.processes()])
+    def batches(self) -> Iterator[tuple[int, Trace]]:
+        """The steps that were asked for, a batch at a time, each with its process."""
+        if isinstance(self.step, int):
+            yield from self.one_step().items()
+        elif self.step is None or self.step == slice(None):
+            yield from self._unless_none((process, batch) for process, batch in self.reading if _has_any(batch))
         else:
-            is_empty = True
-            for trace in self.processes():
-                if self.step == slice(None):
-                    is_empty = False
-                    yield trace
-                elif len(numbers := _in_range(trace.steps["number"], self.step)):
-                    is_empty = False
-                    yield trace.select_steps(numbers)
-            if is_empty:
-                bounds = ("" if bound is None else str(bound) for bound in (self.step.start, self.step.stop))
-                raise InputError(f"{self.name}: there is no step in {':'.join(bounds)}{self._on_rank}")
+            bounds = ("" if bound is None else str(bound) for bound in (self.step.start, self.step.stop))
+            yield from self._unless_none(self._in_range(self.step), f"there is no step in {':'.join(bounds)}")
 
-    def chosen_to_fit(self, max_records: int, *, spares_imported: bool = False) -> Iterator[Trace]:
-        """The same, but by default only as many as the format's reader can take."""
+    def to_fit(self, max_records: int, *, spares_imported: bool = False) -> Iterator[Trace]:
+        """One Trace for each process. By default it has only as many steps as the format's reader can take."""
         if self.step is not None:
-            yield from self.chosen()
+            yield from (joined(list(batches)) for batches in by_process(self.batches()))
             return
-        share = max_records // (len(self._readers) if self._rank is None else 1)
-        kept = total = 0
-        for trace in self.processes():
-            is_spared = spares_imported and trace.process.level == IMPORTED
-            numbers = _fitting(trace, sys.maxsize if is_spared else share)
-            kept, total = kept + int((numbers != NO_STEP).sum()), total + len(trace.steps)
-            if len(numbers) <= len(trace.steps) > 0:
-                self.remarks += ["left out the records outside steps"] * (NO_STEP not in numbers)
-                trace = trace.select_steps(numbers)
+        share = max_records // (len(self.reading.sources) if self.reading.rank is None else 1)
+        kept = left_out = 0
+
+        def keep(trace: Trace) -> Array | None:
+            nonlocal left_out
+            numbers = _fitting(trace, sys.maxsize if spares_imported and trace.process.level == IMPORTED else share)
+            if len(numbers) > len(trace.steps) or not len(trace.steps):
+                return None
+            self.remarks += ["left out the records outside steps"] * (NO_STEP not in numbers)
+            left_out += len(trace.steps) - int((numbers != NO_STEP).sum())
+            return numbers
+
+        traces = (self.reading.reduced(process, keep) for process in self.reading.processes())
+        for trace in self._unless_none(trace for trace in traces if trace and _has_any(trace)):
+            kept += len(trace.steps)
             yield trace
-        if kept < total:
+        if left_out:
             self.remarks.append(
-                f"kept {kept:,} of {total:,} steps: the latest, and the latest of each level; "
+                f"kept {kept:,} of {kept + left_out:,} steps: the latest, and the latest of each level; "
                 "--step FIRST:END chooses others, and --step : all"
             )
 
-    def one_step(self, traces: Sequence[Trace]) -> list[Trace]:
-        step = self.single_step()
-        traces = sorted(traces, key=lambda trace: (trace.process.rank, int(trace.steps["start"][:1].sum())))
-        if len({trace.process.level == IMPORTED for trace in traces}) > 1:
-            raise InputError(f"{self.name}: one step cannot come from both a run and another tool's files")
+    def one_step(self, notice: Callable[[Trace], object] | None = None) -> dict[int, Trace]:
+        """By process, in order of rank. If no process has steps, their records form one. `notice` sees every batch."""
+        step, kinds = self.single_step(), set()
+
+        def look(batch: Trace) -> None:
+            if _has_any(batch):
+                kinds.add(batch.process.level == IMPORTED)
+                if len(kinds) > 1:
+                    raise InputError(f"{self.name}: one step cannot come from both a run and another tool's files")
+                if notice:
+                    notice(batch)
+
         try:
-            selected = select_step(traces, step)
+            found, outlines = self.reading.step(step, look)
         except IndexError as error:
             raise InputError(f"{self.name}: {error}") from error
+        if not found:
+            wholes = ((process, self.reading.reduced(process, lambda _: None)) for process in self.reading.processes())
+            found = dict(self._unless_none((process, trace) for process, trace in wholes if trace and _has_any(trace)))
+            if step not in (None, 0, -1):
+                raise InputError(f"{self.name}: there is no step {step}: no step has finished")
+            return found
 
-        if missing := {trace.process.rank for trace in traces} - {trace.process.rank for trace in selected}:
+        if missing := {outline.rank for outline in outlines} - {trace.process.rank for trace in found.values()}:
             self.remarks.append(f"ranks without this step: {', '.join(map(str, sorted(missing)))}")
-        for number, level in selected[0].steps.rows("number", "level"):
-            ops_steps = traces[0].steps["number"][traces[0].steps["level"] == Level.OPS]
-            if level == Level.OPS and selected[0].process.level != IMPORTED:
-                self.remarks.append(f"step {number} was at level ops, which inflates host times")
-            elif step is None:
-                has_more = len(ops_steps) and level != Level.OPS
-                hint = f"; --step {ops_steps[-1]} has ops and memory by node" if has_more else ""
-                self.remarks.append(f"chose step {number}{hint}")
-        return selected
+        first, steps = next(iter(found.values())), outlines[0].steps
+        [(number, level)], ops_steps = first.steps.rows("number", "level"), steps["number"][steps["level"] == Level.OPS]
+        if level == Level.OPS and first.process.level != IMPORTED:
+            self.remarks.append(f"step {number} was at level ops, which inflates host times")
+        elif step is None:
+            has_more = len(ops_steps) and level != Level.OPS
+            hint = f"; --step {ops_steps[-1]} has ops and memory by node" if has_more else ""
+            self.remarks.append(f"chose step {number}{hint}")
+        return found
 
     def single_step(self) -> int | None:
         if isinstance(self.step, slice):
             raise InputError(f"{self.output}: this format holds one step, not a range")
         return self.step
 
-    @property
-    def _on_rank(self) -> str:
-        return "" if self._rank is None else f" on rank {self._rank}"
+    def refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.name}: {cause}{'' if self.reading.rank is None else f' on rank {self.reading.rank}'}")
+
+    def _unless_none(
+        self, items: Iterator[_Item], cause: str = "no step, node or kernel was recorded"
+    ) -> Iterator[_Item]:
+        if (first := next(items, None)) is None:
+            raise self.refusal(cause)
+        yield first
+        del first
+        yield from items
+
+    def _in_range(self, steps: slice) -> Iterator[tuple[int, Trace]]:
+        for process in self.reading.processes():
+            end = sys.maxsize
+            if min(steps.start or 0, steps.stop or 0) < 0:
+                batches = self.reading.batches(process)
+                end = max((int(batch.steps["number"].max(initial=-1)) for batch in batches), default=-1) + 1
+            first, stop, _ = steps.indices(end)
+            for batch in self.reading.batches(process):
+                numbers = batch.steps["number"]
+                if len(numbers := numbers[(numbers >= first) & (numbers < stop)]):
+                    yield process, batch.select_steps(numbers)
 
 
-def _holding(trace: Trace) -> Callable[[], Trace]:
-    return lambda: trace
+def by_process(batches: Iterator[tuple[int, Trace]]) -> Iterator[Iterator[Trace]]:
+    return ((batch for _, batch in own) for _, own in itertools.groupby(batches, key=lambda each: each[0]))
 
 
-def _read(source: Source, samples: dict[Path, list[Samples]]) -> Trace:
-    trace = source.read()
-    trace.samples = samples.get(source.paths[0].parent, []) if source.is_run_log else []
-    return trace
-
-
-def _near(trace: Trace, step: int) -> Trace:
-    """Without the records that cannot be of that step, but with every row of `steps` to choose among."""
-    if step < 0 or not len(trace.steps):
-        return trace
-    return dataclasses.replace(trace.select_steps(np.array([step])), steps=trace.steps)
-
-
-def _in_range(numbers: Array, steps: slice) -> Array:
-    end = int(numbers.max(initial=-1)) + 1
-    first, last, _ = steps.indices(end)
-    result: Array = numbers[(numbers >= first) & (numbers < last)]
-    return result
+def _has_any(trace: Trace) -> bool:
+    return any(map(len, (trace.steps, trace.spans, trace.device_events)))
 
 
 def _fitting(trace: Trace, limit: int) -> Array:

@@ -4,7 +4,7 @@ import gzip
 import io
 from collections.abc import Callable, Iterator
 
-from collector.analysis.exports.request import Request
+from collector.analysis.exports.request import Request, by_process
 from collector.formats.files import write_bytes
 from collector.formats.timeline.layout import add_trace
 from collector.formats.timeline.model import Timeline
@@ -27,7 +27,7 @@ def write_chrome(request: Request) -> None:
 def write_pprof(request: Request) -> None:
     from collector.analysis.exports.flame import to_pprof
 
-    contents = to_pprof(request.chosen(), request.remarks).SerializeToString()
+    contents = to_pprof(by_process(request.batches()), request.remarks).SerializeToString()
     # pprof's files are gzipped whatever their name.
     is_packed_anyway = request.output.suffix.lower() == ".gz"
     write_bytes(request.output, contents if is_packed_anyway else gzip.compress(contents, 6, mtime=0))
@@ -35,7 +35,7 @@ def write_pprof(request: Request) -> None:
 
 def _write_timeline(request: Request, encode: Callable[[Timeline], Iterator[bytes]]) -> None:
     timeline = Timeline()
-    for trace in request.chosen_to_fit(MAX_DEFAULT_RECORDS):
+    for trace in request.to_fit(MAX_DEFAULT_RECORDS):
         add_trace(timeline, trace)
     contents = io.BytesIO()
     contents.writelines(encode(timeline))

@@ -1,15 +1,18 @@
 """TensorFlow's messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from collector.analysis.cost_model import CostModel, CostModelManager
-from collector.analysis.exports.request import Request
+from collector.analysis.exports.request import Request, by_process
+from collector.analysis.reading import joined
 from collector.errors import InputError
 from collector.formats.op_graph import to_graph, to_op_log
-from collector.formats.run_metadata import step_with_graph, to_run_metadata
+from collector.formats.run_metadata import find_step, outline_of, step_with_graph, steps_with_ops, to_run_metadata
 from collector.formats.tensorflow_files import read_graph, write_message
-from collector.trace.model import Trace
+from collector.trace.model import NO_STEP, Trace
 
 if TYPE_CHECKING:
     from collector.protos import CostGraphDef
@@ -20,62 +23,105 @@ _MAX_DEFAULT_RECORDS = 100_000  # A ProfileProto has several messages for each.
 def write_profile(request: Request) -> None:
     from collector.analysis.profile import to_profile_proto
 
-    traces = list(request.chosen_to_fit(_MAX_DEFAULT_RECORDS, spares_imported=True))
+    traces = list(request.to_fit(_MAX_DEFAULT_RECORDS, spares_imported=True))
     write_message(to_profile_proto(traces), request.output)
 
 
 def write_run_metadata(request: Request) -> None:
-    traces = request.with_nodes()
-    recorded = cost_model_of(traces)
-    cost_graph = _cost_graph(request, traces, recorded)
-    write_message(to_run_metadata(request.one_step(traces), recorded.gpus, cost_graph), request.output)
+    costs = _Costs(request)
+    ranks = list(request.one_step(costs.add).values())
+    cost_graph = costs.cost_graph(batch for _, batch in request.reading)
+    write_message(to_run_metadata(ranks, costs.recorded.gpus, cost_graph), request.output)
 
 
 def write_cost_graph(request: Request) -> None:
-    traces = request.with_nodes() if request.step is None else list(request.chosen())
-    write_message(_cost_graph(request, traces, cost_model_of(traces)), request.output)
+    costs = _Costs(request)
+    for _, batch in request.batches():
+        costs.add(batch)
+    write_message(costs.cost_graph(batch for _, batch in request.batches()), request.output)
 
 
 def write_graph(request: Request) -> None:
-    trace, step = _step_with_graph(request)
-    write_message(to_graph(step, cost_model_of([trace]).gpus(trace.process.rank)), request.output)
+    recorded, step = _step_with_graph(request)
+    write_message(to_graph(step, recorded.gpus(step.process.rank)), request.output)
 
 
 def write_op_log(request: Request) -> None:
     write_message(to_op_log(_step_with_graph(request)[1]), request.output)
 
 
-def cost_model_of(traces: Sequence[Trace]) -> CostModel:
-    model = CostModel()
-    for trace in traces:
-        model.add(trace)
-    return model
+def telling_steps(kept: Trace | None, batch: Trace, last: int) -> Trace:
+    """Of a process so far: the default steps of select_step() and step_with_graph(), and the `last` that have nodes."""
+    trace = joined([kept, batch]) if kept else batch
+    if not len(trace.steps):
+        return trace
+    numbers = [find_step([outline_of(trace)], None)[0], *steps_with_ops(trace)[-1:].tolist()]
+    with_nodes = np.intersect1d(trace.steps["number"], trace.spans["step"])[::-1][:last].tolist()
+    return trace.select_steps(np.array(numbers + with_nodes + [NO_STEP] * (not with_nodes)))
 
 
-def _step_with_graph(request: Request) -> tuple[Trace, Trace]:
-    """One process, and one step of it."""
-    traces = request.with_nodes()
-    if len({trace.process.rank for trace in traces}) > 1:
+def _step_with_graph(request: Request) -> tuple[CostModel, Trace]:
+    """One step of one process, and the costs of its run."""
+    step, costs, latest = request.single_step(), _Costs(request), None
+    if step is not None:
+        *_, latest = request.one_step(costs.add).values()
+    else:
+        for batches in by_process(request.batches()):
+            kept = None
+            for batch in batches:
+                costs.add(batch)
+                kept = telling_steps(kept, batch, 1)
+            if kept and (latest is None or _lateness(kept) >= _lateness(latest)):
+                latest = kept
+    costs.require_nodes()
+    if len(costs.ranks) > 1 or latest is None:
         raise InputError(f"{request.name}: each rank has a graph of its own: choose one with --rank")
-    trace = next((each for each in reversed(traces) if len(each.spans)), traces[-1])
     try:
-        return trace, step_with_graph(trace, request.single_step())
+        return costs.recorded, step_with_graph(latest, None)
     except IndexError as error:
         raise InputError(f"{request.name}: {error}") from error
 
 
-def _cost_graph(request: Request, traces: Sequence[Trace], recorded: CostModel) -> "CostGraphDef":
-    graph = read_graph(request.graph) if request.graph else None
-    if graph is None and not any(trace.graphs for trace in traces):
-        return recorded.cost_graph()
-    if graph is not None and not any(node.name in recorded for node in graph.node):
-        raise InputError(f"{request.graph}: none of its nodes was recorded")
-    if graph is not None and len({trace.process.rank for trace in traces}) > 1:
-        raise InputError(f"{request.graph}: one graph cannot hold the costs of several ranks: choose one with --rank")
-    manager = CostModelManager()
-    for trace in traces:
-        manager.add(trace, graph)
-    cost_graph = manager.cost_graph()
-    if graph is not None and (left_out := {cost.name for cost in recorded} - {node.name for node in cost_graph.node}):
-        request.remarks.append(f"{len(left_out):,} recorded nodes are not in {request.graph}, such as {min(left_out)}")
-    return cost_graph
+def _lateness(trace: Trace) -> tuple[bool, int]:
+    return bool(len(trace.spans)), int(trace.steps["start"][:1].sum())
+
+
+class _Costs:
+    def __init__(self, request: Request) -> None:
+        self.recorded, self.ranks = CostModel(), set[int]()
+        self._request, self._has_nodes, self._has_partitions = request, False, False
+
+    def add(self, batch: Trace) -> None:
+        self.recorded.add(batch)
+        self.ranks.add(batch.process.rank)
+        self._has_nodes |= bool(len(batch.spans) or len(batch.device_events))
+        self._has_partitions |= bool(batch.graphs)
+
+    def require_nodes(self) -> None:
+        if not self._has_nodes:
+            raise self._request.refusal("no node or kernel was recorded")
+
+    def cost_graph(self, again: Iterator[Trace]) -> "CostGraphDef":
+        """`again` has the same batches, and is read only if there is a graph."""
+        self.require_nodes()
+        request, recorded = self._request, self.recorded
+        graph = read_graph(request.graph) if request.graph else None
+        if graph is None and not self._has_partitions:
+            return recorded.cost_graph()
+        if graph is not None and not any(node.name in recorded for node in graph.node):
+            raise InputError(f"{request.graph}: none of its nodes was recorded")
+        if graph is not None and len(self.ranks) > 1:
+            raise InputError(
+                f"{request.graph}: one graph cannot hold the costs of several ranks: choose one with --rank"
+            )
+        manager = CostModelManager()
+        for batch in again:
+            manager.add(batch, graph)
+        cost_graph = manager.cost_graph()
+        if graph is not None and (
+            left_out := {cost.name for cost in recorded} - {node.name for node in cost_graph.node}
+        ):
+            request.remarks.append(
+                f"{len(left_out):,} recorded nodes are not in {request.graph}, such as {min(left_out)}"
+            )
+        return cost_graph

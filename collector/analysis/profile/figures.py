@@ -1,7 +1,6 @@
 """Each node's figures, for one step or averaged."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,8 @@ import numpy as np
 from collector.analysis.profile.nodes import NONE, Nodes
 from collector.analysis.profile.records import Records
 from collector.analysis.profile.steps import Steps
-from collector.trace.model import IMPORTED, Level, Phase
+from collector.analysis.profile.tallies import Tally
+from collector.trace.model import IMPORTED, NO_STEP, Level, Phase
 from collector.trace.table import Array, Table
 
 
@@ -46,6 +46,7 @@ class Figures(NamedTuple):
 
 
 COLUMN = {name: column for column, name in enumerate(Figures._fields)}
+_LARGEST = 9 * 10**18  # As a float too, it fits 64 bits.
 _STORED = "host_temp_bytes", "host_persistent_bytes", "accelerator_temp_bytes", "accelerator_persistent_bytes"
 _MEMORY = "requested_bytes", "peak_bytes", "residual_bytes", "output_bytes", *_STORED
 
@@ -80,144 +81,183 @@ def output_sizes(outputs: Table) -> Array:
     return np.maximum(outputs["bytes"], outputs.columns.get("requested_bytes", 0))
 
 
-def figures_of(nodes: Nodes, parts: Sequence[tuple[Records, Steps]], phase: Phase | None) -> tuple[Array, Array]:
-    """A row of Figures for each node and a last one for what belongs to none, and which nodes are in the phase."""
-    totals = _Totals(nodes, phase)
-    for records, steps in parts:
-        totals.add_entries(records, steps)
-    for records, steps in parts:
-        totals.add(records, steps)
-    return totals.figures([steps for _, steps in parts]), totals.is_in_phase[:-1]
-
-
-class _Totals:
-    """Sums by node, with a last row for NONE. A kind of figure is "host", "gpu" or "memory"."""
+class Totals:
+    """A Tally for each field of Steps. A node's `entries` are the steps of that kind in which it has a record."""
 
     def __init__(self, nodes: Nodes, phase: Phase | None) -> None:
-        self._nodes, self._phase, self._size = nodes, phase, len(nodes) + 1
-        self._sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(self._size, np.int64))
-        self._entries: defaultdict[str, Array] = defaultdict(lambda: np.zeros(self._size, np.int64))
-        self._is_op = np.array([*(info.is_op for info in nodes.infos), False])
-        self._has_record = np.zeros(self._size, bool)
-        self._within = np.zeros(self._size)  # The time of ops, by the node that they ran in.
-        self.is_in_phase = np.full(self._size, True) if phase is None else np.append(nodes.phases == phase, True)
+        self._nodes, self._phase = nodes, phase
+        self._finished, self._process = _tallies(), _tallies()
+        self._is_ours = self._is_outside = False  # Of the process.
 
-    def add_entries(self, records: Records, steps: Steps) -> None:
-        """Counts the steps in which each node has a record: all of them, and those that suit each kind of figure."""
-        spans, size = records.trace.spans, self._size
-        tables = (records.number_of[spans["node"]], spans["step"]), (records.listed["node"], records.listed["step"])
-        keys = np.concatenate([step * size + node % size for node, step in tables])
-        keys.sort()
-        step, node = np.divmod(keys[np.diff(keys, prepend=keys[:1] - 1) != 0], size)
-        self._has_record[node] = True
-        for kind in ("every", "host", "gpu", "memory"):
-            counts = np.bincount(node[self._suits(kind, node, step, steps)], minlength=size)
-            if kind == "gpu":
-                # A kernel's name depends on whether its step was recognised, so an op's absence shows nothing.
-                is_learned = self._is_op & (records.trace.process.level != IMPORTED)
-                is_learned[self._nodes.unowned] = True
-                counts[is_learned & (counts > 0)] = len(steps.gpu)
-            self._entries[kind] += counts
+    def counts(self, kind: str) -> Counter[str]:
+        return self._finished[kind].counts
 
     def add(self, records: Records, steps: Steps) -> None:
-        spans, listed, work = records.trace.spans, records.listed, records.work
-        node, step = records.number_of[spans["node"]], spans["step"]
-        is_kept = records.has_run() & (node != NONE)
-        self._add_ops_within(records, steps)
-        is_kept &= self._is_wanted(node, phases := records.span_phases)
-        counted, measured = self._rows("host", node, step, steps, is_kept)
-        self._sum("run_count", node, counted, 1)
-        self._sum("cpu_exec_micros", node, counted, np.maximum(spans["self_micros"], 1))
-        self._sum("measured_runs", node, measured, 1)
-        self._sum("host_ns", node, measured, spans["self_ns"])
-        self._sum_phases("host", node, measured, spans["self_ns"], phases)
-        self._sum("float_ops", node, counted, np.maximum(spans["flops"], 0))
-        self._sum("executed_flops", node, measured, np.maximum(spans["flops"], 0))
-        counted, _ = self._rows("memory", node, step, steps, is_kept)
-        for name in _MEMORY:
-            self._sum(name, node, counted, memory_of_spans(records, name))
+        trace, size = records.trace, len(self._nodes) + 1
+        self._is_ours, self._is_outside = trace.process.level != IMPORTED, NO_STEP in steps.every.numbers
+        spans, listed, is_op = trace.spans, records.listed, self._nodes.is_op
+        nodes = records.number_of[spans["node"]]
+        entry_steps, entry_nodes = _distinct((nodes, spans["step"]), (listed["node"], listed["step"]), size=size)
+        self._process["every"].add("records", entry_nodes, np.ones(len(entry_nodes), bool), 1)
+        is_kept = records.has_run() & (nodes != NONE) & self._is_wanted(nodes, records.span_phases)
 
-        node, step = listed["node"], listed["step"]
-        is_kept = listed["timed"] & (listed["start"] > 0) & self._is_wanted(node, records.device_phases(listed))
-        counted, _ = self._rows("gpu", node, step, steps, is_kept)
-        self._sum("accelerator_exec_micros", node, counted, np.maximum(listed["micros"], 1))
+        for kind, (numbers, grade) in steps._asdict().items():
+            if not (tally := self._process[kind]).admits(grade) or not len(numbers):
+                continue
+            tally.counts.update(_counts(records, numbers, kind))
+            is_entry, is_counted = np.isin(entry_steps, numbers), is_kept & np.isin(spans["step"], numbers)
+            if kind in ("host", "ops"):
+                is_entry &= is_op[entry_nodes] == (kind == "ops")
+                is_counted &= is_op[nodes] == (kind == "ops")
+            tally.add("entries", entry_nodes, is_entry, 1)
+            if kind in ("every", "host", "ops") and is_counted.any():
+                _add_host_times(tally, records, nodes, is_counted, is_measured=kind != "every")
+            if kind in ("every", "memory") and len(trace.memory) + len(trace.outputs) + _has_stored(spans):
+                for name in _MEMORY:
+                    tally.add(name, nodes, is_counted, memory_of_spans(records, name))
+            if kind in ("every", "gpu"):
+                self._add_gpu_times(tally, records, numbers, is_measured=kind == "gpu")
+            if kind == "ops" and records.is_op.any():
+                around = np.array([self._nodes.numbers.get(info.within or "", NONE) for info in trace.names.nodes])
+                tally.add("within", around[spans["node"]], np.isin(spans["step"], numbers), spans["self_ns"])
+        if not self._is_outside:
+            events = trace.device_events
+            self._process["every"].counts.update(
+                records=int((spans["step"] != NO_STEP).sum() + (events["step"] != NO_STEP).sum()),
+                outside=int((spans["step"] == NO_STEP).sum() + (events["step"] == NO_STEP).sum()),
+                outside_gpu_ns=int((events["end"] - events["start"])[events["step"] == NO_STEP].sum()),
+            )
 
-        node, step, phases = work["node"], work["step"], records.device_phases(work)
-        _, measured = self._rows("gpu", node, step, steps, self._is_wanted(node, phases))
-        self._sum("gpu_ns", node, measured, work["ns"])
-        self._sum("transfer_ns", node, measured & work["is_transfer"], work["ns"])
-        self._sum_phases("gpu", node, measured, work["ns"], phases)
+    def finish_process(self) -> None:
+        count = len(self._nodes)
+        for kind, tally in self._process.items():
+            entries = tally.get("entries", count)
+            if self._is_outside:  # Its batches are parts of one step.
+                tally.counts["steps"], entries = min(tally.counts["steps"], 1), np.minimum(entries, 1)
+            if kind == "gpu":
+                # A kernel's name depends on whether its step was recognised, so an op's absence shows nothing.
+                is_learned = self._nodes.is_op & self._is_ours
+                is_learned[self._nodes.unowned] = True
+                entries[is_learned & (entries > 0)] = tally.counts["steps"]
+            tally.set("entries", entries)
+            self._finished[kind].merge(tally)
+        self._process = _tallies()
 
-    def figures(self, steps: Sequence[Steps]) -> Array:
-        nodes, sums, entries = self._nodes, self._sums, self._entries
-        host, gpu, memory = (
-            np.maximum(np.where(entries[kind], entries[kind], entries["every"]), 1)
-            for kind in ("host", "gpu", "memory")
-        )
-        plain, ops, traced = (sum(len(getattr(each, kind)) for each in steps) for kind in ("host", "ops", "gpu"))
-        timed = np.maximum(np.where(self._is_op, ops, plain), 1)
-        # Where ops were not observed, their time is part of the own time of the node that they ran in.
-        within = self._within / max(ops, 1) * timed
-        sums["cpu_exec_micros"] = np.maximum(sums["cpu_exec_micros"] - (within / 1000).astype(np.int64), 0)
-        kept = np.maximum(1 - within / np.maximum(sums["host_ns"], 1), 0)
-
-        cpu, accelerator = sums["cpu_exec_micros"], sums["accelerator_exec_micros"]
-        columns = {name: sums[name] // memory for name in _MEMORY}
-        columns |= {name: sums[name] // host for name in ("run_count", "cpu_exec_micros", "float_ops")}
-        columns["accelerator_exec_micros"] = accelerator // gpu
-        carry = (cpu % host * gpu + accelerator % gpu * host) // (host * gpu)
-        columns["exec_micros"] = cpu // host + accelerator // gpu + carry
-        for name in ("host_ns", "host_forward_ns", "host_backward_ns"):
-            columns[name] = np.rint(sums[name] * kept / timed)
-        for name in ("gpu_ns", "transfer_ns", "gpu_forward_ns", "gpu_backward_ns"):
-            columns[name] = np.rint(sums[name] / max(traced, 1))
-
-        logged = np.append(nodes.logged_flops, 0)
-        runs = np.where(self._has_record, columns["run_count"], 1)
-        columns["float_ops"] = np.where(logged, logged * runs, columns["float_ops"])
-        runs = np.where(sums["measured_runs"], sums["measured_runs"], entries["gpu"] * (accelerator > 0)) / timed
-        columns["executed_flops"] = np.rint(np.where(logged, logged * runs, sums["executed_flops"] / timed))
-        columns["parameters"], columns["trainable_parameters"] = (np.append(each, 0) for each in nodes.parameters)
-        columns["definition_count"] = np.arange(self._size) < len(nodes)
-        has_run = (entries["every"] > 0) & columns["definition_count"]
-        columns["unmeasured_on_host"] = has_run & (sums["measured_runs"] == 0)
-        columns["unmeasured_on_gpu"] = has_run & (entries["gpu"] == 0)
-
-        result = no_figures(self._size)
-        for name, column in COLUMN.items():
-            if columns[name].any():
-                result[:, column] = columns[name]
+    def is_in_phase(self) -> Array:
+        """For each node."""
+        if self._phase is None:
+            return np.ones(len(self._nodes), bool)
+        result: Array = (self._nodes.phases == self._phase) | (self._sum("wanted", "every")[:-1] > 0)
         return result
 
-    def _suits(self, kind: str, node: Array, step: Array, steps: Steps) -> Array:
-        suits = np.isin(step, getattr(steps, kind))
-        if kind == "host" and steps.ops is not steps.host:
-            return np.where(self._is_op[node], np.isin(step, steps.ops), suits)
-        return suits
+    def figures(self) -> Array:
+        """A row of Figures for each node, and a last one for what belongs to none."""
+        nodes, result = self._nodes, no_figures(len(self._nodes) + 1)
+        kinds = {"host": ("host", "ops"), "gpu": ("gpu",), "memory": ("memory",)}
+        every, entries = self._sum("entries", "every"), {side: self._sum("entries", *kinds[side]) for side in kinds}
+        host, gpu, memory = (np.maximum(np.where(counts, counts, every), 1) for counts in entries.values())
 
-    def _rows(self, kind: str, node: Array, step: Array, steps: Steps, is_kept: Array) -> tuple[Array, Array]:
-        """Masks of the records that count towards tfprof's figures of this kind, and towards ours."""
-        measured = is_kept & self._suits(kind, node, step, steps)
-        return measured | (is_kept & (self._entries[kind] == 0)[node] & np.isin(step, steps.every)), measured
+        def counted(name: str, side: str) -> Array:
+            return np.where(entries[side], self._sum(name, *kinds[side]), self._sum(name, "every"))
 
-    def _is_wanted(self, node: Array, phases: Array) -> Array:
+        def put(name: str, column: Array) -> None:
+            if column.any():
+                result[:, COLUMN[name]] = np.clip(column, -_LARGEST, _LARGEST)
+
+        plain, ops, traced = (self.counts(kind)["steps"] for kind in ("host", "ops", "gpu"))
+        timed = np.maximum(np.where(nodes.is_op, ops, plain), 1)
+        # Where ops were not observed, their time is part of the own time of the node that they ran in.
+        within = self._sum("within", "ops") / max(ops, 1) * timed * (not self.counts("host")["inflated"])
+        cpu = np.maximum(counted("cpu_exec_micros", "host") - (within / 1000).astype(np.int64), 0)
+        accelerator, run_count = counted("accelerator_exec_micros", "gpu"), counted("run_count", "host") // host
+        kept = np.maximum(1 - within / np.maximum(self._sum("host_ns", "host", "ops"), 1), 0)
+
+        for name in _MEMORY:
+            put(name, counted(name, "memory") // memory)
+        put("run_count", run_count)
+        put("cpu_exec_micros", cpu // host)
+        put("accelerator_exec_micros", accelerator // gpu)
+        carry = (cpu % host * gpu + accelerator % gpu * host) // (host * gpu)
+        put("exec_micros", cpu // host + accelerator // gpu + carry)
+        for name in ("host_ns", "host_forward_ns", "host_backward_ns"):
+            put(name, np.rint(self._sum(name, "host", "ops") * kept / timed))
+        for name in ("gpu_ns", "transfer_ns", "gpu_forward_ns", "gpu_backward_ns"):
+            put(name, np.rint(self._sum(name, "gpu") / max(traced, 1)))
+
+        logged, measured_runs = np.append(nodes.logged_flops, 0), self._sum("run_count", "host", "ops")
+        runs = np.where(self._sum("records", "every"), run_count, 1)
+        put("float_ops", np.where(logged, logged * runs, counted("float_ops", "host") // host))
+        runs = np.where(measured_runs, measured_runs, entries["gpu"] * (accelerator > 0)) / timed
+        put("executed_flops", np.rint(np.where(logged, logged * runs, self._sum("float_ops", "host", "ops") / timed)))
+        for name, column in zip(("parameters", "trainable_parameters"), nodes.parameters, strict=True):
+            put(name, np.append(column, 0))
+        put("definition_count", is_node := np.arange(len(result)) < len(nodes))
+        put("unmeasured_on_host", is_node & (every > 0) & (measured_runs == 0))
+        put("unmeasured_on_gpu", is_node & (every > 0) & (entries["gpu"] == 0))
+        return result
+
+    def _sum(self, name: str, *kinds: str) -> Array:
+        result: Array = np.sum([self._finished[kind].get(name, len(self._nodes)) for kind in kinds], axis=0)
+        return result
+
+    def _is_wanted(self, nodes: Array, phases: Array) -> Array:
         if self._phase is None:
-            return np.ones(len(node), bool)
+            return np.ones(len(nodes), bool)
         is_wanted: Array = phases == self._phase
-        self.is_in_phase[node[is_wanted]] = True
+        self._process["every"].add("wanted", nodes, is_wanted, 1)
         return is_wanted
 
-    def _sum(self, name: str, node: Array, mask: Array, values: Array | int) -> None:
-        np.add.at(self._sums[name], node, np.multiply(mask, values, dtype=np.int64))
+    def _add_gpu_times(self, tally: Tally, records: Records, steps: Array, is_measured: bool) -> None:
+        listed, work = records.listed, records.work
+        is_counted = self._is_wanted(listed["node"], records.device_phases(listed)) & np.isin(listed["step"], steps)
+        is_counted &= listed["timed"] & (listed["start"] > 0)
+        tally.add("accelerator_exec_micros", listed["node"], is_counted, np.maximum(listed["micros"], 1))
+        phases = records.device_phases(work)
+        is_counted = self._is_wanted(work["node"], phases) & np.isin(work["step"], steps)
+        if is_measured:
+            _add_times(tally, "gpu", work["node"], is_counted, work["ns"], phases)
+            tally.add("transfer_ns", work["node"], is_counted & work["is_transfer"], work["ns"])
 
-    def _sum_phases(self, side: str, node: Array, mask: Array, times: Array, phases: Array) -> None:
-        if phases.any():
-            self._sum(f"{side}_forward_ns", node, mask & (phases == Phase.FORWARD), times)
-            self._sum(f"{side}_backward_ns", node, mask & np.isin(phases, (Phase.BACKWARD, Phase.RECOMPUTE)), times)
 
-    def _add_ops_within(self, records: Records, steps: Steps) -> None:
-        trace = records.trace
-        if len(steps.ops) and records.is_op.any() and (trace.of_steps("level", steps.host, 0) != Level.OPS).all():
-            spans = trace.spans.take(np.isin(trace.spans["step"], steps.ops))
-            around = np.array([self._nodes.numbers.get(info.within or "", NONE) for info in trace.names.nodes])
-            np.add.at(self._within, around[spans["node"]], spans["self_ns"])
+def _tallies() -> dict[str, Tally]:
+    return {kind: Tally() for kind in Steps._fields}
+
+
+def _distinct(*tables: tuple[Array, Array], size: int) -> tuple[Array, Array]:
+    """The steps and the nodes of the distinct pairs of a node and a step."""
+    keys = np.concatenate([step * size + (node + 1) for node, step in tables])
+    keys.sort()
+    steps, nodes = np.divmod(keys[np.diff(keys, prepend=keys[:1] - 1) != 0], size)
+    return steps, np.subtract(nodes, 1, out=nodes)
+
+
+def _has_stored(spans: Table) -> bool:
+    return bool(spans["temporary_bytes"].any() or spans["persistent_bytes"].any())
+
+
+def _counts(records: Records, numbers: Array, kind: str) -> dict[str, int]:
+    steps, events = records.trace.steps, records.trace.device_events
+    is_chosen = np.isin(steps["number"], numbers)
+    return {
+        "steps": len(numbers),
+        "length": int((steps["end"] - steps["start"])[is_chosen].sum()),
+        "inflated": int((steps["level"][is_chosen] == Level.OPS).sum()),
+        "incomplete": int(steps["incomplete"][is_chosen].sum()),
+        "learned": int(events["learned"][np.isin(events["step"], numbers)].sum()) if kind == "gpu" else 0,
+    }
+
+
+def _add_host_times(tally: Tally, records: Records, nodes: Array, is_counted: Array, is_measured: bool) -> None:
+    spans = records.trace.spans
+    tally.add("run_count", nodes, is_counted, 1)
+    tally.add("cpu_exec_micros", nodes, is_counted, np.maximum(spans["self_micros"], 1))
+    tally.add("float_ops", nodes, is_counted, np.maximum(spans["flops"], 0))
+    if is_measured:
+        _add_times(tally, "host", nodes, is_counted, spans["self_ns"], records.span_phases)
+
+
+def _add_times(tally: Tally, side: str, nodes: Array, mask: Array, times: Array, phases: Array) -> None:
+    tally.add(f"{side}_ns", nodes, mask, times)
+    if phases.any():
+        tally.add(f"{side}_forward_ns", nodes, mask & (phases == Phase.FORWARD), times)
+        tally.add(f"{side}_backward_ns", nodes, mask & np.isin(phases, (Phase.BACKWARD, Phase.RECOMPUTE)), times)

@@ -2,19 +2,24 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from collector.analysis.profile.figures import Figures, figures_of
+from collector.analysis.profile.devices import Devices
+from collector.analysis.profile.figures import Figures, Totals
 from collector.analysis.profile.nodes import NONE, Nodes, Shape
 from collector.analysis.profile.options import ANYTHING, Options, matcher
+from collector.analysis.profile.peaks import Histories
 from collector.analysis.profile.records import Records
 from collector.analysis.profile.runs import Runs, runs_of
-from collector.analysis.profile.steps import Step, Steps, chosen_steps, is_tensorflows
+from collector.analysis.profile.steps import OUTSIDE, Step, Steps, chosen_steps, is_tensorflows
 from collector.analysis.profile.views import View
+from collector.analysis.reading import Progress, Reading
+from collector.formats.inputs import AnyPath
 from collector.protos import AttrValue
 from collector.trace.model import CodeLine, Phase, Trace
 from collector.trace.table import Array
@@ -32,17 +37,88 @@ class Profile:
     Raises IndexError for a step that is not there, and ValueError for an unknown phase.
     """
 
-    def __init__(self, traces: Trace | Sequence[Trace], *, step: Step = None, phase: str | None = None) -> None:
+    def __init__(
+        self, traces: Trace | Sequence[Trace] | Reading, *, step: Step = None, phase: str | None = None
+    ) -> None:
         if phase is not None and phase.upper() not in Phase.__members__:
             raise ValueError(f"phase is {phase!r}, not one of {', '.join(each.name.lower() for each in Phase)}")
         self.phase = None if phase is None else Phase[phase.upper()]
-        chosen = chosen_steps([traces] if isinstance(traces, Trace) else traces, step)
-        self.nodes = Nodes([trace for trace, _ in chosen])
-        self.parts: list[tuple[Records, Steps]] = [
-            (Records(trace, self.nodes, None if is_tensorflows(trace) else steps.every), steps)
-            for trace, steps in chosen
-        ]
-        self.figures, self._is_in_phase = figures_of(self.nodes, self.parts, self.phase)
+        self._reading = (
+            traces if isinstance(traces, Reading) else Reading([traces] if isinstance(traces, Trace) else traces)
+        )
+        self._add_up(step)
+        every = self.counts["every"]
+        if step is None and not every["records"] and (every["outside"] or not every["steps"]):
+            self._add_up(OUTSIDE)  # No step has a node or a kernel, so those outside form one.
+
+    @classmethod
+    def from_files(
+        cls,
+        *inputs: AnyPath,
+        step: Step = None,
+        phase: str | None = None,
+        rank: int | None = None,
+        graph: AnyPath | None = None,
+        op_log: AnyPath | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """`Profile(load(*inputs))`, a batch at a time. Only `Node.runs` loads them whole."""
+        return cls(Reading(inputs, rank=rank, graph=graph, op_log=op_log, progress=progress), step=step, phase=phase)
+
+    @property
+    def damage(self) -> list[str]:
+        """A message for each log of which a part was lost."""
+        return list(self._reading.damage.values())
+
+    def _add_up(self, step: Step) -> None:
+        self._step, self._devices, self.histories = step, Devices(), Histories(self.phase)
+        self._held: list[tuple[int, Records, Steps]] = []
+        self.ranks: set[int] = set()
+        self.step_numbers: set[int] = set()  # The first and the last of each batch.
+        is_in_memory = all(isinstance(source, Trace) for source in self._reading.sources)
+        self.nodes, latest = Nodes(b"", b""), None
+        totals = {phase: Totals(self.nodes, phase) for phase in (self.phase, None)}
+        for process, trace, steps in chosen_steps(self._reading, step):
+            if latest is None:
+                self.nodes = Nodes(trace.source_graph, trace.op_log)
+                totals = {phase: Totals(self.nodes, phase) for phase in totals}
+            elif process != latest:
+                self._finish_process(*totals.values())
+            records = self._records(trace, steps)
+            for each in totals.values():
+                each.add(records, steps)
+            self._devices.add(records)
+            self.histories.add(records, steps.memory, is_continued=process == latest)
+            self.ranks.add(trace.process.rank)
+            self.step_numbers.update(steps.every.numbers[:1].tolist(), steps.every.numbers[-1:].tolist())
+            if is_in_memory:
+                self._held.append((process, records, steps))
+            latest = process
+            del trace, records  # Or they would still be held while the next batch is read.
+        self._reading.forget()
+        self._finish_process(*totals.values())
+        self.figures, self._is_in_phase = totals[self.phase].figures(), totals[self.phase].is_in_phase()
+        # By field of Steps: how many there were, and of what sort.
+        self.counts: dict[str, Counter[str]] = {kind: totals[None].counts(kind) for kind in Steps._fields}
+        whole = Figures._make((self.figures if self.phase is None else totals[None].figures()).sum(axis=0).tolist())
+        length_ns = self.counts["host"]["length"] // max(self.counts["host"]["steps"], 1)
+        self.mean_step = MeanStep(length_ns, whole.host_ns, whole.gpu_ns)  # Whichever phase was asked for.
+
+    def _finish_process(self, *totals: Totals) -> None:
+        self._devices.finish_process()
+        for each in totals:
+            each.finish_process()
+
+    def _records(self, trace: Trace, steps: Steps) -> Records:
+        return Records(trace, self.nodes, None if is_tensorflows(trace) else steps.every.numbers)
+
+    def parts(self) -> list[tuple[int, Records, Steps]]:
+        """Each process, whole."""
+        if not self._held:
+            wholes = (self._reading.reduced(process, lambda _: None) for process in self._reading.processes())
+            chosen = chosen_steps(Reading(list(filter(None, wholes))), self._step)
+            self._held = [(process, self._records(trace, steps), steps) for process, trace, steps in chosen]
+        return self._held
 
     def __len__(self) -> int:
         return int(self._is_in_phase.sum())
@@ -73,18 +149,6 @@ class Profile:
         """`kind` is scope, op, graph or code. Keyword arguments are fields of Options."""
         return View(self, kind, Options(**(vars(options or Options()) | changes)))
 
-    @functools.cached_property
-    def mean_step(self) -> MeanStep:
-        """What shares are taken of, whichever phase was asked for."""
-        figures = self.figures if self.phase is None else figures_of(self.nodes, self.parts, None)[0]
-        whole = Figures._make(figures.sum(axis=0).tolist())
-        lengths = [
-            records.trace.of_steps("end", steps.host, 0) - records.trace.of_steps("start", steps.host, 0)
-            for records, steps in self.parts
-        ]
-        step_ns = sum(int(each.sum()) for each in lengths) // max(sum(map(len, lengths)), 1)
-        return MeanStep(step_ns, whole.host_ns, whole.gpu_ns)
-
     def has_type(self, patterns: Sequence[str]) -> Array:
         """For each node."""
         if ANYTHING[0] in patterns:
@@ -100,21 +164,15 @@ class Profile:
     @functools.cached_property
     def devices(self) -> list[tuple[str, ...]]:
         """For each node, those that it ran on, in order of appearance."""
-        devices: list[tuple[str, ...]] = [()] * len(self.nodes)
-        for records, _ in self.parts:
-            names = [(name,) for name in records.devices]
-            for number, device in zip(records.number_of.tolist(), records.device_of.tolist(), strict=True):
-                if number != NONE and names[device][0] not in devices[number]:
-                    devices[number] += names[device]
-        return devices
+        return self._devices.of_nodes(len(self.nodes))
 
     def runs(self, is_wanted: Array) -> Iterator[tuple[int, int, Runs]]:
-        """The part, the node's number and the runs, for each step of each node that is wanted."""
+        """The process, the node's number and the runs, for each step of each node that is wanted."""
         is_wanted = np.append(is_wanted, False)
-        for part, (records, steps) in enumerate(self.parts):
+        for part, records, steps in self.parts():
             spans, listed = records.trace.spans, records.listed
-            of_spans = is_wanted[records.number_of[spans["node"]]] & np.isin(spans["step"], steps.every)
-            of_listed = is_wanted[listed["node"]] & np.isin(listed["step"], steps.every)
+            of_spans = is_wanted[records.number_of[spans["node"]]] & np.isin(spans["step"], steps.every.numbers)
+            of_listed = is_wanted[listed["node"]] & np.isin(listed["step"], steps.every.numbers)
             if self.phase is not None:
                 of_spans &= records.span_phases == self.phase
                 of_listed &= records.device_phases(listed) == self.phase

@@ -3,17 +3,19 @@
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
+from collector.analysis.distributions import grown
+from collector.analysis.reading import stacked
 from collector.formats.op_graph import TRAINABLE
 from collector.formats.profile_proto import shape_as_list
 from collector.formats.step_stats_records import possible_owners
 from collector.formats.step_stats_writer import DEFAULT_OP
 from collector.protos import AttrValue, CodeDef, GraphDef, NodeDef, OpLogProto
-from collector.trace.model import PARAMETER_OP, CodeLine, NodeInfo, Phase, Trace
-from collector.trace.table import Array
+from collector.trace.model import PARAMETER_OP, CodeLine, Graph, Names, NodeInfo, Phase, Trace
+from collector.trace.table import Array, Table
 
 NONE = -1
 IN_NO_NODE = "(in no node)"
@@ -33,24 +35,28 @@ _NO_INFO = NodeInfo("")
 class Nodes:
     """One for each name. They are numbered as tfprof does it: in the graph's order, and then as they are found."""
 
-    def __init__(self, traces: Sequence[Trace]) -> None:
+    def __init__(self, graph: bytes, op_log: bytes) -> None:
         self.names: list[str] = []
         self.ops: list[str] = []
         self.numbers: dict[str, int] = {}
         self.infos: list[NodeInfo] = []
         self.unowned: list[int] = []
         self.has_inferred_phases = False
-        self._origins: dict[int, tuple[Trace, int]] = {}  # The trace and the id there, unless a graph says it all.
+        self._origins: dict[
+            int, tuple[Names, int]
+        ] = {}  # A trace's names and the id there, unless a graph says it all.
         self._stacks: dict[bytes, tuple[CodeLine, ...]] = {}
-        self._traces = traces
-        self._graph = GraphDef.FromString(next((each.source_graph for each in traces if each.source_graph), b""))
+        self._partitioned: list[Graph] = []
+        self._outputs: list[Table] = []  # Of the first execution of each node that had any.
+        self._has_outputs: Array = np.empty(0, bool)
+        self._graph = GraphDef.FromString(graph)
         self._places: list[int] = []  # In the graph.
         for place, node in enumerate(self._graph.node):
             if node.name not in self.numbers:
                 self._add(node.name, node.op)
                 self._places.append(place)
         self.declared = len(self.names)
-        self.log = OpLogProto.FromString(next((each.op_log for each in traces if each.op_log), b""))
+        self.log = OpLogProto.FromString(op_log)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -71,7 +77,7 @@ class Nodes:
         if self.infos[number] is _NO_INFO or (info.inputs and not self.infos[number].inputs):
             self.infos[number] = info
             if number >= self.declared or not info.device:
-                self._origins[number] = trace, node
+                self._origins[number] = trace.names, node
         return number
 
     def owner(self, record_name: str) -> int:
@@ -106,6 +112,28 @@ class Nodes:
         self.ops.append(op)
         self.infos.append(_NO_INFO)
         return len(self.names) - 1
+
+    def finish_batch(self, trace: Trace, number_of: Array) -> None:
+        """Keeps what is needed of it later. `number_of` has our numbers by its ids."""
+        for cached in ("_logged", "phases", "is_op"):
+            vars(self).pop(cached, None)
+        self._partitioned += trace.graphs
+        self._has_outputs = grown(self._has_outputs, len(self))
+        is_new = np.array([number in self._origins for number in number_of.tolist()])
+        is_new[is_new] = ~self._has_outputs[number_of[is_new]]
+        spans = trace.outputs["span"]
+        if is_new.any() and len(rows := np.flatnonzero(is_new[trace.spans["node"][spans]])):
+            numbers, first = number_of[trace.spans["node"][spans[rows]]], np.full(len(self), len(trace.spans))
+            np.minimum.at(first, numbers, spans[rows])
+            is_first = spans[rows] == first[numbers]
+            columns = {name: trace.outputs[name][rows[is_first]] for name in ("slot", "rank", "dims")}
+            self._outputs.append(Table(columns | {"node": numbers[is_first]}))
+            self._has_outputs[numbers] = True
+
+    @functools.cached_property
+    def is_op(self) -> Array:
+        """For each node, and then for NONE."""
+        return np.array([*(info.is_op for info in self.infos), False])
 
     # What follows is for when all nodes have been added.
 
@@ -150,11 +178,10 @@ class Nodes:
     def output_shapes(self, number: int) -> dict[int, Shape]:
         if "_output_shapes" in (attrs := self.attrs(number)):
             return dict(enumerate(map(shape_as_list, attrs["_output_shapes"].list.shape)))
-        if not self._is_self_described(number):
+        if not self._is_self_described(number) or not self._outputs:
             return {}
-        trace, node = self._origins[number]
-        outputs, (rows, starts) = trace.outputs, self._first_outputs[id(trace)]
-        own = rows[starts[node] : starts[node + 1]].tolist()
+        outputs, starts = self._first_outputs
+        own = range(starts[number], starts[number + 1])
         ranks = {row: int(outputs["rank"][row]) for row in own}
         return {
             int(outputs["slot"][row]): tuple(outputs["dims"][row, : max(rank, 0)].tolist()) if rank else (1,)
@@ -163,8 +190,8 @@ class Nodes:
 
     def input_shapes(self, number: int) -> dict[int, Shape]:
         if self._is_self_described(number):
-            trace, node = self._origins[number]
-            if operands := trace.names.operands.get(node):
+            names, node = self._origins[number]
+            if operands := names.operands.get(node):
                 return {slot: operand.shape or (1,) for slot, operand in enumerate(operands)}
         return {
             slot: () if producer == NONE else self.output_shapes(producer).get(port, ())
@@ -187,7 +214,7 @@ class Nodes:
             return self._stacks[key]
         if number not in self._origins:
             return ()
-        return self._origins[number][0].names.stacks.get(self.infos[number].stack, ())
+        return self._origins[number][0].stacks.get(self.infos[number].stack, ())
 
     @functools.cached_property
     def logged_flops(self) -> Array:
@@ -253,20 +280,14 @@ class Nodes:
 
     @functools.cached_property
     def _in_partitions(self) -> dict[str, NodeDef]:
-        graphs = [graph for trace in self._traces for graph in trace.graphs if not self.declared]
+        graphs = [] if self.declared else self._partitioned
         return {
             node.name: node for graph in graphs for part in graph.partitions for node in GraphDef.FromString(part).node
         }
 
     @functools.cached_property
-    def _first_outputs(self) -> dict[int, tuple[Array, Array]]:
-        """For each trace, the rows of each node's first outputs in order of node, and where each node's begin."""
-        result = {}
-        for trace in self._traces:
-            spans = trace.outputs["span"]
-            nodes, first = trace.spans["node"][spans], np.full(len(trace.names.nodes), len(trace.spans))
-            np.minimum.at(first, nodes, spans)
-            rows = np.flatnonzero(spans == first[nodes])
-            rows = rows[np.argsort(nodes[rows], kind="stable")]
-            result[id(trace)] = rows, np.searchsorted(nodes[rows], np.arange(len(first) + 1))
-        return result
+    def _first_outputs(self) -> tuple[Table, Array]:
+        """In order of node, and where each node's begin."""
+        outputs = stacked(self._outputs)
+        outputs = outputs.take(np.argsort(outputs["node"], kind="stable"))
+        return outputs, np.searchsorted(outputs["node"], np.arange(len(self) + 1))

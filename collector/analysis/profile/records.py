@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from collector.analysis.profile.nodes import NONE, Nodes
+from collector.analysis.reading import stacked
 from collector.formats.step_stats_activities import Activities, Activity, is_transfer
 from collector.formats.step_stats_records import HARDWARE_AND_OTHER, batches, decode
 from collector.trace.devices import Row, device_name, parse_device, task_name
@@ -43,8 +44,9 @@ class Records:
         self.is_op = trace.names.of_nodes("is_op")
 
         parts = [self._of_events(events), *self._of_saved()]
-        self.listed, self.work = (_joined([part[side] for part in parts]) for side in (0, 1))
+        self.listed, self.work = (stacked([part[side] for part in parts]) for side in (0, 1))
         self._own_nodes = events["node"]
+        nodes.finish_batch(trace, self.number_of)
 
     def has_run(self) -> Array:
         """For each span: tfprof takes neither time nor memory from a record that has no start."""
@@ -69,7 +71,9 @@ class Records:
 
     def device_phases(self, table: Table) -> Array:
         """Of `listed` or `work`. Both begin with the trace's own events."""
-        phases: Array = np.append(self._nodes.phases, np.uint8(Phase.OTHER))[table["node"]]
+        phases = np.zeros(len(table), np.uint8)
+        if len(table) > len(self._own_nodes):
+            phases[:] = np.append(self._nodes.phases, np.uint8(Phase.OTHER))[table["node"]]
         of_ops = self._node_phases[self._own_nodes]
         phases[: len(of_ops)] = np.where(of_ops != Phase.OTHER, of_ops, self._event_phases)
         return phases
@@ -78,6 +82,8 @@ class Records:
     def _node_phases(self) -> Array:
         own = self.trace.names.of_nodes("phase").astype(np.uint8)
         is_foreign = np.array([bool(info.device) for info in self.trace.names.nodes])
+        if not is_foreign.any():
+            return own
         return np.where(is_foreign, np.append(self._nodes.phases, np.uint8(Phase.OTHER))[self.number_of], own)
 
     def _device(self, name: str) -> int:
@@ -152,7 +158,3 @@ class Records:
 def _is_transfer(activity: Activity) -> bool:
     """The tracer of TensorFlow 2.0 lists them in `stream:all`."""
     return activity.kind in (DeviceKind.COPY, DeviceKind.MEMSET) or is_transfer(activity.record_name)
-
-
-def _joined(tables: list[Table]) -> Table:
-    return Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})

@@ -27,7 +27,7 @@ def to_profile_proto(traces: Trace | Sequence[Trace], step: int | None = None) -
     message.id_to_string.update({number: text for text, number in string_ids.items()})
     message.has_trace = any(node.trace.traces for node in message.nodes.values())
 
-    steps = [(part, number) for part, (_, own) in enumerate(profile.parts) for number in own.every.tolist()]
+    steps = [(part, number) for part, _, own in profile.parts() for number in own.every.numbers.tolist()]
     numbers = [number for _, number in steps]
     if len(set(numbers)) < len(numbers) or NO_STEP in numbers:
         numbers = list(range(len(numbers)))
@@ -93,7 +93,7 @@ def _add_runs(node: ProfileNode, step: int, runs: Runs) -> None:
     """As tfprof does, it keeps the history and the bytes in use only of allocators with "GPU" in their names."""
     message = node.execs[step]
     message.run_count, message.all_start_micros = runs.run_count, runs.all_start_micros
-    message.latest_end_micros = runs.latest_end_micros
+    message.latest_end_micros = min(runs.latest_end_micros, 2**63 - 1)
     message.devices.extend(sorted(runs.devices))
     for times, by_device in ((message.cpu_execs, runs.cpu_execs), (message.accelerator_execs, runs.accelerator_execs)):
         for device, executions in by_device.items():

@@ -102,7 +102,7 @@ class View:
 
     @functools.cached_property
     def _peaks(self) -> Peaks:
-        return Peaks(self.profile.parts, self._node_places, self.profile.phase)
+        return Peaks(self.profile.histories, self._node_places)
 
     @functools.cached_property
     def _rows(self) -> dict[str, int]:

@@ -40,6 +40,7 @@ from collector.trace.table import Array, Table, position_of
 MAX_BYTES = 16 << 30
 CUT_SHORT = "the profiler's stop"  # The `error` of a step that it left empty.
 
+_ASSUMED_WORKERS = 8  # A trace says that a loader has some, but not how many.
 _WORK = Category.OP, Category.ANNOTATION, Category.CALL, Category.KERNEL, Category.COPY, Category.MEMSET
 
 
@@ -85,7 +86,7 @@ class _Builder:
         self._add_spans(host.spans, threads, node_calls)
         self._add_steps(host)
         add_memory(events, host, trace, self._string_id)
-        trace.notes += self._notes() + collective_notes(events, host, trace.names)
+        trace.notes += self._notes(host) + collective_notes(events, host, trace.names)
 
     def _string_id(self, text: str) -> int:
         if text not in self._strings:
@@ -148,12 +149,16 @@ class _Builder:
         if len(steps) > 1 and is_busy[:-1].any() and not is_busy[-1]:
             steps["error"][-1] = self._string_id(CUT_SHORT)
 
-    def _notes(self) -> list[Note]:
+    def _notes(self, host: Host) -> list[Note]:
         document, used = self._events.document, self.trace.device_events["device"]
         gpu = int(np.bincount(np.minimum(used, 1 << 16)).argmax()) if len(used) else None
         name = next((device.name for device in document.devices if device.id == gpu), None)
         bodies = {"world_size": document.distributed.world_size, "gpu_name": name}
-        return [Note(kind, NO_STEP, body) for kind, body in bodies.items() if body]
+        notes = [Note(kind, NO_STEP, body) for kind, body in bodies.items() if body]
+        if len(host.loaders):
+            has_workers = self._events.named(host.loaders, ".*_MultiProcessingDataLoaderIter").any()
+            notes.append(Note("loader_workers", NO_STEP, _ASSUMED_WORKERS if has_workers else 0))
+        return notes
 
 
 def _number(identifier: int | str) -> int:
