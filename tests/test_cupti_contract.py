@@ -5,12 +5,14 @@ import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from collector import StepStatsCollector
+from collector import StepStatsCollector, clock
+from collector.cuda import tracer
 from collector.trace.model import GpuSource
-from tests.helpers import ROOT, kernel_owners
+from tests.helpers import MS, ROOT, kernel_owners
 from tests.standins.gpu import OtherProfiler
 
 STANDINS = Path(__file__).with_name("standins")
@@ -33,6 +35,33 @@ def test_no_empty_buffer_is_left_for_the_next_client_to_fill(gpu):
     gpu.kernel()
     other.stop()
     assert (other.kernels, other.foreign_buffers) == (1, 0)
+
+
+def test_a_buffer_is_waited_for_from_the_flush_and_not_from_its_first_record(gpu, monkeypatch):
+    real_now, delay = clock.now, 0
+    monkeypatch.setattr(tracer, "clock", SimpleNamespace(now=lambda: real_now() + delay))
+    with StepStatsCollector(level="kernels") as stats:
+        with stats.step():
+            gpu.kernel()
+            delay = 2 * tracer._BUFFER_TIMEOUT_NS
+            gpu.kernel("running", 50 * MS)
+        stats.trace()
+        delay = 0
+    assert (len(stats.trace().device_events), stats.trace().steps["incomplete"].tolist()) == (2, [False])
+
+
+def test_a_buffer_that_another_profiler_took_is_given_up(gpu, monkeypatch):
+    monkeypatch.setattr(tracer, "_BUFFER_TIMEOUT_NS", 0)
+    other = OtherProfiler(gpu)
+    with StepStatsCollector(level="steps") as stats:
+        with stats.step("kernels"):
+            gpu.kernel("stolen")
+            other.start()
+            other.stop()
+        for _ in range(3):
+            with stats.step("kernels"):
+                gpu.kernel(times=(1, 2))
+        assert stats.trace().steps["incomplete"].tolist() == [True, False, False, False]
 
 
 def test_another_clients_kind_of_thread_id_is_set_aside_and_put_back(gpu, monkeypatch):

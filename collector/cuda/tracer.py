@@ -17,7 +17,7 @@ from collector.trace.table import Array, Table
 
 # A hung kernel must not hang us too.
 _DRAIN_TIMEOUT_NS = 5_000_000_000
-# A buffer that is out for this long has gone to another profiler.
+# A buffer that flushes have not brought back for this long has gone to another profiler.
 _BUFFER_TIMEOUT_NS = 300_000_000_000
 _MAX_FAILED_DETACHES = 16
 
@@ -42,7 +42,7 @@ class Tracer:
         self._failed_detaches = 0
         self.delivered_until = 0  # The records of all earlier launches have been returned by collect().
         self.launches_seen = 0
-        self._stopped_at = 0
+        self._stopped_at = self._moved_at = 0
         self._dropped = 0
         self._launches = PendingLaunches()
         self._forget_names()
@@ -121,8 +121,10 @@ class Tracer:
         """DEVICE_EVENTS rows for what has finished. Never waits for the GPU."""
         self._cupti.flush()
         until = self._bridge.delivered_until()  # Read before the buffers: one may complete in between.
-        if until < (overdue := clock.now() - _BUFFER_TIMEOUT_NS):
-            self._bridge.abandon_buffers(overdue)
+        if until != self.delivered_until:
+            self._moved_at = clock.now()
+        elif clock.now() - self._moved_at > _BUFFER_TIMEOUT_NS:
+            self._bridge.abandon_buffers(self._moved_at)
         return self._decode(until)
 
     def drain(self) -> list[Array]:
