@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from collector import InputError, StepStatsCollector, clock, load
 from collector.analysis.prediction import excerpt, predict, predict_files
 from collector.formats.runlog.stream import read_log_in_batches
-from collector.protos import RunMetadata
+from collector.protos import NodeExecStats, RunMetadata
 from collector.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
 from tests import prediction_jobs as jobs
 from tests.drawn_traces import Drawing
@@ -385,6 +385,17 @@ def test_a_long_log_is_sampled_but_every_wait_for_input_counts(tmp_path, sleep, 
     held, at_once = (excerpt.excerpt_of(read_log_in_batches(log, size)) for size in (5000, 1 << 20))
     assert 25 < len(held.steps) < 90 and set(held.steps["number"]) <= set(at_once.steps["number"])
     assert held.outputs["dims"][:, 0].tolist() == held.spans["step"][held.outputs["span"]].tolist()
+
+
+def test_a_sample_keeps_the_names_of_another_executor_s_records(tmp_path):
+    with StepStatsCollector(tmp_path, level="steps") as stats:
+        for number in range(60):
+            with stats.step():
+                times = {"all_start_micros": clock.now() // US, "op_end_rel_micros": 1}
+                stats.save("/cpu:0", NodeExecStats(node_name=f"of_{number}", **times))
+    [log] = tmp_path.glob("*.steplog")
+    held = excerpt.excerpt_of(read_log_in_batches(log, 1000))
+    assert [held.names.nodes[node].name for node in held.spans["node"]] == [f"of_{number}" for number in range(60)]
 
 
 def test_of_many_ranks_those_that_waited_least_are_replayed():

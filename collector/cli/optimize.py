@@ -110,9 +110,10 @@ def _write(message: "GraphDef", output: Path) -> None:
     from collector.formats.tensorflow_files import write_message
 
     if format_suffix(output) in TEXT_SUFFIXES:
-        size = message.ByteSize()
+        size = len(serialized := message.SerializeToString())
+        message = type(message).FromString(serialized)  # Protobuf's pure-Python form would keep the old size.
         message.DiscardUnknownFields()
-        if message.ByteSize() != size:
+        if len(message.SerializeToString()) != size:
             raise InputError(f"{output}: the graph has unknown fields, which text cannot hold: write a .pb file")
     write_message(message, output)
 

@@ -1,6 +1,5 @@
 """Enough of a long run to replay or place its steps, in memory that does not grow with the run."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from collector.analysis.measured_steps import measured_steps
 from collector.analysis.prediction.sample import EXCERPT, MAX_BEHIND, counted_inputs, with_step_times
+from collector.analysis.reading import joined
 from collector.errors import InputError
 from collector.formats.inputs import Source, has_records
 from collector.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
@@ -19,7 +19,6 @@ _MAX_RECORDS = 100_000  # At each level, without the steps that are kept for com
 _RECORDS_FOR_A_STEP = 10
 _LEAST_STEPS = 8
 _BEHIND = 2  # A GPU can still be busy with these.
-_TABLES = "steps", "phases", "spans", "outputs", "memory", "allocations", "device_events", "waits"
 
 
 def read_excerpts(found: Iterable[Source], step: int | None = None) -> Iterator[Trace]:
@@ -85,17 +84,7 @@ def _scrambled(numbers: Array) -> Array:
 
 
 def _joined(earlier: Trace, later: Trace) -> Trace:
-    joined = dataclasses.replace(
-        later,
-        saved=earlier.saved + later.saved,
-        graphs=earlier.graphs + later.graphs,
-        notes=earlier.notes + later.notes,
-    )
-    for name in _TABLES:
-        table = getattr(earlier, name).followed_by(getattr(later, name))
-        if "span" in table.columns:
-            rows = table["span"][len(getattr(earlier, name)) :]
-            rows[rows >= 0] += len(earlier.spans)
-        setattr(joined, name, table)
-    joined.steps = joined.steps.take(np.argsort(joined.steps["number"], kind="stable"))
-    return joined
+    """With the columns that `with_step_times` added."""
+    whole, steps = joined([earlier, later]), earlier.steps.followed_by(later.steps)
+    whole.steps = steps.take(np.argsort(steps["number"], kind="stable"))
+    return whole
