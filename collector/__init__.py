@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from collector.analysis.cost_model import CostModel, CostModelManager
     from collector.analysis.exports import export
     from collector.analysis.node_cost import NodeCost, TimeSource
-    from collector.analysis.prediction import predict
+    from collector.analysis.prediction import predict, predict_files
     from collector.analysis.profile import Profile
     from collector.analysis.scan import summarize_files
     from collector.analysis.summary import summarize
@@ -37,6 +37,7 @@ __all__ = [
     "load",
     "open_tables",
     "predict",
+    "predict_files",
     "summarize",
     "summarize_files",
     "write_report",
@@ -56,6 +57,7 @@ _MODULES = {
     "compare": "analysis.comparison",
     "export": "analysis.exports",
     "predict": "analysis.prediction",
+    "predict_files": "analysis.prediction",
     "open_tables": "formats.parquet",
     "Profile": "analysis.profile",
     "write_report": "ui.report",

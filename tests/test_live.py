@@ -179,6 +179,19 @@ def test_jobs_share_one_daemon_that_goes_when_they_have(tmp_path, ending):
     assert len(summarize(load(tmp_path)).alerts) == (2 if ending == signal.SIGKILL else 1)
 
 
+def test_under_nohup_a_daemon_outlives_its_terminal(tmp_path):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with daemon(tmp_path) as watcher:
+            watcher.status()
+            watcher.send_signal(signal.SIGHUP)
+            with pytest.raises(subprocess.TimeoutExpired):
+                watcher.wait(0.5)
+            assert watcher.status()["ranks"] == []
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
 def test_trace_raises_the_next_steps_of_a_running_job(tmp_path):
     with StepStatsCollector(tmp_path, level="steps") as stats:
         stepstats("trace", tmp_path, "--steps", 2)

@@ -96,11 +96,12 @@ class Job:
         payloads = list(self._frames.payloads(most_frames))
         self.is_behind = len(payloads) == most_frames
         records = Records.decode(payloads)
-        if records.name_lines or self._frames.damaged_bytes:
-            self.process = self._batches.process = records.add_names(self.process, self.names)
+        self.process = self._batches.process = records.add_names(self.process, self.names)
         self.notes |= {note.kind: note.body for note in records.notes}
         self._batches.add_all(payloads)
-        return self._batches.take(final=self.state != "running")
+        trace = self._batches.take(final=self.state != "running")
+        trace.notes = records.notes  # Only these have been checked.
+        return trace
 
     def _keep(self, trace: Trace, steps: list[StepRecord]) -> None:
         self.dropped_records += trace.dropped_records

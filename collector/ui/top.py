@@ -75,7 +75,7 @@ def _step_lines(rank: dict[str, Any], times: list[int], split: dict[str, int], w
     size, total = -(-len(times) // width), sum(split.values()) or 1
     shown = [statistics.fmean(times[start : start + size]) for start in range(0, len(times), size)]
     highest = max(sorted(shown)[len(shown) * 19 // 20], 1)
-    trend = "".join(_BARS[min(int(each / highest * (len(_BARS) - 1)), len(_BARS) - 1)] for each in shown)
+    trend = "".join(_BARS[min(int(max(each, 0) / highest * (len(_BARS) - 1)), len(_BARS) - 1)] for each in shown)
     cost = f"stepstats takes {rank['overhead_ns'] / max(rank['step_ns'], 1):.1%} at its ends"
     bar, legend = Text(), Text()
     for part in (part for part in _COLORS if part in split):
