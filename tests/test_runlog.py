@@ -94,6 +94,13 @@ def test_a_damaged_length_is_not_read_by(log):
     assert [len(payload) for payload in reader.payloads()] == [9 * MIB + 4]
 
 
+def test_bytes_that_were_no_text_are_spelt_out(log):
+    path, _ = log
+    with path.open("ab") as file:
+        file.write(frame(Section.NOTES, encode_line(kind="message", step=1, body="\udcff \\udcff \U0001f600")))
+    assert load(path)[0].bodies("message") == ["\\udcff \\udcff \U0001f600"]
+
+
 def test_a_malformed_note_costs_only_itself(log):
     path, _ = log
     with path.open("ab") as file:

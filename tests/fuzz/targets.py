@@ -25,6 +25,7 @@ from tests.helpers import DATA
 from tests.kineto_traces import training
 
 RUN, TENSORFLOW = DATA / "fuzz" / "run", DATA / "tensorflow"
+RUNS = RUN, DATA / "format1_ranks" / "run"
 CASES = "gpu_names", "multi_device", "function_library"
 FORMATS = "perfetto", "chrome", "pprof", "tensorboard", "profile", "run-metadata", "cost-graph", "graph", "op-log"
 
@@ -70,15 +71,15 @@ def use(chance, folder, path, *others):
 
 
 def run_log(chance, folder):
-    source = chance.choice([RUN, RUN, DATA / "format1"]) / "rank0-example.steplog"
-    (run := folder / "run").mkdir()
-    (run / source.name).write_bytes(mangled_log(chance, source))
+    run = shutil.copytree(chance.choice([*RUNS, DATA / "format1"]), folder / "run")
+    path = chance.choice(sorted(run.glob("*.steplog")))
+    path.write_bytes(mangled_log(chance, path))
     use(chance, folder, run, ("top", run, "--once"), ("view", "op", run))
 
 
 def damaged_log(chance, folder):
     """Frames are lost at random. Unless none is left, what remains must be read."""
-    run = shutil.copytree(RUN, folder / "run")
+    run = shutil.copytree(chance.choice(RUNS), folder / "run")
     for path in sorted(run.iterdir()):
         first, *frames = (frame_header(payload) + payload for payload in FrameReader(path).payloads())
         kept = [frame if chance.random() < 0.7 else mangled_bytes(chance, frame) for frame in (first, *frames[:-2])]

@@ -41,7 +41,7 @@ _COLUMNS = {
     Section.STEPS: _INTERVAL | {"number": range(1 << 31), "level": range(len(Level)), "input_wait_ns": _DURATION},
     Section.GPU_STEPS: {"source": range(len(GpuSource))},
     Section.SPANS: _INTERVAL | {"step": _STEP, "self_ns": _DURATION},
-    Section.OUTPUTS: {"rank": range(UNKNOWN, MAX_RANK + 1)},
+    Section.OUTPUTS: {"rank": range(UNKNOWN, MAX_RANK + 1), "slot": range(1 << 31)},
     Section.ALLOCATIONS: {"step": _STEP, "time": _TIME},
     Section.DEVICE_EVENTS: {"kind": range(len(DeviceKind))},
     Section.PHASES: _INTERVAL | {"step": _STEP, "phase": _PHASE, "own_ns": _DURATION},
@@ -95,7 +95,7 @@ class _Alert(TypedDict):
 
 _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
-    **dict.fromkeys(("world_size", "compiling", "board"), _Count),
+    **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), _Count),
     "memory_report": MemoryReport,
     "parameters": dict[str, _Count],
     "unused": dict[str, list[str]],

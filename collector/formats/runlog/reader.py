@@ -163,7 +163,7 @@ def _captures_replayed(events: Table, replays: Table) -> Array:
 
 def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
     rows = rows.take(rows["flags"] & WITHDRAWN == 0)
-    rows = rows.take(np.argsort(rows["number"], kind="stable"))
+    rows = rows.take(np.unique(rows["number"], return_index=True)[1])  # In order, and each once.
     gpu = position_of(rows["number"], gpu_rows["step"])
     flags = rows["flags"] | lookup(gpu_rows["flags"], gpu, 0)
     still_in_flight = (flags & AWAITS_GPU > 0) & (gpu < 0)

@@ -1,6 +1,7 @@
 """The contents of frames, decoded but not yet linked to each other."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from collector.trace.table import Array, Table
 
 _Entry = TypeVar("_Entry")
 
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))")
 _NAME_COLUMNS = {
     "strings": [
         (Section.STEPS, "error"),
@@ -130,7 +132,9 @@ def encode_saved(saved: Saved) -> bytes:
 
 
 def _lines(contents: bytes) -> list[Any]:
-    lines: list[Any] = json.loads(b"[" + contents.rstrip(b"\n").replace(b"\n", b",") + b"]")
+    if b"\\ud" in contents:  # No output format takes half a surrogate pair, so it is spelt out.
+        contents = _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], contents)
+    lines: list[Any] = json.loads("[" + contents.rstrip(b"\n").replace(b"\n", b",").decode() + "]")
     return lines
 
 
