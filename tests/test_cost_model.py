@@ -124,3 +124,16 @@ def test_a_model_with_a_graph_covers_only_its_nodes():
     assert [(cost.name, cost.op) for cost in model] == [("a", "A")]
     _, sink, first, second = model.cost_graph().node
     assert (second.compute_cost, len(first.output_info), list(sink.control_input)) == (0, 2, [0, second.id])
+
+
+def test_an_input_is_that_of_the_consumers_own_rank():
+    model = CostModel()
+    for rank in range(3):
+        with StepStatsCollector(rank=rank, level="steps") as stats, stats.step():
+            for name, inputs in [("a", ())] * (rank != 1) + [("b", ("a",))]:
+                with stats.node(name, inputs=inputs):
+                    pass
+        model.add(stats.trace())
+    nodes = model.cost_graph().node
+    producers = [nodes[node.input_info[0].preceding_node].device for node in nodes if node.name == "b"]
+    assert [device.split("/")[3] for device in producers] == ["task:0", "task:0", "task:2"]

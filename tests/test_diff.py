@@ -45,7 +45,7 @@ def test_the_gate(tmp_path):
                 with stats.step(), stats.node("[red]\x1b[2J"):
                     spin(milliseconds * MS)
     slower = stepstats("diff", tmp_path / "a", tmp_path / "b", "--fail-over", "5%", check=False)
-    assert slower.returncode == 1 and "% slower" in slower.stdout and "[red]\\x1b[2J" in slower.stdout
+    assert slower.returncode == 1 and " slower" in slower.stdout and "[red]\\x1b[2J" in slower.stdout
     faster = json.loads(stepstats("diff", tmp_path / "b", tmp_path / "a", "--fail-over", "5", "--json").stdout)
     assert faster["change"] < -0.5 and faster["host_modules"][0]["change_ns"] < -10 * MS
     unclear = stepstats("diff", tmp_path / "a", tmp_path / "b", "--fail-over", "0.05", check=False)
@@ -62,7 +62,7 @@ def lengthened(extra, steps=64, rank=0):
 def test_a_stall_in_every_fourth_step_fails_the_gate_but_a_single_one_does_not():
     steady = [lengthened(lambda _: 0)]
     stalling = compare(steady, [lengthened(lambda number: 30_000 * (number % 4 == 3))])
-    assert (stalling.step.name, stalling.change, stalling.is_slower_by(0.05)) == ("mean step", 0.75, True)
+    assert (stalling.step.name, stalling.change, stalling.is_slower_by(0.05)) == ("typical mean step", 0.75, True)
     assert [(each.name, each.change_ns) for each in stalling.host_phases] == [("input", 7500 * US)]
     assert not compare(steady, [lengthened(lambda number: 80_000 * (number == 20))]).is_significant
 

@@ -43,7 +43,7 @@ class Change:
 class Comparison:
     """Each list has what changed by more than its noise, in a mean step, largest first."""
 
-    step: Change  # Named "median step" or "mean step".
+    step: Change  # Named "median step" or "typical mean step".
     change: float  # As a share of the step before.
     is_significant: bool
     host_phases: list[Change]
@@ -185,7 +185,7 @@ def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | N
 def _step_change(old: _Moments, new: _Moments) -> Change:
     """The mean is what a job pays, but the median shows a small change sooner."""
     if min(len(old.means), len(new.means)) >= _LEAST_STRETCHES_OF_MEANS:
-        mean = _change_of_stretches("mean step", old.means, new.means)
+        mean = _change_of_stretches("typical mean step", old.means, new.means)
         if _is_significant(mean):
             return mean
     return _change_of_stretches("median step", old.medians, new.medians)

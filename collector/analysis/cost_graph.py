@@ -1,7 +1,8 @@
 """Lays node costs out as a CostGraphDef."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 from collector.analysis.node_cost import NodeCost, TimeSource, parse_input
 from collector.protos import CostGraphDef, GraphDef, NodeDef
@@ -15,27 +16,45 @@ _SENDS = ("_Send", "_HostSend")
 _MAX_OUTPUTS = 100_000
 _EXACT_SOURCES = (TimeSource.HARDWARE, TimeSource.HOST)
 
+_Item = TypeVar("_Item", NodeCost, CostGraphDef.Node)
+
 
 def partition_device(graph: GraphDef) -> str:
     return graph.node[0].device if graph.node else ""
 
 
-def device_distance(device: str, wanted: str) -> int:
-    """0 for the same name, 1 for the same task, and 2 otherwise."""
-    return 0 if device == wanted else 1 if parse_device(device).task == parse_device(wanted).task else 2
+class Nearest(Generic[_Item]):
+    """Of what has one name on several devices: the first on a given device, or else in its task, or else anywhere."""
+
+    def __init__(self, items: Iterable[_Item]) -> None:
+        self._by_place: dict[str | None, dict[str, _Item]] = defaultdict(dict)  # Then by name.
+        for item in items:
+            self.add(item)
+
+    def add(self, item: _Item) -> None:
+        for place in _places(item.device):
+            self._by_place[place].setdefault(item.name, item)
+
+    def get(self, name: str, device: str) -> _Item | None:
+        for place in _places(device):
+            if (item := self._by_place[place].get(name)) is not None:
+                return item
+        return None
+
+
+def _places(device: str) -> tuple[str | None, ...]:
+    return device, f"task {parse_device(device).task}", None
 
 
 def append_recorded(message: CostGraphDef, costs: Sequence[NodeCost]) -> None:
     """Nodes that have no graph but their declared inputs. An input that was never recorded gets an empty node."""
     first_id = len(message.node)
-    by_name: defaultdict[str, list[CostGraphDef.Node]] = defaultdict(list)
-    for cost in costs:
-        by_name[cost.name].append(_add_node(message, cost.name, cost.device, cost))
+    nodes = Nearest(_add_node(message, cost.name, cost.device, cost) for cost in costs)
 
     def producer(name: str, consumer: CostGraphDef.Node) -> CostGraphDef.Node:
-        if not by_name[name]:
-            by_name[name].append(_add_node(message, name, "", None))
-        return min(by_name[name], key=lambda node: device_distance(node.device, consumer.device))
+        if (node := nodes.get(name, consumer.device)) is None:
+            nodes.add(node := _add_node(message, name, "", None))
+        return node
 
     for offset, cost in enumerate(costs):
         _add_edges(message.node[first_id + offset], cost.inputs, producer)

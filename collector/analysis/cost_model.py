@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class CostModel:
         self.graph = None if graph is None else GraphDef.FromString(graph.SerializeToString())
         self.totals = totals or CostTotals()
         self._costs: dict[str, list[NodeCost]] | None = None
+        self._nearest = cost_graph.Nearest[NodeCost](())
 
     def add(self, trace: Trace) -> None:
         """Accumulate the trace's steps."""
@@ -55,7 +56,7 @@ class CostModel:
 
     def get(self, name: str, device: str = "") -> NodeCost | None:
         """For a name that ran on several devices or ranks, the one on `device`, or else the first."""
-        return _closest(self._by_name().get(name, ()), device)
+        return self._nearest.get(name, device) if name in self._by_name() else None
 
     def gpus(self, rank: int = 0) -> dict[str, int]:
         """For each node that used a GPU, the index of the one that it used most."""
@@ -80,21 +81,19 @@ class CostModel:
                 if (node := declared.get(cost.name)) is not None:
                     cost = dataclasses.replace(cost, op=node.op, inputs=tuple(node.input))
                 costs[cost.name].append(cost)
-            self._costs = {name: [_with_aliases(cost, costs) for cost in costs[name]] for name in costs}
+            producers = cost_graph.Nearest(cost for own in costs.values() for cost in own)
+            self._costs = {name: [_with_aliases(cost, producers) for cost in costs[name]] for name in costs}
+            self._nearest = cost_graph.Nearest(iter(self))
         return self._costs
 
 
-def _closest(costs: Iterable[NodeCost], device: str) -> NodeCost | None:
-    return min(costs, key=lambda cost: cost_graph.device_distance(cost.device, device), default=None)
-
-
-def _with_aliases(cost: NodeCost, costs: Mapping[str, list[NodeCost]]) -> NodeCost:
+def _with_aliases(cost: NodeCost, producers: cost_graph.Nearest[NodeCost]) -> NodeCost:
     if not cost.outputs or not cost.inputs:
         return cost
     input_ids = []
     for name, port in map(parse_input, cost.inputs):
         if port >= 0:
-            producer = _closest(costs.get(name, ()), cost.device)
+            producer = producers.get(name, cost.device)
             input_ids.append(producer.outputs[port].allocation_id if producer and port in producer.outputs else 0)
     outputs = {
         slot: output._replace(alias_of_input=input_ids.index(output.allocation_id))

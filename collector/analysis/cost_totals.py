@@ -29,6 +29,7 @@ class CostTotals:
     def __init__(self) -> None:
         self.rows: dict[NodeKey, int] = {}
         self._infos: list[NodeInfo] = []
+        self._rows_of_rank: defaultdict[int, list[int]] = defaultdict(list)
         self._times = Distributions()  # The series is row * len(_SOURCES) + source.
         self._sums: Array = np.empty((0, 3), np.int64)
         self._maxima: Array = np.empty((0, 5), np.int64)
@@ -80,7 +81,7 @@ class CostTotals:
 
     def gpus(self, rank: int) -> dict[str, int]:
         """For our own nodes that used a GPU, the one that they used most."""
-        return {key.name: gpu for key, row in self.rows.items() if key.rank == rank and (gpu := self._gpu(row)) >= 0}
+        return {self._infos[row].name: gpu for row in self._rows_of_rank[rank] if (gpu := self._gpu(row)) >= 0}
 
     def node_costs(self) -> dict[NodeKey, NodeCost]:
         """In order of first appearance. Aliases are left to the caller, who knows the edges."""
@@ -121,6 +122,7 @@ class CostTotals:
         row = self.rows.setdefault(key, len(self.rows))
         if row == len(self._infos):
             self._infos.append(info)
+            self._rows_of_rank[key.rank].append(row)
             self._sums, self._maxima = grown(self._sums, row + 1), grown(self._maxima, row + 1, UNKNOWN)
         elif info != (known := self._infos[row]):
             self._infos[row] = known._replace(op=info.op or known.op, inputs=info.inputs or known.inputs)

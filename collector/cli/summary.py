@@ -1,5 +1,7 @@
 """`stepstats summary`."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ def summary(inputs: Sequence[Path], as_json: bool, rows: int, **options: Any) ->
 
     INPUT is a run folder or one of its logs, PyTorch's traces, or TensorFlow's files.
     """
+    gc.set_threshold(100_000)  # Looking through modules and names, here and at exit, takes a tenth of a short run.
+    atexit.register(gc.freeze)
     show_summary(inputs, as_json=as_json, rows=rows, **options)
 
 

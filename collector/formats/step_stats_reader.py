@@ -1,6 +1,8 @@
 """From StepStats, whoever wrote them, to the columns of a Trace."""
 
 import dataclasses
+import math
+import mmap
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -23,6 +25,7 @@ _Change = field_class(_Use, "allocation_records")
 _Entry = TypeVar("_Entry", bound=Hashable)
 
 _GROWTH = 4
+_MAPPED_BYTES = 1 << 20
 _CHUNK_RECORDS = 1 << 13  # The parser is faster on what fits the processor's cache.
 _TEMPORARY, _PERSISTENT = "memory_stats.temp_memory_size", "memory_stats.persistent_memory_size"
 _PERSISTENT_IDS = "memory_stats.persistent_tensor_alloc_ids"
@@ -96,16 +99,23 @@ class _Growing:
         if end > self._room:
             self._room = _GROWTH * end
             for name, old in self._columns.items():
-                self._columns[name] = np.zeros((self._room, *old.shape[1:]), old.dtype, order="F")
+                self._columns[name] = _untouched((self._room, *old.shape[1:]), old.dtype)
                 _write(self._columns[name][: self.count], old[: self.count])
         for name, column in columns.items() if count else ():
             if name not in self._columns:
-                self._columns[name] = np.zeros(self._room, np.int64)
+                self._columns[name] = _untouched((self._room,), np.dtype(np.int64))
             _write(self._columns[name][self.count : end], column)
         self.count = end
 
     def table(self) -> Table:
         return Table({name: column[: self.count] for name, column in self._columns.items()})
+
+
+def _untouched(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Zeros, axis by axis. NumPy's own would be pages that malloc had to clear, and that it would keep afterwards."""
+    if (size := math.prod(shape) * dtype.itemsize) < _MAPPED_BYTES:
+        return np.zeros(shape, dtype, order="F")
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape, order="F")
 
 
 def _write(zeros: Array, values: Any) -> None:

@@ -5,18 +5,18 @@ from rich.text import Text
 
 from collector import text
 from collector.analysis.comparison import Change, Comparison
-from collector.ui.summary import figure_table
+from collector.ui.summary import figure_table, kernel_label
 
-_NAME_WIDTH = 60
+_FIGURES_WIDTH = 40
 
 
 def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> None:
     step = comparison.step
     outcome = "no change beyond noise"
     if comparison.is_significant:
-        outcome = f"{abs(comparison.change):.1%} {'slower' if step.change_ns > 0 else 'faster'}"
-        if (ratio := max(step.before_ns, step.after_ns) / max(min(step.before_ns, step.after_ns), 1)) >= 2:
-            outcome += f" ({ratio:.1f} times)"
+        ratio = max(step.before_ns, step.after_ns) / max(min(step.before_ns, step.after_ns), 1)
+        amount = f"{ratio:.1f} times" if ratio >= 2 else f"{abs(comparison.change):.1%}"
+        outcome = f"{amount} {'slower' if step.change_ns > 0 else 'faster'}"
     noise = "" if step.noise_ns is None else f", noise {text.duration(step.noise_ns)}"
     times = f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
     console.print(
@@ -27,7 +27,7 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
     for heading, changes in (
         ("Phase, on the host", comparison.host_phases),
         ("Phase, on the GPU", comparison.gpu_phases),
-        ("Module or node, own host time", comparison.host_modules),
+        ("Module or node, own ops and Python", comparison.host_modules),
         ("Module or node, own GPU time", comparison.gpu_modules),
         ("Kernel", comparison.kernels),
     ):
@@ -36,7 +36,7 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
             for each in changes[:rows]:
                 name = Text(text.printable(each.name))
                 if changes is comparison.kernels:
-                    name.truncate(_NAME_WIDTH, overflow="ellipsis")
+                    name = kernel_label(each.name, console.width - _FIGURES_WIDTH)
                 change = Text("+" * (each.change_ns > 0) + text.duration(each.change_ns), _color(each))
                 noise = "?" if each.noise_ns is None else text.duration(each.noise_ns)
                 table.add_row(name, text.duration(each.before_ns), text.duration(each.after_ns), change, noise)

@@ -9,7 +9,7 @@ import numpy as np
 from collector.analysis.measured_steps import is_inflated
 from collector.analysis.reading import stacked
 from collector.trace.model import UNKNOWN, Trace
-from collector.trace.steps import step_times
+from collector.trace.steps import step_periods
 from collector.trace.table import Array, Groups, Table
 
 MAX_POINTS = 600
@@ -48,8 +48,8 @@ class StepSeries:
         if process not in self._launch_of:
             self._launch_of[process] = self._processes[trace.process.rank]
             self._processes[trace.process.rank] += 1
-        steps["time"] = steps["most"] = step_times(trace).at_most
-        steps["minus least"] = np.where(steps["time"] == UNKNOWN, -_NEVER, -steps["time"])
+        steps["time"] = steps["most"] = step_periods(trace)
+        steps["minus least"] = -steps["time"]
         rows = Table({name: steps[name] for name in _MAXIMA})
         rows["sort"] = np.where(steps["error"] > 0, _FAILED, is_inflated(steps) * _INFLATED)
         for name in _MEANS:

@@ -14,7 +14,7 @@ from collector.formats.timeline.model import Timeline
 from collector.trace.devices import task_name
 from collector.trace.labels import PHASE_LABELS
 from collector.trace.model import NO_STEP, Phase, Trace
-from collector.trace.steps import step_times
+from collector.trace.steps import step_periods
 from collector.trace.table import Array, Groups, Table, lookup
 from collector.ui.report_series import MAX_POINTS
 
@@ -50,7 +50,7 @@ class Candidates:
             "is_complete": ~steps["incomplete"],
             "has_owners": np.isin(steps["number"], [note.step for note in trace.notes if note.kind == "peaks"]),
         }
-        figures = {"number": steps["number"], "start": steps["start"], "time": step_times(trace).at_most}
+        figures = {"number": steps["number"], "start": steps["start"], "time": step_periods(trace)}
         groups, stride = Groups(*sorts.values()), -(-len(steps) // _SAMPLED_STEPS) or 1
         asked = np.flatnonzero(np.isin(steps["number"], self._asked))
         kept = np.unique(np.concatenate((rows[::stride], groups.argmax(figures["time"]), groups.last(rows), asked)))

@@ -61,7 +61,7 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
         console.print(_peak_table(summary.memory_at_peak[0]))
     if summary.kernels:
         console.print()
-        console.print(_kernel_table(summary))
+        console.print(_kernel_table(summary, console.width))
     if summary.memory_reports:
         last = summary.memory_reports[-1]
         console.print(Text(f"\nMemory when step {last['step']} of rank {last['rank']} ran out of it", "bold red"))
@@ -95,7 +95,7 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if levels := ", ".join(f"{count:,} at {level}" for level, count in summary.steps_by_level.items()):
         steps += f" ({levels})"
     if summary.step_period and summary.step_period.samples < sum(process.steps for process in summary.processes):
-        steps += f"; times are of {summary.step_period.samples:,}"
+        steps += f"; timed: {summary.step_period.samples:,}"
     yield "Steps", steps
     model = [process.model for process in summary.processes if process.model][:1]
     if parameters := summary.trainable_parameters.get(""):
@@ -293,12 +293,16 @@ def _peak_table(peak: dict[str, Any]) -> Table:
     return table
 
 
-def _kernel_table(summary: Summary) -> Table:
+def kernel_label(name: str, width: int) -> Text:
+    label = _plain(name.removeprefix("void "))
+    label.truncate(max(width, _MIN_NAME_WIDTH), overflow="ellipsis")
+    return label
+
+
+def _kernel_table(summary: Summary, width: int) -> Table:
     table = figure_table("Kernel, over all traced steps", "Calls", "Time")
     for kernel in summary.kernels[:_KERNEL_ROWS]:
-        name = _plain(kernel.name.removeprefix("void "))
-        name.truncate(56, overflow="ellipsis")
-        table.add_row(name, f"{kernel.count:,}", text.duration(kernel.total_ns))
+        table.add_row(kernel_label(kernel.name, width - 24), f"{kernel.count:,}", text.duration(kernel.total_ns))
     return table
 
 

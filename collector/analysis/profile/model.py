@@ -24,6 +24,8 @@ from collector.protos import AttrValue
 from collector.trace.model import CodeLine, Phase, Trace
 from collector.trace.table import Array
 
+_RUNS_AT_ONCE = 100_000
+
 
 class MeanStep(NamedTuple):
     length_ns: int  # 0 for what ran outside steps.
@@ -176,7 +178,12 @@ class Profile:
             if self.phase is not None:
                 of_spans &= records.span_phases == self.phase
                 of_listed &= records.device_phases(listed) == self.phase
-            yield from ((part, number, runs) for number, runs in runs_of(records, of_spans, of_listed))
+            # A few steps at a time, since each execution becomes a dozen objects.
+            firsts = np.unique(np.sort(spans["step"][of_spans])[_RUNS_AT_ONCE::_RUNS_AT_ONCE])
+            span_groups, listed_groups = (np.searchsorted(firsts, each["step"], "right") for each in (spans, listed))
+            for group in range(len(firsts) + 1):
+                found = runs_of(records, of_spans & (span_groups == group), of_listed & (listed_groups == group))
+                yield from ((part, number, runs) for number, runs in found)
 
 
 @dataclass(frozen=True)

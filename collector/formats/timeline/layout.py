@@ -86,7 +86,7 @@ class _Layout:
             "phase": self._phase_names[names.of_nodes("phase")[spans["node"]]],
         }
         memory = self._trace.memory
-        allocated = np.bincount(memory["span"], memory["total_bytes"], len(spans)).astype(np.int64)
+        allocated = np.bincount(memory["span"], memory["total_bytes"], len(spans)).clip(-9e18, 9e18).astype(np.int64)
         numbers = {"step": spans["step"], "flops": spans["flops"], "allocated_bytes": _if_any(allocated)}
         self._add("node", spans, tracks, self._node_names[spans["node"]], texts, numbers)
         return tracks

@@ -78,7 +78,6 @@ class Args(Struct, frozen=True, gc=False):
     in_use: int = field(default=-1, name="Total Allocated")
     device_type: int = field(default=0, name="Device Type")
     device_id: int = field(default=-1, name="Device Id")
-    collective: str = field(default="", name="Collective name")
     elements_in: int = field(default=0, name="In msg nelems")
     elements_out: int = field(default=0, name="Out msg nelems")
     dtype: Any = ""
