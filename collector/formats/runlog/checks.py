@@ -3,7 +3,8 @@
 Only what no writer can produce is refused. Times from the hardware can be anything, and are dealt with as unknown.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import msgspec
@@ -58,6 +59,12 @@ _FIELDS: dict[type, dict[str, range]] = {
     Program: {"nodes": _ID},
     Note: {"step": _STEP},
 }
+# A node's line has a `stack` too, so the order matters.
+_DEFINED_BY: dict[str, Any] = {"node": NodeInfo, "stack": CodeLine, "lesson": Lesson, "capture": Capture}
+_DEFINED_BY |= {"program": Program, "string": str, "thread": ThreadInfo, "pid": Process}
+_SHORT_LINE_BYTES = 2048
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class _Peak(TypedDict):
@@ -116,13 +123,38 @@ def check_rows(rows: dict[Section, Array]) -> None:
 def sound_note(note: Note) -> Note:
     """Or else a message in its place, since nothing refers to a note."""
     try:
-        _converted(note.body, _BODIES.get(checked(Note, note).kind, Any), note.kind)
+        _converted(note.body, _BODIES.get(_checked(Note, note).kind, Any), note.kind)
     except ValueError as error:
         return Note("message", NO_STEP, f"a malformed note in the log was skipped: {error}")
     return note
 
 
-def checked(kind: type[_Entry], values: Any) -> _Entry:
+def definition(line: bytes) -> tuple[str, int, Any]:
+    """What a line of NAMES defines: the key that holds its id, that id, and the entry. No key, for an unknown kind."""
+    return _repeated_definition(line) if len(line) < _SHORT_LINE_BYTES else _definition(line)
+
+
+def _definition(line: bytes) -> tuple[str, int, Any]:
+    try:
+        fields = _decode_object(line)
+    except msgspec.MsgspecError as error:
+        raise ValueError(f"a line of NAMES: {error}") from error
+    for key, kind in _DEFINED_BY.items():
+        if key in fields:
+            number = _converted(fields[key], int, "an id")
+            if kind is str:
+                return key, number, _converted(fields["text"], str, "a string")
+            if kind is CodeLine:
+                return key, number, tuple(_checked(CodeLine, each) for each in fields["lines"])
+            fields = kind._field_defaults | fields
+            return key, number, _checked(kind, [fields[name] for name in kind._fields])
+    return "", 0, None
+
+
+_repeated_definition = functools.lru_cache(maxsize=1 << 14)(_definition)  # The ranks of a run have the same names.
+
+
+def _checked(kind: type[_Entry], values: Any) -> _Entry:
     """The named tuple of these values, with tuples in place of lists."""
     entry: NamedTuple = _converted(values, kind, f"a {kind.__name__}")
     for name, allowed in _FIELDS[kind].items():
@@ -136,11 +168,6 @@ def checked(kind: type[_Entry], values: Any) -> _Entry:
     return entry  # type: ignore[return-value]
 
 
-def text(value: Any) -> str:
-    result: str = _converted(value, str, "a string")
-    return result
-
-
 def _converted(value: Any, kind: Any, what: str) -> Any:
     try:
         return msgspec.convert(value, kind)
@@ -148,7 +175,7 @@ def _converted(value: Any, kind: Any, what: str) -> Any:
         raise ValueError(f"{what}: {error}") from error
 
 
-def _check_range(what: str, values: Iterable[Any], allowed: range) -> None:
-    for value in values:
+def _check_range(what: str, values: Sequence[Any], allowed: range) -> None:
+    for value in (min(values), max(values)) if len(values) > 2 else values:
         if int(value) not in allowed:
             raise ValueError(f"{what} is {value}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from collector.formats.runlog.frames import decode_payloads
 from collector.formats.runlog.rows import DTYPES, MAX_NAMES, SAVED_HEADER, Section
-from collector.trace.model import Capture, CodeLine, Lesson, Names, NodeInfo, Note, Process, Program, Saved, ThreadInfo
+from collector.trace.model import Capture, Lesson, Names, NodeInfo, Note, Process, Program, Saved, ThreadInfo
 from collector.trace.table import Array, Table
 
 _Entry = TypeVar("_Entry")
@@ -71,30 +71,16 @@ class Records:
         checks.check_rows(self.rows)
         self.notes = list(map(checks.sound_note, self.notes))
 
-        def entry(kind: type[_Entry], line: dict[str, Any]) -> _Entry:
-            fields: dict[str, Any] = kind._field_defaults | line  # type: ignore[attr-defined]
-            return checks.checked(kind, [fields[name] for name in kind._fields])  # type: ignore[attr-defined]
-
         strings: dict[int, str] = {}
         nodes: dict[int, NodeInfo] = {}
         threads: dict[int, ThreadInfo] = {}
-        for line in _lines(self.name_lines):
-            if "node" in line:
-                nodes[line["node"]] = entry(NodeInfo, line)
-            elif "stack" in line:
-                names.stacks[line["stack"]] = tuple(checks.checked(CodeLine, each) for each in line["lines"])
-            elif "lesson" in line:
-                names.lessons[line["lesson"]] = entry(Lesson, line)
-            elif "capture" in line:
-                names.captures[line["capture"]] = entry(Capture, line)
-            elif "program" in line:
-                names.programs[line["program"]] = entry(Program, line)
-            elif "string" in line:
-                strings[line["string"]] = checks.text(line["text"])
-            elif "thread" in line:
-                threads[line["thread"]] = entry(ThreadInfo, line)
-            elif "pid" in line:
-                process = entry(Process, line)
+        defined: dict[str, dict[int, Any]] = {"string": strings, "node": nodes, "thread": threads}
+        defined |= {key: getattr(names, f"{key}s") for key in ("stack", "lesson", "capture", "program")}
+        for key, number, entry in map(checks.definition, _spelt_out(self.name_lines).splitlines()):
+            if key == "pid":
+                process = entry
+            elif key:
+                defined[key][number] = entry
         sequences: list[Lesson | Capture | Program] = [
             *names.lessons.values(),
             *names.captures.values(),
@@ -132,10 +118,13 @@ def encode_saved(saved: Saved) -> bytes:
 
 
 def _lines(contents: bytes) -> list[Any]:
-    if b"\\ud" in contents:  # No output format takes half a surrogate pair, so it is spelt out.
-        contents = _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], contents)
-    lines: list[Any] = json.loads("[" + contents.rstrip(b"\n").replace(b"\n", b",").decode() + "]")
+    lines: list[Any] = json.loads("[" + _spelt_out(contents).rstrip(b"\n").replace(b"\n", b",").decode() + "]")
     return lines
+
+
+def _spelt_out(lines: bytes) -> bytes:
+    """Half a surrogate pair, which no output format takes, becomes the text of its escape."""
+    return _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], lines) if b"\\ud" in lines else lines
 
 
 def _saved(contents: bytes) -> Iterator[Saved]:
