@@ -96,3 +96,12 @@ def test_a_slower_gpu_fails_the_gate_although_the_host_runs_ahead_of_it(source):
 
     comparison = compare(job(10_000), job(15_000))
     assert (comparison.step.before_ns, comparison.change) == (10 * MS, 0.5) and comparison.is_slower_by(0.05)
+
+
+def test_chance_pauses_do_not_fail_the_gate():
+    random = np.random.default_rng(0)
+
+    def run():
+        return [lengthened(lambda _: int(random.exponential(5000) * (random.random() < 0.25)), steps=50)]
+
+    assert sum(compare(run(), run()).is_slower_by(0.05) for _ in range(60)) <= 1

@@ -25,6 +25,7 @@ from collector.trace.table import Array, Groups, position_of
 _STRETCHES = 8  # Neighbouring steps share their noise, so more of them would prove no more.
 _LEAST_STRETCHES_OF_MEANS = 4
 _STANDARD_ERRORS = 3
+_SKEW_MARGIN = 1.5
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE = 0.005, 0.02
 _LEAST_SHARE_WITHOUT_NOISE = 0.2
 _MODEL = "(the model itself)"
@@ -185,20 +186,25 @@ def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | N
 def _step_change(old: _Moments, new: _Moments) -> Change:
     """The mean is what a job pays, but the median shows a small change sooner."""
     if min(len(old.means), len(new.means)) >= _LEAST_STRETCHES_OF_MEANS:
-        mean = _change_of_stretches("typical mean step", old.means, new.means)
+        mean = _change_of_stretches("typical mean step", old.means, new.means, is_skewed=True)
         if _is_significant(mean):
             return mean
-    return _change_of_stretches("median step", old.medians, new.medians)
+    return _change_of_stretches("median step", old.medians, new.medians, is_skewed=False)
 
 
-def _change_of_stretches(name: str, old: list[tuple[float, int]], new: list[tuple[float, int]]) -> Change:
+def _change_of_stretches(
+    name: str, old: list[tuple[float, int]], new: list[tuple[float, int]], *, is_skewed: bool
+) -> Change:
     """In logarithms, so that the noise of a very slow run does not hide that it is slow."""
 
     def middle_and_error(stretches: list[tuple[float, int]]) -> tuple[float, float]:
         times, sizes = np.array(sorted(stretches)).T
         # Weighted, since a log's last batch can be short.
         middle = max(float(np.interp(sizes.sum() / 2, np.cumsum(sizes) - sizes / 2, times)), 1)
-        deviation = 1.4826 * float(np.median(np.abs(np.log(times.clip(1) / middle))))  # As for a normal distribution.
+        distances = np.sort(np.abs(np.log(times.clip(1) / middle)))
+        deviation = 1.4826 * float(np.median(distances))  # As for a normal distribution.
+        if is_skewed:  # Chance pauses scatter means by more than that. Only the farthest is taken for an accident.
+            deviation = _SKEW_MARGIN * max(deviation, float(np.sqrt(np.mean(distances[:-1] ** 2))))
         return middle, deviation / math.sqrt(min(len(times), _STRETCHES))
 
     (before, old_error), (after, new_error) = map(middle_and_error, (old, new))
