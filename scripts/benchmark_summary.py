@@ -1,4 +1,4 @@
-"""`stepstats summary` and `diff` on a long run and on a wide one, as whole processes. Needs PyTorch."""
+"""The offline commands on a long run and on a wide one, as whole processes. Needs PyTorch."""
 
 import os
 import subprocess
@@ -67,5 +67,8 @@ if __name__ == "__main__":
         record_long(long)
         measure("summary of a million steps", 5, "summary", long)
         measure("diff of two such runs", None, "diff", long, long)
+        measure("scope view of it", None, "view", "scope", long)
+        measure("report of it", None, "report", long, "-o", Path(scratch, "long.html"))
         record_wide(wide)
         measure("summary of 1,024 ranks of 1,000 steps", 30, "summary", wide)
+        measure("scope view of them", None, "view", "scope", wide)

@@ -115,7 +115,7 @@ def test_saved_records_keep_their_names_when_batches_are_joined(tmp_path, monkey
                 record.memory.add(allocator_name=f"pool{number}", peak_bytes=8)
                 stats.save("/cpu:0", record)
     monkeypatch.setattr(reading, "BATCH_BYTES", 1)
-    trace = reading.Reading([tmp_path / "run"]).reduced(0, lambda _: None)
+    [(_, trace)] = reading.Reading([tmp_path / "run"]).whole()
     names = [trace.names.nodes[node].name for node in trace.spans["node"]]
     uses = [(names[span], trace.names.strings[pool]) for span, pool in trace.memory.rows("span", "allocator")]
     assert names.count("own") == 4 and uses == [(f"saved{number}", f"pool{number}") for number in range(4)]
@@ -125,7 +125,10 @@ def test_saved_records_keep_their_names_when_batches_are_joined(tmp_path, monkey
 def test_parquet_numbers_spans_through_the_whole_process(run, tmp_path):
     from collector import open_tables
 
+    with min(run.glob("*.steplog")).open("ab") as log:
+        log.write(b"torn")
     export(run, "parquet", tmp_path / "tables")
     query = "select count(*) from device_events e join spans s using (process, span, node, step)"
     with open_tables(tmp_path / "tables") as tables:
         assert tables.sql(query).fetchall()[0][0] == sum(len(trace.device_events) for trace in load(run)) > 20
+        assert tables.sql("select rank, damaged_bytes from processes order by rank").fetchall() == [(0, 4), (1, 0)]

@@ -96,6 +96,10 @@ class Reading:
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}") from error
 
+    def whole(self) -> Iterator[tuple[int, Trace]]:
+        """Each process in one piece."""
+        return ((process, joined(own)) for process in self.processes() if (own := list(self.batches(process))))
+
     def reduced(self, process: int, keep: Callable[[Trace], Array | None]) -> Trace | None:
         """The steps of a process that `keep` gives the numbers of, or None for all.
 

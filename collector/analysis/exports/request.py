@@ -34,7 +34,7 @@ class Request:
         if isinstance(self.step, int):
             yield from self.one_step().items()
         elif self.step is None or self.step == slice(None):
-            yield from self._unless_none((process, batch) for process, batch in self.reading if _has_any(batch))
+            yield from self._unless_none(self._recorded())
         else:
             bounds = ("" if bound is None else str(bound) for bound in (self.step.start, self.step.stop))
             yield from self._unless_none(self._in_range(self.step), f"there is no step in {':'.join(bounds)}")
@@ -83,8 +83,7 @@ class Request:
         except IndexError as error:
             raise InputError(f"{self.name}: {error}") from error
         if not found:
-            wholes = ((process, self.reading.reduced(process, lambda _: None)) for process in self.reading.processes())
-            found = dict(self._unless_none((process, trace) for process, trace in wholes if trace and _has_any(trace)))
+            found = dict(self._unless_none(each for each in self.reading.whole() if _has_any(each[1])))
             if step not in (None, 0, -1):
                 raise InputError(f"{self.name}: there is no step {step}: no step has finished")
             return found
@@ -117,6 +116,14 @@ class Request:
         yield first
         del first
         yield from items
+
+    def _recorded(self) -> Iterator[tuple[int, Trace]]:
+        """An empty last batch counts too, since it says how much of the log was lost."""
+        latest = None
+        for process, batch in self.reading:
+            if process == latest or _has_any(batch):
+                latest = process
+                yield process, batch
 
     def _in_range(self, steps: slice) -> Iterator[tuple[int, Trace]]:
         for process in self.reading.processes():

@@ -117,8 +117,7 @@ class Profile:
     def parts(self) -> list[tuple[int, Records, Steps]]:
         """Each process, whole."""
         if not self._held:
-            wholes = (self._reading.reduced(process, lambda _: None) for process in self._reading.processes())
-            chosen = chosen_steps(Reading(list(filter(None, wholes))), self._step)
+            chosen = chosen_steps(Reading([trace for _, trace in self._reading.whole()]), self._step)
             self._held = [(process, self._records(trace, steps), steps) for process, trace, steps in chosen]
         return self._held
 
