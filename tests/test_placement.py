@@ -209,6 +209,13 @@ def test_place_then_partition_and_predict(tmp_path):
     assert predict_placement(load(*steps, graph=graph), plan) == pytest.approx(2 * body["one_device_ns"], abs=2)
 
 
+def test_a_step_without_nodes_has_no_graph():
+    with StepStatsCollector() as stats, stats.step():
+        pass
+    with pytest.raises(InputError, match="no nodes"):
+        recorded_graph([stats.trace()])
+
+
 def test_the_command_says_how_much_is_lacking(tmp_path):
     diamond(tmp_path)
     arguments = "place", tmp_path / "step.pb", "--devices", 2, "--memory"

@@ -45,7 +45,11 @@ def recorded_graph(traces: Sequence[Trace]) -> Graph:
         return _joined([GraphDef.FromString(each) for each in max(ran, key=lambda graph: len(graph.steps)).partitions])
     trace = traces[-1]
     if trace.process.level != IMPORTED:
-        graph, ops = Graph.from_trace(trace), {info.name for info in trace.names.nodes if info.is_op}
+        try:
+            graph = Graph.from_trace(trace)
+        except IndexError as error:
+            raise InputError(str(error)) from error
+        ops = {info.name for info in trace.names.nodes if info.is_op}
         if ops & graph.nodes.keys():  # The program's own nodes hold the same time again.
             graph.nodes = {name: node for name, node in graph.nodes.items() if name in ops}
         if graph.edge_count():
