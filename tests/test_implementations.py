@@ -189,6 +189,16 @@ def test_a_trial_that_runs_out_of_memory_fails_no_call_and_is_not_remembered(tmp
     assert not (tmp_path / "cache").exists()
 
 
+def test_one_pause_does_not_put_the_quickest_out():
+    pauses = iter([0, 0.4])  # While it is checked, and when it is first timed.
+
+    def paused(values):
+        time.sleep(next(pauses, 0))
+        return values + 1
+
+    assert chooser(slow, paused).choice(np.zeros(1)).name == "paused"
+
+
 def test_without_a_measurement_the_preference_decides():
     for options, argument in (({"measure": False}, np.ones(2)), ({}, (each for each in "no copy"))):
         chosen = interface(lambda value: "reference", **options)

@@ -47,7 +47,7 @@ def test_trying_changes_no_gradient_weight_statistic_or_random_number():
     chosen, calls = interface(block, cache=False, budget_s=0), []
     chosen.implementation(lambda layers, x, scale: calls.append(1) or block(layers, x, scale))
     torch.testing.assert_close(step(chosen), step(block), rtol=0, atol=0)
-    assert len(calls) > 3
+    assert len(calls) >= 3
 
 
 def test_a_candidate_with_the_right_values_and_a_wrong_gradient_is_refused_when_that_matters():

@@ -17,7 +17,8 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
 _SAMPLE_NS = 200_000  # Quicker calls are timed in batches.
 _MAX_BATCH = 200
 _HOPELESS = 4  # A candidate this many times slower than the best is timed no more,
-_NOISE_NS = 100_000_000  # though in the first rounds only if a hiccup of the machine cannot explain it.
+# though in the first rounds only if a garbage collection, or later a hiccup of the machine, cannot explain it.
+_NOISE_NS = {0: 2_000_000_000, 1: 100_000_000, 2: 100_000_000}
 
 _Function = Callable[..., Any]
 
@@ -71,7 +72,7 @@ class Trial:
             for name in running if number % 2 else running[::-1]:
                 best[name] = min(best[name], self._sample(functions[name], batches[name]))
                 batches[name] = min(math.ceil(_SAMPLE_NS / max(best[name], 1)), _MAX_BATCH)
-            limit = _HOPELESS * min(best.values()) + (_NOISE_NS if number < _MIN_ROUNDS else 0)
+            limit = _HOPELESS * min(best.values()) + _NOISE_NS.get(number, 0)
             running = [name for name in running if best[name] <= limit]
         return best
 
