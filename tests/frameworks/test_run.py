@@ -207,7 +207,8 @@ def test_signals_reach_the_script(tmp_path, sent, status):
             model(batch).sum().backward()
             optimizer.step()
         print("ready", flush=True)
-        time.sleep(60)
+        for _ in range(600):  # A signal that comes just before a sleep does not end it.
+            time.sleep(0.1)
     """
     command = [sys.executable, "-m", "collector", "run", "-o", tmp_path / "run", script(tmp_path, code)]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
