@@ -190,10 +190,10 @@ def test_a_trial_that_runs_out_of_memory_fails_no_call_and_is_not_remembered(tmp
 
 
 def test_one_pause_does_not_put_the_quickest_out():
-    pauses = iter([0, 0.4])  # While it is checked, and when it is first timed.
+    pauses = iter([0, 400 * MS])  # While it is checked, and when it is first timed.
 
     def paused(values):
-        time.sleep(next(pauses, 0))
+        spin(next(pauses, 0))
         return values + 1
 
     assert chooser(slow, paused).choice(np.zeros(1)).name == "paused"
