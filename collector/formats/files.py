@@ -13,7 +13,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 20
 # Real profiles shrink up to about 50 times, and a run of one byte 1,000 times.
 _MAX_GZIP_RATIO = 300
-_CHUNKS_IN_A_STRETCH = 64
+_CHUNKS_IN_A_STRETCH = 32
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
