@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,15 +14,15 @@ from collections.abc import Callable, Iterator
 import psutil
 
 from collector import StepStatsCollector
-from scripts.benchmark import row
+from scripts.benchmark import ROUNDS, row
 from scripts.native_build import ROOT
 
 SECONDS = 20
 
 
 @contextlib.contextmanager
-def daemon(folder: str) -> Iterator[tuple[psutil.Process, Callable[[], int]]]:
-    """Its process, and a function that asks it how many steps it has seen."""
+def daemon(folder: str) -> Iterator[tuple[psutil.Process, Callable[[str], bytes]]]:
+    """Its process, and a function that gets a path from it."""
     stand_in = "" if shutil.which("nvidia-smi") else "from tests.standins import nvml; nvml.install(); "
     command = [sys.executable, "-c", f"{stand_in}from collector.cli import main; main()", "daemon", folder, "--port=0"]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
@@ -29,14 +30,18 @@ def daemon(folder: str) -> Iterator[tuple[psutil.Process, Callable[[], int]]]:
         address = process.stderr.readline().split()[-1]
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-        def steps_seen() -> int:
-            with opener.open(f"{address}status.json") as response:
-                return sum(rank["steps"] for rank in json.load(response)["ranks"])
+        def get(path: str) -> bytes:
+            with opener.open(address + path) as response:
+                return bytes(response.read())
 
         try:
-            yield psutil.Process(process.pid), steps_seen
+            yield psutil.Process(process.pid), get
         finally:
             process.terminate()
+
+
+def steps_seen(get: Callable[[str], bytes]) -> int:
+    return sum(rank["steps"] for rank in json.loads(get("status.json"))["ranks"])
 
 
 def step(stats: StepStatsCollector) -> None:
@@ -57,7 +62,7 @@ def run_for(seconds: float, ranks: list[StepStatsCollector], rate: int) -> int:
 
 def load(rank_count: int, rate: int, core_limit: float) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        process, steps_seen = stack.enter_context(daemon(folder))
+        process, get = stack.enter_context(daemon(folder))
         ranks = [
             stack.enter_context(StepStatsCollector(folder, level="steps", rank=rank)) for rank in range(rank_count)
         ]
@@ -72,21 +77,30 @@ def load(rank_count: int, rate: int, core_limit: float) -> None:
         delays = []
         for _ in range(12):
             ended_at = time.monotonic()
-            while steps_seen() < written:
+            while steps_seen(get) < written:
                 time.sleep(0.02)
             delays.append(time.monotonic() - ended_at)
             written += run_for(0.35, ranks, rate)
         row("  the longest until a step shows", f"{max(delays):.2f} s", "within 1 s", max(delays) < 1)
 
+        for path in ("", "status.json", "metrics"):
+            times = []
+            for _ in range(ROUNDS):
+                run_for(0.5, ranks, rate)  # Past the lifetime of the daemon's last answer.
+                started = time.monotonic()
+                get(path)
+                times.append(time.monotonic() - started)
+            row(f"  GET /{path}", f"{statistics.median(times) * 1000:.0f} ms")
+
 
 def memory() -> None:
-    with tempfile.TemporaryDirectory() as folder, daemon(folder) as (process, steps_seen):
+    with tempfile.TemporaryDirectory() as folder, daemon(folder) as (process, get):
         sizes, started = [], time.monotonic()
         with StepStatsCollector(folder, level="steps") as stats:
             for total in (100_000, 1_000_000):
                 while stats._recorder.step_count < total:
                     step(stats)
-                while steps_seen() < total:
+                while steps_seen(get) < total:
                     time.sleep(1)
                 sizes.append(process.memory_info().rss / 1e6)
         row("memory from step 100,000 to 1,000,000", f"{sizes[1] - sizes[0]:+.1f} MB", "flat", sizes[1] - sizes[0] < 5)

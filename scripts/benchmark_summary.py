@@ -1,10 +1,8 @@
 """The offline commands on a long run and on a wide one, as whole processes. Needs PyTorch."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from collector import StepStatsCollector
@@ -13,6 +11,7 @@ from collector.formats.runlog.records import Records, encode_line
 from collector.formats.runlog.rows import Section
 from scripts.benchmark import row
 from scripts.native_build import ROOT
+from scripts.whole_process import measure
 
 _TRAINING = """
 import sys, torch
@@ -49,14 +48,8 @@ def record_wide(folder: Path) -> None:
         (folder / f"rank{rank}.steplog").write_bytes(FILE_HEADER + frame_header(head) + head + frames)
 
 
-def measure(label: str, seconds: float | None, *arguments: object) -> None:
-    started = time.monotonic()
-    with subprocess.Popen(
-        [sys.executable, "-m", "collector", *map(str, arguments)], cwd=ROOT, stdout=subprocess.DEVNULL
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    elapsed, megabytes = time.monotonic() - started, usage.ru_maxrss / 1e3
-    assert status == 0
+def time_command(label: str, seconds: float | None, *arguments: object) -> None:
+    elapsed, megabytes, _ = measure("-m", "collector", *arguments)
     row(label, f"{elapsed:.1f} s", *((f"under {seconds} s", elapsed < seconds) if seconds else ()))
     row("  memory", f"{megabytes:.0f} MB", "within 1 GB", megabytes < 1000)
 
@@ -65,10 +58,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         long, wide = Path(scratch, "long"), Path(scratch, "wide")
         record_long(long)
-        measure("summary of a million steps", 5, "summary", long)
-        measure("diff of two such runs", None, "diff", long, long)
-        measure("scope view of it", None, "view", "scope", long)
-        measure("report of it", None, "report", long, "-o", Path(scratch, "long.html"))
+        time_command("summary of a million steps", 5, "summary", long)
+        time_command("diff of two such runs", None, "diff", long, long)
+        time_command("scope view of it", None, "view", "scope", long)
+        time_command("report of it", None, "report", long, "-o", Path(scratch, "long.html"))
         record_wide(wide)
-        measure("summary of 1,024 ranks of 1,000 steps", 30, "summary", wide)
-        measure("scope view of them", None, "view", "scope", wide)
+        time_command("summary of 1,024 ranks of 1,000 steps", 30, "summary", wide)
+        time_command("scope view of them", None, "view", "scope", wide)

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from scripts.benchmark import row
-from scripts.benchmark_views import NODES, measure, write_chain
+from scripts.benchmark_views import NODES, write_chain
+from scripts.whole_process import measure
 
 ROUNDS = 3
 

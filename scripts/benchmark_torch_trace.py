@@ -5,17 +5,14 @@
 PYTHON is an interpreter that has HolisticTraceAnalysis, if this one does not.
 """
 
-import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from scripts.benchmark import row
-from scripts.native_build import ROOT
+from scripts.whole_process import measure
 
 ROUNDS = 5
 # Its nearest to a summary, and one of its cheapest analyses.
@@ -26,29 +23,21 @@ print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=Fals
 """
 
 
-def measure(command: list[str | Path], cache: Path) -> tuple[float, float]:
-    """Seconds and peak megabytes. Both sides get compiled bytecode, as they have once installed."""
-    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
-    started = time.monotonic()
-    with subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This failed: {command}")
-    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e6
-
-
 def main(trace: str, peer_python: str = sys.executable) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, cache = Path(name, "traces"), Path(name, "bytecode")
+        folder = Path(name, "traces")
         folder.mkdir()
         shutil.copy(trace, folder)
-        ours: list[str | Path] = [sys.executable, "-m", "collector", "summary", folder]
-        report: list[str | Path] = [*ours[:3], "report", folder, "-o", Path(name, "report.html")]
-        commands: list[list[str | Path]] = [ours, report, [peer_python, "-c", PEER, folder]]
+        commands = (
+            (sys.executable, "-m", "collector", "summary", folder),
+            (sys.executable, "-m", "collector", "report", folder, "-o", Path(name, "report.html")),
+            (peer_python, "-c", PEER, folder),
+        )
         # The first round only compiles.
-        _, *rounds = [[measure(command, cache) for command in commands] for _ in range(1 + ROUNDS)]
+        _, *rounds = [
+            [measure(*arguments, python=python, keeps_bytecode=True)[:2] for python, *arguments in commands]
+            for _ in range(1 + ROUNDS)
+        ]
 
     seconds, sizes = (
         [statistics.median(run[at] for run in runs) for runs in zip(*rounds, strict=True)] for at in (0, 1)

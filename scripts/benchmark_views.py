@@ -2,16 +2,12 @@
 
 import importlib.util
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 from collector.protos import GraphDef, RunMetadata
 from scripts.benchmark import row
-from scripts.native_build import ROOT
+from scripts.whole_process import measure
 
 NODES, STEPS = 100_000, 10
 OPS = "MatMul", "BiasAdd", "Relu", "Mul", "AddV2"
@@ -61,17 +57,6 @@ def write_chain(folder: Path, nodes: int = NODES, steps: int = STEPS) -> tuple[P
         path.write_bytes(metadata.SerializeToString())
     (folder / "graph.pb").write_bytes(graph.SerializeToString())
     return folder / "graph.pb", paths
-
-
-def measure(*arguments: str | Path) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and output of a Python process."""
-    started = time.monotonic()
-    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e6, output
 
 
 def main() -> None:
