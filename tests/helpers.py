@@ -20,7 +20,8 @@ def spin(nanoseconds):
 
 def environment(**extra):
     paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "100"} | extra
+    # The tests start hundreds of processes, which should not each compile the package.
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "100", "PYTHONDONTWRITEBYTECODE": ""} | extra
 
 
 def run_python(*arguments, check=True, **variables):

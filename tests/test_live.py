@@ -74,6 +74,7 @@ def test_foreign_hosts_files_and_missing_tokens_are_refused(tmp_path):
     assert refused.returncode == 2 and "needs a token" in refused.stderr
 
 
+@pytest.mark.slow
 def test_killing_the_daemon_and_then_the_job_loses_nothing_and_repeats_no_alert(tmp_path):
     with job(ENDLESS, tmp_path, stderr=subprocess.PIPE) as trainer:
         with daemon(tmp_path) as first:
@@ -96,6 +97,7 @@ def test_killing_the_daemon_and_then_the_job_loses_nothing_and_repeats_no_alert(
     assert [alert["kind"] for alert in summarize(trace).alerts] == ["dead process"]
 
 
+@pytest.mark.slow
 def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
     code = """
         import ctypes, sys, time
@@ -116,6 +118,7 @@ def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
     assert "in wait_for_ever" in alert["details"]
 
 
+@pytest.mark.slow
 def test_busy_python_is_asked_for_its_stacks_safely_and_is_no_hang_between_steps(tmp_path):
     code = """
         import sys, threading, time
@@ -155,6 +158,7 @@ def test_a_daemon_stops_when_its_folder_goes_and_does_not_wait_for_an_empty_log(
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_jobs_share_one_daemon_that_goes_when_they_have(tmp_path, ending):
     def daemons():
         return [

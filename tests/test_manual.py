@@ -98,6 +98,7 @@ def test_the_commands_run(tmp_path, readers_files, page):
         assert (process.returncode == 0 or is_gate_shut) and "Traceback" not in printed, (command, printed)
 
 
+@pytest.mark.slow
 def test_the_commands_that_watch_a_job_run(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     serve, watch, ask = commands(LIVE_PAGE)

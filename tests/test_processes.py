@@ -11,6 +11,7 @@ from collector import StepStatsCollector, load, summarize
 from tests.helpers import MIB, environment, run_code, run_python, span_counts
 
 
+@pytest.mark.slow
 def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collector(tmp_path):
     code = """
         import contextvars, gc, os, sys, threading, tracemalloc
