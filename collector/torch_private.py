@@ -114,10 +114,6 @@ def workers_of(loader_iterator: Any) -> int | None:
     return getattr(loader_iterator, "_num_workers", None)
 
 
-def dataset_of(loader_iterator: Any) -> object:
-    return getattr(loader_iterator, "_dataset", None)
-
-
 def optimizer_call(frame: FrameType) -> tuple[Any, bool]:
     """From the frame that opens "Optimizer.step#...": the optimizer, and whether it was given a closure."""
     values = frame.f_locals

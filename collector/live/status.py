@@ -9,12 +9,12 @@ from typing import Any
 from collector import clock
 from collector.analysis.alerts import across_ranks
 from collector.analysis.machine import THROTTLE_REASONS
-from collector.analysis.step_records import NODE_PREFIX, StepRecord
+from collector.analysis.step_records import NODE_PREFIX, StepRecord, module_host_times
 from collector.analysis.summary import Summary, summarize
 from collector.live.addresses import daemon_address
 from collector.live.jobs import Job
 from collector.live.run import Run
-from collector.trace.model import LINE_OP, NO_STEP, UNKNOWN, Note
+from collector.trace.model import LINE_OP, NO_STEP, UNKNOWN, Level, Note, Trace
 
 _RECENT_STEPS = 50
 _ROWS = 12
@@ -120,6 +120,8 @@ def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
         is_own_row = node.op in (None, LINE_OP) or not node.depth
         homes[node.depth] = node.name if is_own_row else homes[node.depth - 1]
         own[homes[node.depth]] += (node.self_gpu_ns if has_gpu else node.self_host_ns) or 0
+    if not has_gpu:
+        _add_python_time(own, traces)
     heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
     return {
         "verdict": _verdict(summary, gpus, job.notes.get("gpu")),
@@ -128,3 +130,18 @@ def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
         "nodes": [{"name": name, "time_ns": time, "on": "GPU" if has_gpu else "host"} for name, time in heaviest],
         "kernels": [dataclasses.asdict(kernel) for kernel in summary.kernels[:_ROWS]],
     }
+
+
+def _add_python_time(own: Counter[str], traces: list[Trace]) -> None:
+    """A module that waits or computes in Python is heavy too, which the times of its ops do not show."""
+    observed = [
+        (int(step), trace) for trace in traces for step in trace.steps["number"][trace.steps["level"] == Level.OPS]
+    ]
+    if observed:
+        step, trace = max(observed, key=lambda each: each[0])
+        times = {module: time for module, time in module_host_times(trace, step).items() if own[module]}
+        # Between ops there is also our own work, which inflates all modules about alike.
+        inflation = statistics.median_low([time / own[module] for module, time in times.items()] or [1])
+        for module, time in times.items():
+            if time > 2 * inflation * own[module]:
+                own[module] = round(time - (inflation - 1) * own[module])
