@@ -184,6 +184,7 @@ def test_the_peak_on_the_gpu_is_read_without_resetting_pytorchs(monkeypatch):
     assert stats.trace().steps["device_peak_bytes"].tolist() == [900, 300, 2000]
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")
 def test_each_number_of_a_loaders_workers_is_noted_once():
     early = iter(DataLoader(range(2), num_workers=1))  # As under `stepstats run`, it starts before the collector.
     with StepStatsCollector(level="steps") as stats:
