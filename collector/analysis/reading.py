@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from collector.errors import InputError
-from collector.formats.inputs import AnyPath, Source, has_records, sources
+from collector.formats.inputs import AnyPath, Source, has_records, nothing_readable, sources
 from collector.formats.runlog.board import SAMPLES_SUFFIX
 from collector.formats.runlog.samples import SamplesReader
 from collector.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
 from collector.trace.model import Samples, Trace
-from collector.trace.table import Array, Table
+from collector.trace.table import Array, Table, stacked
 
 if TYPE_CHECKING:
     from collector.formats.run_metadata import Outline
@@ -68,7 +68,7 @@ class Reading:
 
     def require_records(self) -> None:
         if not self.is_readable and self.sources and isinstance(first := self.sources[0], Source):
-            raise InputError(f"{first.paths[0]}: empty, damaged throughout, or not a stepstats run log")
+            raise nothing_readable(first)
 
     def part(self, start: int, stop: int) -> Self:
         """Some of the processes, to be read elsewhere."""
@@ -183,10 +183,6 @@ class Reading:
             return batch
         graph, op_log = self._additions.get("source_graph"), self._additions.get("op_log")
         return dataclasses.replace(batch, source_graph=graph or batch.source_graph, op_log=op_log or batch.op_log)
-
-
-def stacked(tables: Sequence[Table]) -> Table:
-    return Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})
 
 
 def joined(batches: Sequence[Trace]) -> Trace:

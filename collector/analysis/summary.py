@@ -18,7 +18,7 @@ from collector.analysis.peaks import peak_flops
 from collector.analysis.spreads import Series, Spread
 from collector.analysis.totals import ProcessTotals, Totals
 from collector.trace.labels import demangled
-from collector.trace.model import IMPORTED, UNKNOWN, GpuSource, Level, Trace
+from collector.trace.model import IMPORTED, GpuSource, Level, Trace, if_known
 
 _TOP_KERNELS = 20
 _LATE_SHARE = 0.1
@@ -144,8 +144,8 @@ def summary_of(totals: Totals) -> Summary:
         gpu_step_time=spread("gpu_ns"),
         input_wait=spread("input_wait_ns"),
         overhead=spread("overhead_ns"),
-        host_peak_bytes=_known(totals.peaks["host_peak_bytes"]),
-        device_peak_bytes=_known(totals.peaks["device_peak_bytes"]),
+        host_peak_bytes=if_known(totals.peaks["host_peak_bytes"]),
+        device_peak_bytes=if_known(totals.peaks["device_peak_bytes"]),
         processes=list(map(_process, processes)),
         devices=devices,
         nodes=nodes,
@@ -184,13 +184,14 @@ def _in_order(totals: Totals) -> list[ProcessTotals]:
     return processes
 
 
-def _known(value: int) -> int | None:
-    return None if value == UNKNOWN else value
-
-
 def _process(totals: ProcessTotals) -> ProcessSummary:
     step, communication = totals.means.means("step"), totals.communication.means("step")
-    figures = step.get("period"), step.get("input") or None, communication.get("time"), _known(totals.device_peak_bytes)
+    figures = (
+        step.get("period"),
+        step.get("input") or None,
+        communication.get("time"),
+        if_known(totals.device_peak_bytes),
+    )
     return ProcessSummary(
         totals.process.rank,
         totals.process.pid,

@@ -82,7 +82,7 @@ def load(*inputs: AnyPath, graph: AnyPath | None = None, op_log: AnyPath | None 
     traces = [source.read() for source in found]
     # One log with nothing readable in it spoils no other.
     if traces and not any(map(has_records, traces)):
-        raise InputError(f"{found[0].paths[0]}: empty, damaged throughout, or not a stepstats run log")
+        raise nothing_readable(found[0])
 
     samples = {folder: samples_in(folder) for folder in filter(Path.is_dir, map(Path, inputs))}
     for source, trace in zip(found, traces, strict=True):
@@ -116,6 +116,10 @@ def samples_in(folder: AnyPath) -> list[Samples]:
 
 def has_records(trace: Trace) -> bool:
     return bool(trace.process.level or len(trace.steps) or len(trace.spans))
+
+
+def nothing_readable(first: Source) -> InputError:
+    return InputError(f"{first.paths[0]}: empty, damaged throughout, or not a stepstats run log")
 
 
 def _add_graph(traces: list[Trace], graph: AnyPath | None, op_log: AnyPath | None) -> None:

@@ -14,7 +14,7 @@ from collector.analysis.summary import Summary, summarize
 from collector.live.addresses import daemon_address
 from collector.live.jobs import Job
 from collector.live.run import Run
-from collector.trace.model import LINE_OP, NO_STEP, UNKNOWN, Level, Note, Trace
+from collector.trace.model import LINE_OP, NO_STEP, Level, Note, Trace, if_known
 
 _RECENT_STEPS = 50
 _ROWS = 12
@@ -41,17 +41,13 @@ def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
         "trend": {
             "step": [step.number for step in steps],
             "time_ns": [step.time_ns for step in steps],
-            "host_peak_bytes": [_known(step.host_peak_bytes) for step in steps],
-            "device_peak_bytes": [_known(step.device_peak_bytes) for step in steps],
+            "host_peak_bytes": [if_known(step.host_peak_bytes) for step in steps],
+            "device_peak_bytes": [if_known(step.device_peak_bytes) for step in steps],
         },
         "alerts": [dataclasses.asdict(alert) for alert in across_ranks(run.alerts, len(jobs))[-_ALERTS:]],
         "messages": [*run.messages, *(job.error for job in run.jobs.values() if job.error)],
     }
     return result | _tables(jobs[0] if jobs else None, gpus) if with_tables else result
-
-
-def _known(value: int) -> int | None:
-    return None if value == UNKNOWN else value
 
 
 def _plain_steps(job: Job) -> list[StepRecord]:
@@ -71,8 +67,8 @@ def _rank(job: Job, run: Run, now: int) -> dict[str, Any]:
         "step_ns": round(statistics.median(step.time_ns for step in steps)) if steps else None,
         "split": _split(steps),
         "overhead_ns": round(statistics.median(step.overhead_ns for step in steps)) if steps else None,
-        "host_peak_bytes": _known(steps[-1].host_peak_bytes) if steps else None,
-        "device_peak_bytes": _known(steps[-1].device_peak_bytes) if steps else None,
+        "host_peak_bytes": if_known(steps[-1].host_peak_bytes) if steps else None,
+        "device_peak_bytes": if_known(steps[-1].device_peak_bytes) if steps else None,
         "dropped_records": job.dropped_records,
         "gpu": job.notes.get("gpu"),
         "host": host if host and now - host["time"] < _STALE_NS else {},

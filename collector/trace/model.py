@@ -360,3 +360,7 @@ class Trace:
             source_graph=self.source_graph,
             op_log=self.op_log,
         )
+
+
+def if_known(value: int) -> int | None:
+    return None if value == UNKNOWN else value

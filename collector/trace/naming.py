@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -192,6 +192,12 @@ def common_path(paths: Iterable[str]) -> str:
 def shared_start(sequences: Sequence[Sequence[_Item]]) -> list[_Item]:
     columns = zip(*sequences, strict=False)
     return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def ancestry(module: str) -> Iterator[str]:
+    """From the outermost, without the model itself."""
+    parts = module.split("/") if module else []
+    return ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
 
 
 def common_ancestor(paths: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """Named NumPy columns of one length."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -49,7 +49,7 @@ class Table:
         return Table({name: column[rows] for name, column in self.columns.items()})
 
     def followed_by(self, other: "Table") -> "Table":
-        return Table({name: np.concatenate((column, other[name])) for name, column in self.columns.items()})
+        return stacked((self, other))
 
     def rows(self, *names: str) -> Iterable[tuple[Any, ...]]:
         """The named columns as tuples of Python values, for the edges where a loop is unavoidable."""
@@ -123,3 +123,7 @@ class Groups:
     def _reduce(self, operation: np.ufunc, column: Array) -> Array:
         result: Array = operation.reduceat(column[self.order].astype(np.int64, copy=False), self.starts)
         return result
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    return Table({name: np.concatenate([table[name] for table in tables]) for name in tables[0].columns})

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from collector.analysis.measured_steps import is_inflated
-from collector.analysis.reading import stacked
 from collector.trace.model import UNKNOWN, Trace
 from collector.trace.steps import step_periods
-from collector.trace.table import Array, Groups, Table
+from collector.trace.table import Array, Groups, Table, stacked
 
 MAX_POINTS = 600
 

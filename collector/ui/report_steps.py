@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector.analysis.measured_steps import is_inflated
-from collector.analysis.reading import Reading, stacked
+from collector.analysis.reading import Reading
 from collector.errors import InputError
 from collector.formats.timeline.layout import add_trace
 from collector.formats.timeline.model import Timeline
@@ -15,7 +15,7 @@ from collector.trace.devices import task_name
 from collector.trace.labels import PHASE_LABELS
 from collector.trace.model import NO_STEP, Phase, Trace
 from collector.trace.steps import step_periods
-from collector.trace.table import Array, Groups, Table, lookup
+from collector.trace.table import Array, Groups, Table, lookup, stacked
 from collector.ui.report_series import MAX_POINTS
 
 MAX_SLICES = 15_000

@@ -9,7 +9,7 @@ from collector.analysis.measured_steps import measured_steps
 from collector.analysis.prediction.sample import EXCERPT, MAX_BEHIND, counted_inputs, with_step_times
 from collector.analysis.reading import joined
 from collector.errors import InputError
-from collector.formats.inputs import Source, has_records
+from collector.formats.inputs import Source, has_records, nothing_readable
 from collector.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
 from collector.trace.model import NO_STEP, Level, Note, Trace
 from collector.trace.table import Array, Groups, position_of
@@ -37,7 +37,7 @@ def read_excerpts(found: Iterable[Source], step: int | None = None) -> Iterator[
             is_readable = True
             yield trace
     if first and not is_readable:
-        raise InputError(f"{first.paths[0]}: empty, damaged throughout, or not a stepstats run log")
+        raise nothing_readable(first)
 
 
 def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace:

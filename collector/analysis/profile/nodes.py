@@ -8,14 +8,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from collector.analysis.distributions import grown
-from collector.analysis.reading import stacked
 from collector.formats.op_graph import TRAINABLE
 from collector.formats.profile_proto import shape_as_list
 from collector.formats.step_stats_records import possible_owners
 from collector.formats.step_stats_writer import DEFAULT_OP
 from collector.protos import AttrValue, CodeDef, GraphDef, NodeDef, OpLogProto
 from collector.trace.model import PARAMETER_OP, CodeLine, Graph, Names, NodeInfo, Phase, Trace
-from collector.trace.table import Array, Table
+from collector.trace.table import Array, Table, stacked
 
 NONE = -1
 IN_NO_NODE = "(in no node)"

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from collector.analysis.profile.nodes import NONE, Nodes
-from collector.analysis.reading import stacked
 from collector.formats.step_stats_activities import Activities, Activity, is_transfer
 from collector.formats.step_stats_records import HARDWARE_AND_OTHER, batches, decode
 from collector.trace.devices import Row, device_name, parse_device, task_name
 from collector.trace.labels import device_event_labels
 from collector.trace.model import NO_NODE, DeviceKind, Phase, Trace
 from collector.trace.naming import phases_at
-from collector.trace.table import Array, Groups, Table
+from collector.trace.table import Array, Groups, Table, stacked
 
 _NEARLY_ALL = 0.9
 

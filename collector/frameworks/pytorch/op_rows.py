@@ -10,7 +10,7 @@ from collector.frameworks.pytorch.ops import SOURCE, OpObserver
 from collector.frameworks.pytorch.storages import describe_peak
 from collector.trace.dtypes import layout
 from collector.trace.model import NO_NODE, ThreadInfo
-from collector.trace.naming import ANY
+from collector.trace.naming import ANY, ancestry
 from collector.trace.table import Table
 
 _pack_span, _pack_flops, _pack_output = PACKERS[Section.SPANS], PACKERS[Section.FLOPS], PACKERS[Section.OUTPUTS]
@@ -64,18 +64,13 @@ def op_table(observer: OpObserver) -> Table:
 
 def with_doubts(ops: Table, observer: OpObserver, index: ModuleIndex, journal: Journal) -> Table:
     """A step that chose an idle twin of a module would launch the same kernels, so those can teach only so much."""
-    have_run = {path for op in observer.ops if op.module for path in _ancestry(op.module)}
+    have_run = {path for op in observer.ops if op.module for path in ancestry(op.module)}
     doubtful = set(index.interchangeable(have_run))
     for row, op in enumerate(observer.ops if doubtful else ()):
-        if op.module and (unsure := doubtful.intersection(_ancestry(op.module))):
+        if op.module and (unsure := doubtful.intersection(ancestry(op.module))):
             parts, offset = op.name.split("/"), op.forward_within.count("/") + bool(op.forward_within)
             for path in unsure:
                 parts[min(offset + path.count("/"), len(parts) - 1)] = ANY
             info = journal.names.nodes[op.node]
             ops["node"][row] = journal.node_id(info._replace(name="/".join(parts), inputs=(), modules=()))
     return ops
-
-
-def _ancestry(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]

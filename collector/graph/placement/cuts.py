@@ -2,13 +2,13 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from collector.graph.model import Port
-from collector.trace.naming import common_ancestor
+from collector.trace.naming import ancestry, common_ancestor
 from collector.trace.table import Array
 
 _ADDS = ("aten.add", "aten.add_")
@@ -32,12 +32,6 @@ class Cut(NamedTuple):
     module: str  # That begins there.
     crossing_bytes: int
     aliases: tuple[str, ...] = ()  # All the modules that begin there.
-
-
-def ancestry(module: str) -> Iterator[str]:
-    """From the outermost, without the model itself."""
-    parts = module.split("/") if module else []
-    return ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
 
 
 def find_cuts(ops: Sequence[Op], tensors: Mapping[Port, Tensor], weights: Mapping[str, object]) -> list[Cut]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from collector.graph.partition.devices import group_numbers
 from collector.graph.placement.chain import Chain
-from collector.graph.placement.cuts import ancestry
 from collector.graph.placement.layers import ModelLayers
+from collector.trace.naming import ancestry
 
 _GPU = re.compile(r"(?:.*(?:cuda|gpu):)?([0-9]{1,9})", re.IGNORECASE)
 

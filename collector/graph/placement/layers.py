@@ -11,11 +11,11 @@ from collector.analysis.node_cost import parse_input
 from collector.errors import InputError
 from collector.formats.run_metadata import step_with_graph
 from collector.graph.placement.chain import Chain, Layer, Weight
-from collector.graph.placement.cuts import Cut, Op, Tensor, ancestry, find_cuts
+from collector.graph.placement.cuts import Cut, Op, Tensor, find_cuts
 from collector.graph.placement.op_costs import StepMemory, op_times
 from collector.trace.dtypes import DTYPES
 from collector.trace.model import BUFFER_OP, PARAMETER_OP, SOURCE_OPS, NodeInfo, Phase, Trace
-from collector.trace.naming import common_ancestor
+from collector.trace.naming import ancestry, common_ancestor
 from collector.trace.table import Array
 
 MAX_LAYERS = 512  # The search takes time and memory in their square.
