@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from collector import load, summarize
 from collector.trace.model import Phase
+from tests.helpers import MS, spin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Profiler|with_modules)")
 EVERYTHING = dict.fromkeys(("with_stack", "with_modules", "record_shapes", "profile_memory", "with_flops"), True)
@@ -86,8 +87,10 @@ def test_a_second_derivative_is_no_recompute_and_a_function_holds_its_ops(tmp_pa
     assert phases["aten.sin/aten.cos"] == Phase.BACKWARD
 
 
-def test_a_closure_is_forward_and_backward_and_not_the_optimizer(tmp_path):
+@pytest.mark.parametrize("backward_ns", [0, 50 * MS])
+def test_a_closure_is_forward_and_backward_and_not_the_optimizer(tmp_path, backward_ns):
     model = nn.Linear(8, 8)
+    model.weight.register_hook(lambda _: spin(backward_ns))
     optimizer = torch.optim.SGD(model.parameters())
     trace, _ = traced(tmp_path, lambda: optimizer.step(lambda: model(torch.ones(8)).sum().backward()), with_stack=True)
     assert trace.phases["phase"].tolist() == [Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]

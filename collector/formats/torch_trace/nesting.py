@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from collector.trace.intervals import innermost
-from collector.trace.table import Array, Table
+from collector.trace.table import Array, Table, lookup
 
 
 def nested(events: Table) -> Table:
@@ -37,6 +37,13 @@ def holding(intervals: Table, events: Table) -> Array:
     """
     middles = events["start"] + (events["end"] - events["start"]) // 2
     return innermost(intervals["lane"], intervals["start"], intervals["end"], events["lane"], middles)
+
+
+def is_inside(intervals: Table, events: Table) -> Array:
+    """For events that may instead be around an interval, which could then hold their middle too."""
+    lengths = lookup(intervals["end"] - intervals["start"], holding(intervals, events), -1)
+    result: Array = lengths >= events["end"] - events["start"]
+    return result
 
 
 def open_at(intervals: Table, times: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from collector.formats.torch_trace.events import Events
 from collector.formats.torch_trace.host import EVALUATE, Host
-from collector.formats.torch_trace.nesting import flag, holding, nearest, open_at
+from collector.formats.torch_trace.nesting import flag, holding, is_inside, nearest, open_at
 from collector.trace.model import NO_STEP, PHASE, Phase
 from collector.trace.table import Array, Groups, Table, lookup
 
@@ -14,7 +14,7 @@ def find_phases(events: Events, host: Host, modules: Table) -> Table:
     spans = host.spans
     is_backward = spans["root"] >= 0
     backward = spans.take(is_backward & ~flag(is_backward, spans["parent"]))
-    optimizers = _after_closures(host.optimizers.take(holding(backward, host.optimizers) < 0), backward)
+    optimizers = _after_closures(host.optimizers.take(~is_inside(backward, host.optimizers)), backward)
     if len(modules):
         forward = modules.take(modules["parent"] < 0)
     else:  # Then forward is known only by the ops that backward refers to.
@@ -22,7 +22,7 @@ def find_phases(events: Events, host: Host, modules: Table) -> Table:
         origins = np.unique(spans["origin"][spans["origin"] >= 0])
         forward = spans.take(np.unique(nearest(spans["parent"], is_outermost)[origins]))
     forward = _intervals(forward).followed_by(host.wrappers)
-    forward = forward.take((holding(backward, forward) < 0) & (holding(host.loaders, forward) < 0))
+    forward = forward.take(~is_inside(backward, forward) & ~is_inside(host.loaders, forward))
 
     parts = {Phase.INPUT: host.loaders, Phase.FORWARD: forward, Phase.BACKWARD: backward, Phase.OPTIMIZER: optimizers}
     stretches = _stretches(host, parts, joins_forward=not len(modules))
