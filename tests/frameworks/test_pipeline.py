@@ -111,7 +111,8 @@ class AsIfOnDevices(TorchFunctionMode):
 @pytest.mark.parametrize("name", MODELS)
 def test_pasting_what_is_printed_for_a_hugging_face_model(tmp_path, name):
     model = MODELS[name]().eval()
-    record(model, lambda: model(TOKENS, labels=TOKENS).loss, tmp_path / "run")
+    # Enough steps for medians to ignore a pause, which could move the cut to the tied head.
+    record(model, lambda: model(TOKENS, labels=TOKENS).loss, tmp_path / "run", steps=9)
     printed, pasted = stepstats("place", tmp_path / "run", "--devices", 2).stdout, {}
     exec(printed[printed.index("from torch") :], pasted)
     device_map, expected = pasted["device_map"], model(TOKENS).logits
