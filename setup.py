@@ -12,7 +12,7 @@ class BuildLibrary(build_ext):
 
 # A plain shared library that ctypes loads. It is optional: without a compiler, CUDA events time the nodes.
 setup(
-    ext_modules=[Extension("collector.cuda._native", ["cuda/cupti_bridge.c"], optional=True, py_limited_api=True)],
+    ext_modules=[Extension("stepstats.cuda._native", ["cuda/cupti_bridge.c"], optional=True, py_limited_api=True)],
     cmdclass={"build_ext": BuildLibrary},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

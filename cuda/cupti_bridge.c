@@ -1,6 +1,6 @@
 /* What CUPTI must call without the GIL, and the walk over its buffers.
  *
- * This needs neither CUDA's headers nor Python's, and links to neither: collector/cuda/native.py loads it
+ * This needs neither CUDA's headers nor Python's, and links to neither: collector/stepstats/cuda/native.py loads it
  * with ctypes and passes in the foreign functions that it calls. CUPTI has one client in a process,
  * so the state is global.
  */
@@ -20,7 +20,7 @@
 
 enum { CUPTI_SUCCESS = 0, CUPTI_ERROR_MAX_LIMIT_REACHED = 12, CUPTI_API_ENTER = 0 };
 enum { CUPTI_COPY = 1, CUPTI_MEMSET = 2, CUPTI_DRIVER = 4, CUPTI_RUNTIME = 5, CUPTI_KERNEL = 10, CUPTI_PEER_COPY = 22 };
-enum { KIND_KERNEL, KIND_COPY, KIND_MEMSET }; /* DeviceKind in collector/trace/model.py. */
+enum { KIND_KERNEL, KIND_COPY, KIND_MEMSET }; /* DeviceKind in collector/stepstats/trace/model.py. */
 
 /* A DEVICE_EVENTS row of the run log. Python fills in name, launch, thread and task. */
 typedef struct {
@@ -87,7 +87,7 @@ void stepstats_limit_memory(size_t bytes) {
     pthread_mutex_unlock(&lock);
 }
 
-/* The clock of collector/clock.py. Staying close to wall time also suits whoever uses CUPTI after us. */
+/* The clock of collector/stepstats/clock.py. Staying close to wall time also suits whoever uses CUPTI after us. */
 int64_t stepstats_clock(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -3,7 +3,7 @@
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from collector.integrations.huggingface import StepStatsCallback
+from stepstats.integrations.huggingface import StepStatsCallback
 
 config = GPT2Config(vocab_size=1000, n_embd=128, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
 texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(1000, (160, 64))]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from collector.integrations.lightning import StepStatsCallback
+from stepstats.integrations.lightning import StepStatsCallback
 
 
 class Autoencoder(lightning.LightningModule):

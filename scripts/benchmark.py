@@ -18,9 +18,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from collector import StepStatsCollector
 from scripts.contenders import CuptiFloor
 from scripts.native_build import ROOT, ensure_built
+from stepstats import StepStatsCollector
 
 BENCHMARKS: dict[str, Callable[[], None]] = {}
 ROUNDS = 7
@@ -146,7 +146,7 @@ def step() -> None:
 @benchmark
 def training_loop() -> None:
     """The demo's network. Between real steps our code runs on cold caches, which the loops above hide."""
-    from collector.cli.demo_network import Network
+    from stepstats.cli.demo_network import Network
 
     class Unprofiled(contextlib.nullcontext[Any]):
         def __init__(self) -> None:
@@ -249,12 +249,12 @@ def memory() -> None:
 @benchmark
 def import_time() -> None:
     code = (
-        "import numpy, time; start = time.perf_counter(); from collector import StepStatsCollector; "
+        "import numpy, time; start = time.perf_counter(); from stepstats import StepStatsCollector; "
         "print(time.perf_counter() - start)"
     )
     seconds = alternate(ours=lambda: float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)))["ours"]
     row(
-        "from collector import StepStatsCollector, NumPy loaded",
+        "from stepstats import StepStatsCollector, NumPy loaded",
         f"{seconds * 1000:.0f} ms",
         "under 100 ms",
         seconds < 0.1,

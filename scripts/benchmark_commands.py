@@ -10,7 +10,7 @@ from scripts.whole_process import measure
 DEPTHS = 4, 40, 400
 _TRAINING = """
 import sys, torch
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 layers = [torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(int(sys.argv[2]))]
 model = torch.nn.Sequential(*layers)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -34,7 +34,7 @@ _COMMANDS = (
 
 
 def stepstats(*arguments: object) -> tuple[float, float]:
-    return measure("-m", "collector", *arguments, keeps_bytecode=True)[:2]
+    return measure("-m", "stepstats", *arguments, keeps_bytecode=True)[:2]
 
 
 def main() -> None:

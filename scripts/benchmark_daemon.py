@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from collector import StepStatsCollector
 from scripts.benchmark import ROUNDS, row
 from scripts.native_build import ROOT
+from stepstats import StepStatsCollector
 
 SECONDS = 20
 
@@ -24,7 +24,7 @@ SECONDS = 20
 def daemon(folder: str) -> Iterator[tuple[psutil.Process, Callable[[str], bytes]]]:
     """Its process, and a function that gets a path from it."""
     stand_in = "" if shutil.which("nvidia-smi") else "from tests.standins import nvml; nvml.install(); "
-    command = [sys.executable, "-c", f"{stand_in}from collector.cli import main; main()", "daemon", folder, "--port=0"]
+    command = [sys.executable, "-c", f"{stand_in}from stepstats.cli import main; main()", "daemon", folder, "--port=0"]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         address = process.stderr.readline().split()[-1]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from collector.graph import interface, optimize
-from collector.protos import GraphDef
 from scripts.benchmark import row
+from stepstats.graph import interface, optimize
+from stepstats.protos import GraphDef
 
 NODES, WIDTH, ROUNDS = 10_000, 16, 3
 

@@ -9,11 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from collector import load
-from collector.graph.placement import predict_placement
-from collector.protos import GraphDef, RunMetadata
 from scripts.benchmark import row
 from scripts.native_build import ROOT
+from stepstats import load
+from stepstats.graph.placement import predict_placement
+from stepstats.protos import GraphDef, RunMetadata
 
 NODES, DEVICES, WIDTH, LIMIT_SECONDS = 100_000, 8, 64, 10
 TENSOR_SIZES = 1 << 12, 1 << 14, 1 << 16
@@ -48,7 +48,7 @@ def python(*arguments: object) -> str:
 def timed(what: str, *arguments: object) -> str:
     """One whole `stepstats` process."""
     start, before = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    output = python("-m", "collector", *arguments)
+    output = python("-m", "stepstats", *arguments)
     seconds, cpu = time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
     row(what, f"{seconds:.1f} s", f"under {LIMIT_SECONDS} s", seconds < LIMIT_SECONDS)
     row("  CPU time", f"{cpu:.1f} s")
@@ -74,7 +74,7 @@ def pipeline(folder: Path) -> None:
 
     python("-m", "scripts.pipeline_workload", "record", folder / "run")
     options = "--devices", 2, "--microbatches", MICROBATCHES, "--bandwidth", "2GB/s", "--latency", "100us", "--json"
-    plan = json.loads(python("-m", "collector", "place", folder / "run", *options))
+    plan = json.loads(python("-m", "stepstats", "place", folder / "run", *options))
     predicted = []
     for point in (plan["split_points"][0], EVEN_SPLIT):
         (folder / "plan.json").write_text(json.dumps(plan | {"split_points": [point]}))

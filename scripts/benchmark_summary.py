@@ -5,17 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from collector import StepStatsCollector
-from collector.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header, section_parts
-from collector.formats.runlog.records import Records, encode_line
-from collector.formats.runlog.rows import Section
 from scripts.benchmark import row
 from scripts.native_build import ROOT
 from scripts.whole_process import measure
+from stepstats import StepStatsCollector
+from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header, section_parts
+from stepstats.formats.runlog.records import Records, encode_line
+from stepstats.formats.runlog.rows import Section
 
 _TRAINING = """
 import sys, torch
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 from scripts.workloads import GPT
 model, tokens = GPT(64, 16, 2, 4), torch.zeros(1, 8, dtype=torch.long)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -49,7 +49,7 @@ def record_wide(folder: Path) -> None:
 
 
 def time_command(label: str, seconds: float | None, *arguments: object) -> None:
-    elapsed, megabytes, _ = measure("-m", "collector", *arguments)
+    elapsed, megabytes, _ = measure("-m", "stepstats", *arguments)
     row(label, f"{elapsed:.1f} s", *((f"under {seconds} s", elapsed < seconds) if seconds else ()))
     row("  memory", f"{megabytes:.0f} MB", "within 1 GB", megabytes < 1000)
 

@@ -33,7 +33,7 @@ def main() -> None:
         folder = Path(name)
         _, [step] = write_chain(folder, steps=1)
         commands: dict[str, list[str | Path]] = {
-            kind: ["-m", "collector", "export", step, "--format", kind, "-o", folder / kind]
+            kind: ["-m", "stepstats", "export", step, "--format", kind, "-o", folder / kind]
             for kind in ("chrome", "perfetto")
         }
         if importlib.util.find_spec("tensorflow"):

@@ -29,8 +29,8 @@ def main(trace: str, peer_python: str = sys.executable) -> None:
         folder.mkdir()
         shutil.copy(trace, folder)
         commands = (
-            (sys.executable, "-m", "collector", "summary", folder),
-            (sys.executable, "-m", "collector", "report", folder, "-o", Path(name, "report.html")),
+            (sys.executable, "-m", "stepstats", "summary", folder),
+            (sys.executable, "-m", "stepstats", "report", folder, "-o", Path(name, "report.html")),
             (peer_python, "-c", PEER, folder),
         )
         # The first round only compiles.

@@ -5,9 +5,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from collector.protos import GraphDef, RunMetadata
 from scripts.benchmark import row
 from scripts.whole_process import measure
+from stepstats.protos import GraphDef, RunMetadata
 
 NODES, STEPS = 100_000, 10
 OPS = "MatMul", "BiasAdd", "Relu", "Mul", "AddV2"
@@ -62,8 +62,8 @@ def write_chain(folder: Path, nodes: int = NODES, steps: int = STEPS) -> tuple[P
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         graph, steps = write_chain(Path(folder))
-        command: list[str | Path] = ["-m", "collector", "view", "scope", "--graph", graph, *steps]
-        load_seconds, _, _ = measure("-c", "import sys, collector; collector.load(sys.argv[1])", steps[0])
+        command: list[str | Path] = ["-m", "stepstats", "view", "scope", "--graph", graph, *steps]
+        load_seconds, _, _ = measure("-c", "import sys, stepstats; stepstats.load(sys.argv[1])", steps[0])
         row("load one step of 100,000 nodes", f"{load_seconds:.2f} s")
         table_seconds, table_size, _ = measure(*command)
         row("ten steps to a scope table", f"{table_seconds:.1f} s, {table_size:.0f} MB")

@@ -19,15 +19,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 GRAPHS = ROOT / "tests/data/tensorflow"
-LIBRARY = "collector/cuda/_native.abi3.so"
+LIBRARY = "stepstats/cuda/_native.abi3.so"
 NO_COMPILER = "installed without a C compiler"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 IS_OLDEST_PYTHON = PROJECT["requires-python"] == ">={}.{}".format(*sys.version_info)
 
-# One kernel on the tests' simulated GPU. Its module is loaded by path, so that `collector` stays the installed one.
+# One kernel on the tests' simulated GPU. Its module is loaded by path, so that `stepstats` stays the installed one.
 _GPU_JOB = """
 import runpy, sys
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 
 gpu = runpy.run_path(sys.argv[1])["Gpu"]()
 with StepStatsCollector(level="kernels") as stats, stats.step(), stats.node("work"):
@@ -122,7 +122,8 @@ def main() -> None:
             [wheel], [sdist] = built.glob("*.whl"), built.glob("*.tar.gz")
             with zipfile.ZipFile(wheel) as archive:
                 packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-            if difference := packed ^ {LIBRARY, *(name for name in names if name.startswith("collector/"))}:
+            sources = {name.removeprefix("collector/") for name in names if name.startswith("collector/")}
+            if difference := packed ^ {LIBRARY, *sources}:
                 sys.exit(f"the wheel and the checkout differ in {sorted(difference)}")
 
         with stage("The git URL, with the newest dependencies"):

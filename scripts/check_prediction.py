@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from collector.analysis.prediction import predict
-from collector.trace.model import Trace
 from scripts.benchmark import row
+from stepstats.analysis.prediction import predict
+from stepstats.trace.model import Trace
 
 ROUNDS, STEPS = 5, 24
 LIMIT = 0.05

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from collector import StepStatsCollector, clock
+from stepstats import StepStatsCollector, clock
 
 Step = Callable[[], object]
 Block = Callable[[int], object]  # Runs that many steps, and whatever work they leave.
@@ -26,7 +26,7 @@ class CuptiFloor:
     KINDS = (10, 1, 2)
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        from collector.cuda import native
+        from stepstats.cuda import native
 
         self._cupti, self._bridge = library, native.load()
 
@@ -110,8 +110,8 @@ def _profiled(plain: Block, count: int) -> None:
 
 
 def _real_floor() -> CuptiFloor:
-    from collector.cuda import cupti
-    from collector.cuda.driver import Driver
+    from stepstats.cuda import cupti
+    from stepstats.cuda.driver import Driver
 
     return CuptiFloor(cupti.load(Driver().major_version())._library)
 

@@ -1,4 +1,4 @@
-"""Regenerates collector/graph/partition/ops.json.gz from TensorFlow's registries of ops and kernels.
+"""Regenerates collector/stepstats/graph/partition/ops.json.gz from TensorFlow's registries of ops and kernels.
 
 It needs the `tensorflow` package, because `tensorflow-cpu` lacks the GPU's kernels. It needs no GPU.
 """
@@ -9,7 +9,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from collector.graph.partition.signatures import TABLE
+from stepstats.graph.partition.signatures import TABLE
 
 DEVICE_TYPES = ("CPU", "GPU", "DEFAULT")
 

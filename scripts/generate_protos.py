@@ -1,4 +1,4 @@
-"""Regenerate the descriptor set and stubs in collector/protos, or with --check, fail if they are stale."""
+"""Regenerate the descriptor set and stubs in collector/stepstats/protos, or with --check, fail if they are stale."""
 
 import argparse
 import subprocess
@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGE = "collector/protos"
+PACKAGE = "stepstats/protos"
+FOLDER = ROOT / "collector" / PACKAGE
 
 
 def compile_protos() -> dict[str, bytes]:
@@ -35,7 +36,7 @@ def main() -> None:
     check = parser.parse_args().check
 
     generated = compile_protos()
-    committed = [file for file in (ROOT / PACKAGE).iterdir() if file.suffix in (".pyi", ".binpb")]
+    committed = [file for file in FOLDER.iterdir() if file.suffix in (".pyi", ".binpb")]
     if check:
         if generated != {file.name: file.read_bytes() for file in committed}:
             sys.exit(f"{PACKAGE} is out of date: run python -m scripts.generate_protos")
@@ -43,7 +44,7 @@ def main() -> None:
     for file in committed:
         file.unlink()
     for name, contents in generated.items():
-        (ROOT / PACKAGE / name).write_bytes(contents)
+        (FOLDER / name).write_bytes(contents)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from collector.formats.files import write_bytes
-from collector.graph.graphdef.facts import PURE_OPS
+from stepstats.formats.files import write_bytes
+from stepstats.graph.graphdef.facts import PURE_OPS
 
 _RESOURCE = 20
 # The registry calls these stateless, but they steer execution, check, write, draw numbers, or meet other devices.

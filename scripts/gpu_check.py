@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from collector import StepStatsCollector, summarize
-from collector.trace.model import GpuSource, Trace
 from scripts import gpu_check_naming
 from scripts.native_build import ROOT, ensure_built
+from stepstats import StepStatsCollector, summarize
+from stepstats.trace.model import GpuSource, Trace
 
 SPIN_SOURCE = r"""
 extern "C" __global__ void spin(unsigned long long nanoseconds) {

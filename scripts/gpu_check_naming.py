@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from collector import StepStatsCollector, summarize
-from collector.analysis.summary import Summary
+from stepstats import StepStatsCollector, summarize
+from stepstats.analysis.summary import Summary
 
 DETACH_SECONDS = 60
 

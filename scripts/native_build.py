@@ -8,7 +8,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def ensure_built() -> None:
-    library = ROOT / "collector/cuda/_native.abi3.so"
+    library = ROOT / "collector/stepstats/cuda/_native.abi3.so"
     if library.exists() and library.stat().st_mtime >= (ROOT / "cuda/cupti_bridge.c").stat().st_mtime:
         return
     library.unlink(missing_ok=True)

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from collector import StepStatsCollector
 from scripts.benchmark import row
 from scripts.contenders import contender, seconds
 from scripts.native_build import ensure_built
+from stepstats import StepStatsCollector
 
 ON_GPU = "gpt_tiny", "resnet50", "cupy_jacobi", "gpt_tiny_graph", "gpt_124m", "recurrent", "convnet"
 ON_CPU = "gpt_tiny", "recurrent", "convnet"

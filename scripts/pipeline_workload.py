@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
 
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 
 WIDTH, BATCH, MICROBATCHES, ROUNDS = 256, 2048, 8, 10
 HIDDEN = 2048, 2048, 2048, 2048, 108, 108, 108, 108

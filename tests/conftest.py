@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from collector.cuda import cupti, detaching
 from scripts.native_build import ensure_built
+from stepstats.cuda import cupti, detaching
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, libraries
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from collector.trace import model
-from collector.trace.model import UNKNOWN, NodeInfo, Process, ThreadInfo, Trace
-from collector.trace.table import Table
+from stepstats.trace import model
+from stepstats.trace.model import UNKNOWN, NodeInfo, Process, ThreadInfo, Trace
+from stepstats.trace.table import Table
 
 ORIGIN = 1_790_000_000_000_000_123
 _TIMES = ("start", "end", "launch", "time")

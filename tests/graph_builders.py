@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from collector.graph import Graph, optimize
-from collector.graph.graphdef.tensors import constant_attrs, to_array
-from collector.protos import AttrValue, FunctionDef, GraphDef, NodeDef
+from stepstats.graph import Graph, optimize
+from stepstats.graph.graphdef.tensors import constant_attrs, to_array
+from stepstats.protos import AttrValue, FunctionDef, GraphDef, NodeDef
 from tests.helpers import DATA
 
 FLOAT, INT32, STRING, BOOL, HALF = 1, 3, 7, 10, 19

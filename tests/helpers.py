@@ -19,7 +19,7 @@ def spin(nanoseconds):
 
 
 def environment(**extra):
-    paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
+    paths = filter(None, (str(ROOT / "collector"), str(ROOT), os.environ.get("PYTHONPATH")))
     # The tests start hundreds of processes, which should not each compile the package.
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "COLUMNS": "100", "PYTHONDONTWRITEBYTECODE": ""} | extra
 
@@ -41,7 +41,7 @@ def run_code(code, *arguments, **options):
 
 
 def stepstats(*arguments, **options):
-    return run_python("-m", "collector", *arguments, **options)
+    return run_python("-m", "stepstats", *arguments, **options)
 
 
 def in_threads(count, work):

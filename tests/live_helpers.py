@@ -6,11 +6,11 @@ import textwrap
 import time
 import urllib.request
 
-from collector.live.run import Run
+from stepstats.live.run import Run
 from tests.helpers import environment
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_WITH_GPUS = "from tests.standins import nvml; nvml.install(); from collector.cli import main; main()"
+_WITH_GPUS = "from tests.standins import nvml; nvml.install(); from stepstats.cli import main; main()"
 
 
 def until(condition, seconds=30):

@@ -7,9 +7,9 @@ import random
 import numpy as np
 import tensorflow as tf
 
-from collector.graph import Graph, optimize, pass_names
-from collector.graph.graphdef import kernels
-from collector.graph.graphdef.tensors import NUMPY_TYPES, to_array
+from stepstats.graph import Graph, optimize, pass_names
+from stepstats.graph.graphdef import kernels
+from stepstats.graph.graphdef.tensors import NUMPY_TYPES, to_array
 from tests import random_graphs
 from tests.helpers import DATA
 

@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from collector import InputError
-from collector.cli import stepstats
-from collector.formats.runlog.frames import FILE_HEADER, frame_header, section_parts
-from collector.formats.runlog.rows import PACKERS, Section
-from collector.protos import StepStats
+from stepstats import InputError
+from stepstats.cli import stepstats
+from stepstats.formats.runlog.frames import FILE_HEADER, frame_header, section_parts
+from stepstats.formats.runlog.rows import PACKERS, Section
+from stepstats.protos import StepStats
 from tests.fuzz.targets import RUN, command, limit_memory
 from tests.helpers import DATA, MIB
 

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import rewriter_config_pb2
 
-from collector import load
-from collector.graph.partition import partition
-from collector.graph.placement import Cluster, Device, Link, place_run
+from stepstats import load
+from stepstats.graph.partition import partition
+from stepstats.graph.placement import Cluster, Device, Link, place_run
 from tests.helpers import DATA
 from tests.partitions import structure
 

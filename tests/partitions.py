@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from collector.graph.model import Graph
+from stepstats.graph.model import Graph
 
 _GENERATED = re.compile(r".*/_\d+")
 # The first two name whichever consumer came first, and a session adds the others.

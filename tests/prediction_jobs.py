@@ -6,8 +6,8 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from collector import StepStatsCollector
-from collector.trace.model import Level, NodeInfo, Phase
+from stepstats import StepStatsCollector
+from stepstats.trace.model import Level, NodeInfo, Phase
 from tests.drawn_traces import Drawing
 from tests.recordings import Recording
 

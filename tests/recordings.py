@@ -7,7 +7,7 @@ import json
 import struct
 import time
 
-from collector.cuda import native
+from stepstats.cuda import native
 from tests.helpers import DATA
 from tests.standins.gpu import LAUNCH_COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, LAUNCH_MEMSET, name_pointer
 

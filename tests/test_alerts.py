@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from collector.analysis.alerts import Alert, StepAlerts, across_ranks, late_rank
-from collector.analysis.step_records import StepRecord, step_records
-from collector.trace.model import PHASE, STEP, Phase, Trace
-from collector.trace.table import Table
+from stepstats.analysis.alerts import Alert, StepAlerts, across_ranks, late_rank
+from stepstats.analysis.step_records import StepRecord, step_records
+from stepstats.trace.model import PHASE, STEP, Phase, Trace
+from stepstats.trace.table import Table
 from tests.helpers import MIB, MS
 
 

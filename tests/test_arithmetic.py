@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.analysis.distributions import Distributions
-from collector.trace.intervals import innermost, union_length
+from stepstats.analysis.distributions import Distributions
+from stepstats.trace.intervals import innermost, union_length
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 intervals = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 40), st.integers(0, 25)), max_size=25)

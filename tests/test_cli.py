@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from collector import StepStatsCollector
-from collector.protos import CostGraphDef, RunMetadata
+from stepstats import StepStatsCollector
+from stepstats.protos import CostGraphDef, RunMetadata
 from tests.helpers import DATA, MS, ROOT, records_by_device, spin, stepstats
 from tests.standins.gpu import COPY
 from tests.test_cost_model import corrected_answer, inputs
@@ -181,14 +181,19 @@ def test_export_refuses_a_missing_step_and_spares_its_input(tmp_path):
 def test_run_leaves_a_script_without_pytorch_alone_and_keeps_its_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'own'")
     (tmp_path / "job.py").write_text("import sys, sitecustomize; print(sitecustomize.mark, 'numpy' in sys.modules)")
-    result = stepstats("run", "-o", tmp_path / "run", "-m", "job", PYTHONPATH=f"{tmp_path}:{ROOT}")
+    result = stepstats("run", "-o", tmp_path / "run", "-m", "job", PYTHONPATH=f"{tmp_path}:{ROOT}/collector")
     assert result.stdout == "own False\n" and "no PyTorch training step was found" in result.stderr
 
 
-def test_run_refuses_a_missing_script_and_one_that_has_its_own_collector_module(tmp_path):
+def test_run_refuses_a_missing_script(tmp_path):
     missing = stepstats("run", tmp_path / "job.py", check=False)
-    for name in ("job.py", "collector.py"):
-        (tmp_path / name).touch()
-    clashing = stepstats("run", tmp_path / "job.py", check=False)
-    assert (missing.returncode, clashing.returncode) == (2, 2)
-    assert "job.py: No such file" in missing.stderr and "collector.py: the script would import" in clashing.stderr
+    assert missing.returncode == 2 and "job.py: No such file" in missing.stderr
+
+
+@pytest.mark.parametrize("module", ["collector.py", "collector/__init__.py", "src/collector.py"])
+def test_a_script_under_run_imports_its_own_module_called_collector(tmp_path, module):
+    (tmp_path / module).parent.mkdir(exist_ok=True)
+    (tmp_path / module).write_text("mark = 'own'")
+    job = "import sys; sys.path.append(sys.path[0] + '/src'); import collector; print(collector.mark)"
+    (tmp_path / "job.py").write_text(job)
+    assert stepstats("run", "-o", tmp_path / "run", tmp_path / "job.py").stdout == "own\n"

@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 import trio
 
-from collector import Output, StepStatsCollector, load, summarize
-from collector.formats.runlog import journal
-from collector.protos import NodeExecStats
-from collector.record import store
-from collector.trace.model import Level
+from stepstats import Output, StepStatsCollector, load, summarize
+from stepstats.formats.runlog import journal
+from stepstats.protos import NodeExecStats
+from stepstats.record import store
+from stepstats.trace.model import Level
 from tests.helpers import MS, in_threads, node_names, records_by_device, records_by_name, span_counts, spin
 
 

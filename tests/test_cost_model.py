@@ -2,8 +2,8 @@
 
 import pytest
 
-from collector import CostModel, CostModelManager, StepStatsCollector, load
-from collector.protos import CostGraphDef, GraphDef, NodeExecStats, RunMetadata
+from stepstats import CostModel, CostModelManager, StepStatsCollector, load
+from stepstats.protos import CostGraphDef, GraphDef, NodeExecStats, RunMetadata
 from tests.helpers import DATA
 
 CASES = DATA / "tensorflow"

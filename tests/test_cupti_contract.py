@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from collector import StepStatsCollector, clock
-from collector.cuda import tracer
-from collector.trace.model import GpuSource
+from stepstats import StepStatsCollector, clock
+from stepstats.cuda import tracer
+from stepstats.trace.model import GpuSource
 from tests.helpers import MS, ROOT, kernel_owners
 from tests.standins.gpu import OtherProfiler
 
@@ -65,7 +65,7 @@ def test_a_buffer_that_another_profiler_took_is_given_up(gpu, monkeypatch):
 
 
 def test_another_clients_kind_of_thread_id_is_set_aside_and_put_back(gpu, monkeypatch):
-    monkeypatch.setattr("collector.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+    monkeypatch.setattr("stepstats.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
     earlier, kind = OtherProfiler(gpu), ctypes.c_int()
     earlier.start()
     earlier.stop()

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from collector import StepStatsCollector, load
-from collector.trace.attribution import attribute
-from collector.trace.model import ThreadInfo
-from collector.trace.table import Table, lookup, position_of
+from stepstats import StepStatsCollector, load
+from stepstats.trace.attribution import attribute
+from stepstats.trace.model import ThreadInfo
+from stepstats.trace.table import Table, lookup, position_of
 from tests.helpers import node_names
 from tests.recordings import NAMES, Recording
 from tests.standins.gpu import OtherProfiler
@@ -83,7 +83,7 @@ def replay(recording, gpu, stats):
 @pytest.mark.parametrize("launches_come_from", ["callbacks", "api_records"])
 def test_a_live_replay_puts_every_record_on_its_node(recording, gpu, tmp_path, monkeypatch, launches_come_from):
     if launches_come_from == "api_records":
-        monkeypatch.setattr("collector.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+        monkeypatch.setattr("stepstats.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
         earlier = OtherProfiler(gpu)
         earlier.start()
         earlier.stop()

@@ -3,7 +3,7 @@
 import inspect
 import sys
 
-from collector import StepStatsCollector, summarize
+from stepstats import StepStatsCollector, summarize
 from tests.helpers import kernel_owners, spin
 
 

@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from collector import StepStatsCollector, summarize
+from stepstats import StepStatsCollector, summarize
 from tests.helpers import MS, kernel_owners
 from tests.standins.gpu import BEGIN_CAPTURE, LAUNCH_COPY, LAUNCH_KERNEL, OtherProfiler
 

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from collector import InputError, StepStatsCollector, compare
-from collector.trace.model import UNKNOWN, Trace
+from stepstats import InputError, StepStatsCollector, compare
+from stepstats.trace.model import UNKNOWN, Trace
 from tests.helpers import MS, spin, stepstats
 from tests.timelines import US, timeline
 

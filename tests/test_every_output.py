@@ -14,7 +14,7 @@ from tests.live_helpers import daemon, get, job, until
 SECRET = "hunter2"
 JOB = """
     import sys, time
-    from collector import StepStatsCollector
+    from stepstats import StepStatsCollector
     with StepStatsCollector(sys.argv[1], level="ops") as stats:
         for number in range(6):
             try:

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from collector import InputError, load
-from collector.analysis.exports import export
-from collector.formats.parquet import open_tables
-from collector.trace.model import DeviceKind
+from stepstats import InputError, load
+from stepstats.analysis.exports import export
+from stepstats.formats.parquet import open_tables
+from stepstats.trace.model import DeviceKind
 from tests.drawn_traces import ORIGIN
 from tests.helpers import DATA, ROOT, run_code
 from tests.test_exports import AWKWARD_FLOWS, AWKWARD_SLICES, MLP, awkward_trace

@@ -11,16 +11,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import InputError, StepStatsCollector, load
-from collector.analysis.exports import FORMATS, export, single_files
-from collector.cli.export import FORMATS as COMMAND_FORMATS
-from collector.formats.column_encoding import integers, messages
-from collector.formats.event_files import events_in, framed, is_event_file, run_metadata_in
-from collector.formats.runlog.rows import DTYPES, Section
-from collector.formats.timeline.lanes import assign_lanes
-from collector.protos import Event, GraphDef, PerfettoTrace, PprofProfile, RunMetadata
-from collector.trace.model import DeviceKind, Level, Note, Phase, Process, Samples
-from collector.trace.table import Table
+from stepstats import InputError, StepStatsCollector, load
+from stepstats.analysis.exports import FORMATS, export, single_files
+from stepstats.cli.export import FORMATS as COMMAND_FORMATS
+from stepstats.formats.column_encoding import integers, messages
+from stepstats.formats.event_files import events_in, framed, is_event_file, run_metadata_in
+from stepstats.formats.runlog.rows import DTYPES, Section
+from stepstats.formats.timeline.lanes import assign_lanes
+from stepstats.protos import Event, GraphDef, PerfettoTrace, PprofProfile, RunMetadata
+from stepstats.trace.model import DeviceKind, Level, Note, Phase, Process, Samples
+from stepstats.trace.table import Table
 from tests.drawn_traces import ORIGIN, Drawing
 from tests.helpers import DATA, stepstats
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trio
 
-from collector import StepStatsCollector, load, summarize
-from collector.cuda import cupti, monitor, tracer
-from collector.trace.model import GpuSource, Level
 from scripts import gpu_check
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.cuda import cupti, monitor, tracer
+from stepstats.trace.model import GpuSource, Level
 from tests.helpers import MS, in_threads, kernel_owners, records_by_device, run_code
 from tests.standins.gpu import COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, MEMSET, PEER_COPY, OtherProfiler, libraries
 
@@ -421,7 +421,7 @@ def test_cuda_may_be_initialised_after_the_collector(gpu):
 
 def test_scenario_5_stop_with_work_in_flight_and_train_on():
     result = run_code("""
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         from tests.standins.gpu import Gpu, LAUNCH_GRAPH
         gpu = Gpu()
         def replay():
@@ -503,7 +503,7 @@ def test_libcupti_is_found_in_its_wheel_if_no_copy_is_loaded(tmp_path):
     shutil.copy(f"{built}/libcupti.so.13", wheel)
     code = """
         import ctypes, sys
-        from collector.cuda import cupti
+        from stepstats.cuda import cupti
         sys.path.insert(0, sys.argv[1])
         print(next(cupti._candidates(13)))
         ctypes.CDLL(sys.argv[2])

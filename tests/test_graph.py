@@ -2,9 +2,9 @@
 
 import pytest
 
-from collector import InputError, StepStatsCollector
-from collector.graph import FunctionLibrary, Graph
-from collector.protos import AttrValue, GraphDef
+from stepstats import InputError, StepStatsCollector
+from stepstats.graph import FunctionLibrary, Graph
+from stepstats.protos import AttrValue, GraphDef
 from tests.graph_builders import UNKNOWN_FIELD, call, function, graph, node, placeholder
 from tests.helpers import DATA, run_code
 
@@ -64,7 +64,7 @@ def test_the_library_finds_what_is_reachable_and_fresh_names():
 
 def test_no_framework_is_imported():
     run_code("""
-        import sys, collector.graph as tools
+        import sys, stepstats.graph as tools
         from tests.graph_builders import recorded
         [getattr(tools, name) for name in tools.__all__]
         tools.optimize(recorded("function_library"))

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from collector import CostModel, InputError, load
-from collector.graph import Disagreement, ImplementationLibrary, interface, optimize
-from collector.graph.graphdef.inlining import called_function
-from collector.graph.implementations import arrays
-from collector.graph.implementations.fingerprints import fingerprint
-from collector.protos import AttrValue
+from stepstats import CostModel, InputError, load
+from stepstats.graph import Disagreement, ImplementationLibrary, interface, optimize
+from stepstats.graph.graphdef.inlining import called_function
+from stepstats.graph.implementations import arrays
+from stepstats.graph.implementations.fingerprints import fingerprint
+from stepstats.protos import AttrValue
 from tests.graph_builders import call, function, graph, node, optimized, placeholder, recorded, value_of
 from tests.helpers import DATA, MS, run_python, spin
 
@@ -223,7 +223,7 @@ def test_methods_recursion_and_threads():
 
 SCRIPT = """
 import numpy as np, time
-from collector.graph import interface
+from stepstats.graph import interface
 def pause(): time.sleep({pause})
 @interface(budget_s=0)
 def first(values): print("first"); time.sleep(0.01); return values

@@ -8,10 +8,10 @@ import shutil
 
 import pytest
 
-from collector import InputError, StepStatsCollector, load, summarize
-from collector.formats.files import read_bytes, write_bytes
-from collector.formats.inputs import sources
-from collector.protos import GraphDef, OpLogProto, RunMetadata
+from stepstats import InputError, StepStatsCollector, load, summarize
+from stepstats.formats.files import read_bytes, write_bytes
+from stepstats.formats.inputs import sources
+from stepstats.protos import GraphDef, OpLogProto, RunMetadata
 from tests.helpers import DATA, stepstats
 from tests.kineto_traces import training
 

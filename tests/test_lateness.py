@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from collector import summarize, summarize_files
-from collector.trace.model import NodeInfo, Note, Phase
+from stepstats import summarize, summarize_files
+from stepstats.trace.model import NodeInfo, Note, Phase
 from tests.drawn_traces import Drawing
 from tests.helpers import MS, stepstats
 from tests.kineto_traces import training

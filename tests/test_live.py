@@ -15,19 +15,19 @@ import pynvml
 import pytest
 from rich.console import Console
 
-from collector import InputError, StepStatsCollector, live, load, summarize
-from collector.formats.runlog import board
-from collector.live import viewer
-from collector.live.run import Run
-from collector.live.status import status
-from collector.ui.top import screen
+from stepstats import InputError, StepStatsCollector, live, load, summarize
+from stepstats.formats.runlog import board
+from stepstats.live import viewer
+from stepstats.live.run import Run
+from stepstats.live.status import status
+from stepstats.ui.top import screen
 from tests.helpers import DATA, MS, spin, stepstats
 from tests.live_helpers import alerts_of, caught_up, daemon, get, job, until
 from tests.standins import nvml
 
 ENDLESS = """
     import sys, time
-    from collector import StepStatsCollector
+    from stepstats import StepStatsCollector
     with StepStatsCollector(sys.argv[1], daemon=len(sys.argv) > 2) as stats:
         while True:
             with stats.step(), stats.node("work"):
@@ -103,7 +103,7 @@ def test_killing_the_daemon_and_then_the_job_loses_nothing_and_repeats_no_alert(
 def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
     code = """
         import ctypes, sys, time
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         def wait_for_ever():
             mutex = ctypes.create_string_buffer(64)
             for _ in range(2):  # In C, and holding the GIL.
@@ -124,7 +124,7 @@ def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
 def test_busy_python_is_asked_for_its_stacks_safely_and_is_no_hang_between_steps(tmp_path):
     code = """
         import sys, threading, time
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         def churn(depth):
             return churn(depth - 1) if depth else 0
         def work(seconds):

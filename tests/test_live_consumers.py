@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 from tests.helpers import MS, ROOT, spin
 from tests.live_helpers import daemon, get, until
 

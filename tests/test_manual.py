@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from collector import load
-from collector.cli import stepstats as command_line
-from collector.formats.tensorflow_files import read_graph, write_message
-from collector.trace.model import Level
+from stepstats import load
+from stepstats.cli import stepstats as command_line
+from stepstats.formats.tensorflow_files import read_graph, write_message
+from stepstats.trace.model import Level
 from tests import kineto_traces
 from tests.helpers import DATA, ROOT, environment, run_code, stepstats
 
@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LIVE_PAGE = ROOT / "docs/live.md"
 JOB = """
 import pathlib, sys, time
-from collector import StepStatsCollector
+from stepstats import StepStatsCollector
 with StepStatsCollector("runs/a", level="steps") as stats:
     print(flush=True)
     while not pathlib.Path("stop").exists():

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from collector import StepStatsCollector, load, summarize
-from collector.record.memory import host, tracing
-from collector.record.memory.gauges import OwnerEstimate
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.record.memory import host, tracing
+from stepstats.record.memory.gauges import OwnerEstimate
 from tests.helpers import MIB, in_threads, records_by_name, run_code, stepstats
 
 
@@ -67,7 +67,7 @@ def test_host_memory_by_node():
 def test_a_peak_belongs_to_the_step_in_which_it_happened():
     code = """
         import numpy as np
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         with StepStatsCollector(level="steps") as stats:
             for inside, between in ((0, 400), (0, 0), (800, 0)):
                 with stats.step():
@@ -149,7 +149,7 @@ def test_the_users_own_tracemalloc_is_left_as_it_was():
 def test_tracking_stops_safely_beside_threads_that_allocate_without_the_gil():
     run_code("""
         import os, threading, time, zlib
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         data = zlib.compress(bytes(100_000))
         def inflate():
             while True:
@@ -225,7 +225,7 @@ def test_scenario_17_out_of_device_memory_at_the_default_level(cupy, tmp_path):
 def test_scenario_17_out_of_host_memory_is_on_disk_before_the_process_dies(tmp_path, level):
     code = """
         import os, sys, numpy as np
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         stats, kept = StepStatsCollector(sys.argv[1], level=sys.argv[2]), []
         try:
             for size in (40 << 20,) * 4 + (1 << 60,):

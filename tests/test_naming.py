@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import StepStatsCollector, clock, load, summarize
-from collector.formats.runlog.rows import PACKERS, Section
-from collector.frameworks.hlo import read_program, scope_of
-from collector.frameworks.phases import PhaseTimer
-from collector.record.framework_host import FrameworkHost
-from collector.record.schedule import Schedule
-from collector.trace.alignment import Tokens, align
-from collector.trace.model import NodeInfo, Phase
-from collector.trace.programs import match_programs
-from collector.trace.table import Table
+from stepstats import StepStatsCollector, clock, load, summarize
+from stepstats.formats.runlog.rows import PACKERS, Section
+from stepstats.frameworks.hlo import read_program, scope_of
+from stepstats.frameworks.phases import PhaseTimer
+from stepstats.record.framework_host import FrameworkHost
+from stepstats.record.schedule import Schedule
+from stepstats.trace.alignment import Tokens, align
+from stepstats.trace.model import NodeInfo, Phase
+from stepstats.trace.programs import match_programs
+from stepstats.trace.table import Table
 from tests.helpers import DATA, node_names
 from tests.recordings import Recording
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from collector import CostModel, InputError, load
-from collector.formats.tensorflow_files import read_graph
-from collector.graph import DeadlineExceeded, MetaOptimizer, Node, Pass, PassError, optimize, register_pass
-from collector.graph.optimizer import passes as registry
-from collector.protos import RunMetadata
+from stepstats import CostModel, InputError, load
+from stepstats.formats.tensorflow_files import read_graph
+from stepstats.graph import DeadlineExceeded, MetaOptimizer, Node, Pass, PassError, optimize, register_pass
+from stepstats.graph.optimizer import passes as registry
+from stepstats.protos import RunMetadata
 from tests.graph_builders import UNKNOWN_FIELD, call, function, graph, node, placeholder, recorded
 from tests.helpers import DATA, stepstats
 

@@ -3,11 +3,11 @@ import json
 import pytest
 from google.protobuf import text_format
 
-from collector.errors import InputError
-from collector.formats.tensorflow_files import read_graph
-from collector.graph.model import Graph
-from collector.graph.partition import partition
-from collector.protos import GraphDef, RunMetadata
+from stepstats.errors import InputError
+from stepstats.formats.tensorflow_files import read_graph
+from stepstats.graph.model import Graph
+from stepstats.graph.partition import partition
+from stepstats.protos import GraphDef, RunMetadata
 from tests.helpers import DATA, run_python, stepstats
 from tests.partitions import structure
 

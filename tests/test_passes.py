@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from collector.graph import FunctionLibrary, Graph, optimize
-from collector.protos import AttrValue
+from stepstats.graph import FunctionLibrary, Graph, optimize
+from stepstats.protos import AttrValue
 from tests.graph_builders import (
     BOOL,
     FLOAT,

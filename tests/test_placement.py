@@ -5,19 +5,19 @@ import random
 import numpy as np
 import pytest
 
-from collector import StepStatsCollector, load
-from collector.errors import InputError
-from collector.formats.tensorflow_files import read_graph
-from collector.graph.model import Graph
-from collector.graph.partition import partition
-from collector.graph.placement import Cluster, Device, Link, place_run, predict_placement
-from collector.graph.placement.chain import Chain, Layer, Pipeline, Weight
-from collector.graph.placement.graphs import recorded_graph
-from collector.graph.placement.heuristics import Groups
-from collector.graph.placement.problem import Problem
-from collector.graph.placement.schedule import Simulator
-from collector.graph.placement.search import search
-from collector.protos import GraphDef, RunMetadata
+from stepstats import StepStatsCollector, load
+from stepstats.errors import InputError
+from stepstats.formats.tensorflow_files import read_graph
+from stepstats.graph.model import Graph
+from stepstats.graph.partition import partition
+from stepstats.graph.placement import Cluster, Device, Link, place_run, predict_placement
+from stepstats.graph.placement.chain import Chain, Layer, Pipeline, Weight
+from stepstats.graph.placement.graphs import recorded_graph
+from stepstats.graph.placement.heuristics import Groups
+from stepstats.graph.placement.problem import Problem
+from stepstats.graph.placement.schedule import Simulator
+from stepstats.graph.placement.search import search
+from stepstats.protos import GraphDef, RunMetadata
 from tests.helpers import DATA, MIB, stepstats
 
 CASES = DATA / "tensorflow"

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import InputError, StepStatsCollector, clock, load
-from collector.analysis.prediction import excerpt, predict, predict_files
-from collector.formats.runlog.stream import read_log_in_batches
-from collector.protos import NodeExecStats, RunMetadata
-from collector.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
+from stepstats import InputError, StepStatsCollector, clock, load
+from stepstats.analysis.prediction import excerpt, predict, predict_files
+from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.protos import NodeExecStats, RunMetadata
+from stepstats.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
 from tests import prediction_jobs as jobs
 from tests.drawn_traces import Drawing
 from tests.helpers import DATA, ROOT, stepstats
@@ -271,7 +271,7 @@ def sleep(monkeypatch):
         return now[0]
 
     monkeypatch.setattr(clock, "now", advance)
-    monkeypatch.setattr("collector.record.node.monotonic_ns", lambda: advance() - clock.EPOCH_OFFSET_NS)
+    monkeypatch.setattr("stepstats.record.node.monotonic_ns", lambda: advance() - clock.EPOCH_OFFSET_NS)
     monkeypatch.setattr(jobs.time, "perf_counter_ns", advance)
     return advance
 
@@ -436,7 +436,7 @@ def test_what_cannot_be_answered_is_refused(what_if, cause):
 def test_names_stay_text(capsys):
     from rich.console import Console
 
-    from collector.ui.prediction import print_prediction
+    from stepstats.ui.prediction import print_prediction
 
     drawing, name = Drawing(), "[bold]a[1]\x1b[2J"
     drawing.span(name, 0, 100)

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from collector import StepStatsCollector, load, summarize
+from stepstats import StepStatsCollector, load, summarize
 from tests.helpers import MIB, environment, run_code, run_python, span_counts
 
 
@@ -15,7 +15,7 @@ from tests.helpers import MIB, environment, run_code, run_python, span_counts
 def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collector(tmp_path):
     code = """
         import contextvars, gc, os, sys, threading, tracemalloc
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         from tests.standins.cupy import make_cupy
         from tests.standins.gpu import Gpu
         gpu = Gpu()
@@ -54,7 +54,7 @@ def test_scenario_1_ten_thousand_cycles_leak_nothing_without_the_garbage_collect
 def test_memory_is_flat_over_a_long_run():
     code = """
         import sys
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         stats = StepStatsCollector(level="steps", window=100)
         for count in (5000, 40_000):
             for _ in range(count):
@@ -70,7 +70,7 @@ def test_memory_is_flat_over_a_long_run():
 def test_kill_9_loses_no_finished_step(tmp_path):
     code = """
         import itertools, sys
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         stats = StepStatsCollector(sys.argv[1])
         for number in itertools.count():
             with stats.step(), stats.node("a"), stats.node("b"):
@@ -92,7 +92,7 @@ def test_kill_9_loses_no_finished_step(tmp_path):
 def test_a_collector_that_is_never_closed_is_complete_at_exit(tmp_path):
     code = """
         import sys
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         stats = StepStatsCollector(sys.argv[1])
         with stats.node("outside_steps"):
             pass
@@ -107,7 +107,7 @@ def test_scenario_15_workers_record_nothing(tmp_path, method):
     script.write_text(
         textwrap.dedent("""
         import multiprocessing, sys, threading, tracemalloc
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
 
         stats = StepStatsCollector(sys.argv[1], level="ops")
 
@@ -151,7 +151,7 @@ def test_scenario_15_workers_record_nothing(tmp_path, method):
 def test_scenario_18_a_disk_that_fills_up_costs_one_message_and_no_totals(tmp_path):
     code = """
         import resource, sys
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         with StepStatsCollector(sys.argv[1], level="steps", window=20) as stats:
             for _ in range(3000):
@@ -178,12 +178,12 @@ def test_scenario_18_a_folder_that_cannot_be_written(tmp_path, caplog, folder):
 def test_recording_starts_no_thread_and_loads_nothing_heavy(tmp_path):
     code = """
         import sys, threading
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         with StepStatsCollector(sys.argv[1]) as stats:
             for _ in range(5):
                 with stats.step(), stats.node("n"):
                     assert threading.active_count() == 1
-        print(*{"click", "rich", "google.protobuf", "collector.ui"} & set(sys.modules))
+        print(*{"click", "rich", "google.protobuf", "stepstats.ui"} & set(sys.modules))
     """
     assert run_code(code, tmp_path, "--token=hunter2", API_TOKEN="hunter2").stdout.split() == []
     assert b"hunter2" not in next(tmp_path.iterdir()).read_bytes()

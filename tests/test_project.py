@@ -4,8 +4,8 @@ import ast
 import pickle
 import re
 
-import collector
-from collector.protos import RunMetadata
+import stepstats
+from stepstats.protos import RunMetadata
 from tests.helpers import DATA, ROOT
 
 # Each package may import only the ones before it.
@@ -35,17 +35,17 @@ def imported_packages(source):
                 if name.startswith("collector."):
                     # A name that the top level exports counts as an import of the package that it comes from.
                     first = name.split(".")[1]
-                    yield collector._MODULES.get(first, first).split(".")[0]
+                    yield stepstats._MODULES.get(first, first).split(".")[0]
 
 
 def test_imports_point_one_way():
-    packages = {path.parent.name for path in ROOT.glob("collector/*/__init__.py")}
+    packages = {path.parent.name for path in ROOT.glob("collector/stepstats/*/__init__.py")}
     assert packages == set(LAYERS)
     for level, package in enumerate(LAYERS):
         forbidden = {*LAYERS[level + 1 :], *["graph"] * (package in RECORDING)}
-        for source in (ROOT / "collector" / package).rglob("*.py"):
+        for source in (ROOT / "collector/stepstats" / package).rglob("*.py"):
             assert not set(imported_packages(source)) & forbidden, source
-    for source in set(ROOT.glob("collector/*.py")) - set(ROOT.glob("collector/__*.py")):
+    for source in set(ROOT.glob("collector/stepstats/*.py")) - set(ROOT.glob("collector/stepstats/__*.py")):
         assert not set(imported_packages(source)) & set(LAYERS), source
 
 

@@ -9,18 +9,18 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import load, summarize
-from collector.analysis.summary import summary_of
-from collector.analysis.totals import Totals
-from collector.formats.runlog.journal import Journal
-from collector.formats.runlog.log_file import LogFile
-from collector.formats.runlog.records import encode_line
-from collector.formats.runlog.rows import AWAITS_GPU, PACKERS, Section
-from collector.formats.runlog.stream import read_log_in_batches
-from collector.trace.attribution import attribute
-from collector.trace.intervals import covered_within, merged
-from collector.trace.model import NO_STEP, GpuSource, NodeInfo, Process, ThreadInfo
-from collector.trace.table import Table
+from stepstats import load, summarize
+from stepstats.analysis.summary import summary_of
+from stepstats.analysis.totals import Totals
+from stepstats.formats.runlog.journal import Journal
+from stepstats.formats.runlog.log_file import LogFile
+from stepstats.formats.runlog.records import encode_line
+from stepstats.formats.runlog.rows import AWAITS_GPU, PACKERS, Section
+from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.trace.attribution import attribute
+from stepstats.trace.intervals import covered_within, merged
+from stepstats.trace.model import NO_STEP, GpuSource, NodeInfo, Process, ThreadInfo
+from stepstats.trace.table import Table
 from tests.helpers import kernel_owners, node_names
 
 seeded = functools.partial(settings, derandomize=True, database=None, deadline=None)

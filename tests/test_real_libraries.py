@@ -9,7 +9,7 @@ from tests.helpers import run_code, run_python
 pytestmark = pytest.mark.extras
 
 
-@pytest.mark.parametrize("first", ["collector.protos", "tensorflow"])
+@pytest.mark.parametrize("first", ["stepstats.protos", "tensorflow"])
 def test_tensorflow_shows_our_totals(first):
     run_python("-c", f"import {first}, tests.with_tensorflow as checks; checks.main()")
 
@@ -30,7 +30,7 @@ def test_the_real_libcupti_walks_the_recordings_and_names_the_launch_calls(distr
     [path] = [file.locate() for file in importlib.metadata.files(distribution) if file.name == library]
     code = """
         import ctypes, sys
-        from collector.cuda.cupti import Cupti
+        from stepstats.cuda.cupti import Cupti
         from tests.recordings import NAMES, Recording
         cupti = Cupti(ctypes.CDLL(sys.argv[1]))
         recordings = [each for each in map(Recording, NAMES) if each.version == int(sys.argv[2])]
@@ -48,7 +48,7 @@ def test_the_stand_in_has_only_names_that_cupy_has_and_the_real_hooks_work():
     run_code("""
         import types, cupy, numpy as np
         from cupy.cuda import memory_hook, pinned_memory
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         from tests.standins.cupy import make_cupy
 
         def compare(standin, real):

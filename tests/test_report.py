@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from collector import InputError, StepStatsCollector, load, summarize
-from collector.trace.model import SPAN, STEP, UNKNOWN, NodeInfo, Process, ThreadInfo, Trace
-from collector.trace.table import Table
-from collector.ui.report import write_report
+from stepstats import InputError, StepStatsCollector, load, summarize
+from stepstats.trace.model import SPAN, STEP, UNKNOWN, NodeInfo, Process, ThreadInfo, Trace
+from stepstats.trace.table import Table
+from stepstats.ui.report import write_report
 from tests.helpers import DATA, MS, stepstats
 from tests.kineto_traces import Kineto, training
 

@@ -8,10 +8,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from collector import CostModel, InputError, StepStatsCollector, load, summarize, summarize_files
-from collector.formats.runlog import frames
-from collector.formats.runlog.records import encode_line
-from collector.formats.runlog.rows import DTYPES, PACKERS, Section
+from stepstats import CostModel, InputError, StepStatsCollector, load, summarize, summarize_files
+from stepstats.formats.runlog import frames
+from stepstats.formats.runlog.records import encode_line
+from stepstats.formats.runlog.rows import DTYPES, PACKERS, Section
 from tests.helpers import DATA, MIB, ROOT, span_counts
 
 

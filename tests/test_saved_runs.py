@@ -7,10 +7,10 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from collector import load, summarize
-from collector.cli import stepstats
-from collector.formats.runlog.frames import FrameReader, decode_payloads
-from collector.trace.table import Table
+from stepstats import load, summarize
+from stepstats.cli import stepstats
+from stepstats.formats.runlog.frames import FrameReader, decode_payloads
+from stepstats.trace.table import Table
 from tests.helpers import DATA, node_names
 
 RUN = DATA / "format1_ranks" / "run"

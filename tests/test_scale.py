@@ -6,11 +6,11 @@ import json
 import numpy as np
 import pytest
 
-from collector import StepStatsCollector, load, summarize, summarize_files
-from collector.analysis import spreads
-from collector.analysis.summary import summary_of
-from collector.analysis.totals import Totals
-from collector.formats.runlog.stream import read_log_in_batches
+from stepstats import StepStatsCollector, load, summarize, summarize_files
+from stepstats.analysis import spreads
+from stepstats.analysis.summary import summary_of
+from stepstats.analysis.totals import Totals
+from stepstats.formats.runlog.stream import read_log_in_batches
 from tests.helpers import run_code
 from tests.standins.gpu import COPY
 

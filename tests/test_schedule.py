@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from collector.record.schedule import Schedule
-from collector.trace.model import Level
+from stepstats.record.schedule import Schedule
+from stepstats.trace.model import Level
 from tests.helpers import MS
 
 DAY = 86_400_000 * MS

@@ -8,11 +8,11 @@ from collections import Counter
 
 import pytest
 
-from collector import Profile, StepStatsCollector, export, load, write_report
-from collector.analysis import reading
-from collector.analysis.exports import single_files
-from collector.protos import NodeExecStats, PprofProfile
-from collector.ui import report_series
+from stepstats import Profile, StepStatsCollector, export, load, write_report
+from stepstats.analysis import reading
+from stepstats.analysis.exports import single_files
+from stepstats.protos import NodeExecStats, PprofProfile
+from stepstats.ui import report_series
 from tests.helpers import DATA
 from tests.test_report import data_of
 from tests.test_scale import record
@@ -123,7 +123,7 @@ def test_saved_records_keep_their_names_when_batches_are_joined(tmp_path, monkey
 
 @pytest.mark.extras
 def test_parquet_numbers_spans_through_the_whole_process(run, tmp_path):
-    from collector import open_tables
+    from stepstats import open_tables
 
     with min(run.glob("*.steplog")).open("ab") as log:
         log.write(b"torn")

@@ -5,11 +5,11 @@ from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import InputError, load
-from collector.formats import step_stats_reader, step_stats_records
-from collector.formats.message_columns import Columns
-from collector.formats.tensorflow_files import read_graph, read_op_log, write_message
-from collector.protos import GraphDef, NodeExecStats, OpLogProto, ProfileProto, RunMetadata
+from stepstats import InputError, load
+from stepstats.formats import step_stats_reader, step_stats_records
+from stepstats.formats.message_columns import Columns
+from stepstats.formats.tensorflow_files import read_graph, read_op_log, write_message
+from stepstats.protos import GraphDef, NodeExecStats, OpLogProto, ProfileProto, RunMetadata
 from tests.fuzz.targets import command
 from tests.helpers import DATA, node_names, stepstats
 

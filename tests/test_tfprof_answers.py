@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import pytest
 
-from collector import load
-from collector.analysis.profile import Profile, to_profile_proto
-from collector.formats.tensorflow_files import read_graph
-from collector.protos import ProfileProto, RunMetadata
+from stepstats import load
+from stepstats.analysis.profile import Profile, to_profile_proto
+from stepstats.formats.tensorflow_files import read_graph
+from stepstats.protos import ProfileProto, RunMetadata
 from tests.helpers import DATA, ROOT, run_python
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("cpu", "gpu"))

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from collector import InputError, export, load, summarize
-from collector.trace.model import COPY_KINDS, IMPORTED, NO_STEP, UNKNOWN, DeviceKind, Operand, Phase
+from stepstats import InputError, export, load, summarize
+from stepstats.trace.model import COPY_KINDS, IMPORTED, NO_STEP, UNKNOWN, DeviceKind, Operand, Phase
 from tests.helpers import kernel_owners, node_names
 from tests.kineto_traces import AUTOGRAD, BASE_NS, MAIN, ORIGIN, Kineto, training
 

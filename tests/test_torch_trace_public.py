@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from collector import InputError, load, summarize
-from collector.trace.model import DeviceKind, Phase
+from stepstats import InputError, load, summarize
+from stepstats.trace.model import DeviceKind, Phase
 from tests.helpers import ROOT
 
 KINETO = ROOT.parent / "shared" / "data" / "kineto"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector import StepStatsCollector, load, summarize
-from collector.analysis.peaks import peak_flops
-from collector.trace.model import Level, Phase
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.analysis.peaks import peak_flops
+from stepstats.trace.model import Level, Phase
 from tests.helpers import DATA, MS, ROOT, spin, stepstats
 from tests.kineto_traces import training
 from tests.timelines import US, timeline

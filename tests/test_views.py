@@ -8,16 +8,16 @@ import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
-from collector import InputError, StepStatsCollector, load
-from collector.analysis.profile import Profile, options, to_profile_proto
-from collector.cli.view import FIGURES
-from collector.cli.view import view as view_command
-from collector.formats.tensorflow_files import write_message
-from collector.protos import GraphDef, GraphNodeProto, ProfileProto, RunMetadata
-from collector.trace import model
-from collector.trace.model import CodeLine, GpuSource, Level, NodeInfo, Phase, Process, Trace
-from collector.trace.table import Table
-from collector.ui.views import print_view
+from stepstats import InputError, StepStatsCollector, load
+from stepstats.analysis.profile import Profile, options, to_profile_proto
+from stepstats.cli.view import FIGURES
+from stepstats.cli.view import view as view_command
+from stepstats.formats.tensorflow_files import write_message
+from stepstats.protos import GraphDef, GraphNodeProto, ProfileProto, RunMetadata
+from stepstats.trace import model
+from stepstats.trace.model import CodeLine, GpuSource, Level, NodeInfo, Phase, Process, Trace
+from stepstats.trace.table import Table
+from stepstats.ui.views import print_view
 from tests.helpers import DATA, MIB, stepstats
 
 US, EPOCH = 1000, 1_700_000_000 * 10**9

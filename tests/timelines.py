@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from collector.trace.model import (
+from stepstats.trace.model import (
     DEVICE_EVENT,
     SPAN,
     STEP,
@@ -15,7 +15,7 @@ from collector.trace.model import (
     Process,
     Trace,
 )
-from collector.trace.table import Table
+from stepstats.trace.table import Table
 
 US = 1000
 _ORIGIN = 1_700_000_000_000_000

@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2
 from tensorflow.python.client import timeline
 
-from collector import StepStatsCollector, protos, summarize
+from stepstats import StepStatsCollector, protos, summarize
 from tests.helpers import MS, spin
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import COPY, Gpu

@@ -7,8 +7,8 @@ from pathlib import Path
 from tensorflow.core.profiler import tfprof_log_pb2, tfprof_options_pb2, tfprof_output_pb2
 from tensorflow.python.util import _pywrap_tfprof as tfprof
 
-from collector import protos
-from collector.analysis.profile import Profile, options, to_profile_proto
+from stepstats import protos
+from stepstats.analysis.profile import Profile, options, to_profile_proto
 from tests.frameworks.models import PRODUCTS, Net, record, trainer
 from tests.test_tfprof_answers import recorded
 from tests.with_tensorflow import check_schema

@@ -6,9 +6,9 @@ import sys
 import torch
 from torch.autograd import profiler as backend
 
-from collector import StepStatsCollector
-from collector.torch_private import Profiler
-from collector.trace.model import GpuSource
+from stepstats import StepStatsCollector
+from stepstats.torch_private import Profiler
+from stepstats.trace.model import GpuSource
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, OtherProfiler
 

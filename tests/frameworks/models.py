@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from collector import StepStatsCollector
-from collector.trace.model import SOURCE_OPS, Phase
+from stepstats import StepStatsCollector
+from stepstats.trace.model import SOURCE_OPS, Phase
 
 
 class Block(nn.Module):

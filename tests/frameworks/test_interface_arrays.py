@@ -12,8 +12,8 @@ from torch import fx, nn
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils.checkpoint import checkpoint
 
-from collector.graph import Disagreement, interface, optimize
-from collector.graph.implementations.arrays import Torch
+from stepstats.graph import Disagreement, interface, optimize
+from stepstats.graph.implementations.arrays import Torch
 
 
 def softmax_interface():

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from collector import StepStatsCollector, summarize
+from stepstats import StepStatsCollector, summarize
 from tests.helpers import node_names, run_code
 
 
@@ -85,7 +85,7 @@ def test_donated_arrays_are_no_trouble_and_none_is_kept():
 def test_jax_is_not_started_by_us():
     run_code("""
         import jax
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
         with StepStatsCollector() as stats, stats.step():
             pass
         assert not jax._src.xla_bridge.backends_are_initialized()

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from collector import StepStatsCollector, load, summarize
-from collector.live.status import status
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.live.status import status
 from tests.helpers import MIB, run_python
 from tests.live_helpers import alerts_of, caught_up
 
@@ -81,7 +81,7 @@ def test_a_healthy_job_with_evaluation_and_checkpoints_gets_no_alert(tmp_path):
 def test_scenario_19_a_sleeping_rank_among_four(tmp_path):
     code = """
         import sys, time, torch
-        from collector import StepStatsCollector
+        from stepstats import StepStatsCollector
 
         def main(rank, folder):
             torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=4)

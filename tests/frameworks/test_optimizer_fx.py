@@ -10,8 +10,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from collector import StepStatsCollector
-from collector.graph import Graph, optimize, pass_names
+from stepstats import StepStatsCollector
+from stepstats.graph import Graph, optimize, pass_names
 
 
 def optimized(module, *args, **options):

@@ -13,13 +13,13 @@ from torch.distributed.pipelining import pipeline
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from collector import StepStatsCollector, load
-from collector.analysis.prediction import excerpt
-from collector.errors import InputError
-from collector.formats.runlog.frames import MAGIC
-from collector.formats.runlog.stream import read_log_in_batches
-from collector.graph.partition import partition
-from collector.graph.placement import (
+from stepstats import StepStatsCollector, load
+from stepstats.analysis.prediction import excerpt
+from stepstats.errors import InputError
+from stepstats.formats.runlog.frames import MAGIC
+from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.graph.partition import partition
+from stepstats.graph.placement import (
     Cluster,
     Device,
     Link,
@@ -28,8 +28,8 @@ from collector.graph.placement import (
     place_run,
     predict_placement,
 )
-from collector.trace.model import DEVICE_EVENT, GpuSource
-from collector.trace.table import Table
+from stepstats.trace.model import DEVICE_EVENT, GpuSource
+from stepstats.trace.table import Table
 from tests.helpers import stepstats
 
 # Accelerate warns of keys that name a parameter, though it honours them and makes such keys itself.

@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from collector import load, summarize
-from collector.trace.model import Phase
+from stepstats import load, summarize
+from stepstats.trace.model import Phase
 from tests.helpers import MS, ROOT, environment, run_python, stepstats
 
 PRELUDE = """
@@ -114,7 +114,7 @@ LOOPS = {  # The steps, and the forward products in step 2.
         None,
         """
         optimizer, graph = torch.optim.SGD(model.parameters()), type("Graph", (), {})()
-        from collector.frameworks.pytorch import events, hooks as calls
+        from stepstats.frameworks.pytorch import events, hooks as calls
         call = lambda event: calls._run(event, graph, int, (), {})  # A CPU build cannot make a CUDAGraph.
         call(events.CAPTURE_BEGIN)
         model(torch.ones(1, 4)).sum().backward(), optimizer.step()
@@ -210,7 +210,7 @@ def test_signals_reach_the_script(tmp_path, sent, status):
         for _ in range(600):  # A signal that comes just before a sleep does not end it.
             time.sleep(0.1)
     """
-    command = [sys.executable, "-m", "collector", "run", "-o", tmp_path / "run", script(tmp_path, code)]
+    command = [sys.executable, "-m", "stepstats", "run", "-o", tmp_path / "run", script(tmp_path, code)]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout.readline() == b"ready\n"
         process.send_signal(sent)
@@ -221,7 +221,7 @@ def test_signals_reach_the_script(tmp_path, sent, status):
 @pytest.mark.parametrize("outermost", ["stepstats", "torchrun"])
 def test_torchrun(tmp_path, monkeypatch, outermost):
     monkeypatch.chdir(tmp_path)
-    run, torchrun = ["-m", "collector", "run"], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    run, torchrun = ["-m", "stepstats", "run"], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     torchrun += "--local-addr", "127.0.0.1"
     launchers = [*run, *torchrun] if outermost == "stepstats" else [*torchrun, *run]
     result = run_python(*launchers, ROOT / "examples/train.py", GLOO_SOCKET_IFNAME="lo")

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from collector.errors import InputError
-from collector.graph.model import Graph
-from collector.graph.partition import split_stages
+from stepstats.errors import InputError
+from stepstats.graph.model import Graph
+from stepstats.graph.partition import split_stages
 
 
 class Skipping(nn.Module):

@@ -8,8 +8,8 @@ from torch._dynamo import convert_frame
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
-from collector import StepStatsCollector, summarize, torch_private
-from collector.trace.model import Phase
+from stepstats import StepStatsCollector, summarize, torch_private
+from stepstats.trace.model import Phase
 from tests.frameworks.models import PRODUCTS, Net, flops_by_module, ops_of, record, scaled, seeded, trainer
 
 can_see_compiled_code = pytest.mark.skipif(not torch_private.Dispatch().suits_compiled_code, reason="an old PyTorch")

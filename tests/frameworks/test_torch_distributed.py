@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from collector import load, summarize
+from stepstats import load, summarize
 from tests.frameworks.models import PRODUCTS, Net, flops_by_module, scaled
 from tests.helpers import run_python
 
@@ -14,7 +14,7 @@ fsdp_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.8", reason="it needs
 JOB = """
     import contextlib, sys
     import torch
-    from collector import StepStatsCollector
+    from stepstats import StepStatsCollector
     from tests.frameworks.models import Net, seeded, trainer
 
     def wrapped(model, kind):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from collector import StepStatsCollector, load, summarize
-from collector.trace.model import Level, Phase
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.trace.model import Level, Phase
 from tests.frameworks.models import BATCH, PRODUCTS, Block, Net, record, trainer
 from tests.helpers import node_names
 from tests.standins.gpu import LAUNCH_KERNEL

@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch.utils import flop_counter
 
-from collector import StepStatsCollector, summarize
-from collector.trace.model import Phase
+from stepstats import StepStatsCollector, summarize
+from stepstats.trace.model import Phase
 from tests.frameworks.models import ops_of, seeded
 
 

@@ -16,10 +16,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from collector import StepStatsCollector, load, summarize
-from collector.frameworks.pytorch import ops
-from collector.protos import GraphDef, OpLogProto
-from collector.trace.model import Phase
+from stepstats import StepStatsCollector, load, summarize
+from stepstats.frameworks.pytorch import ops
+from stepstats.protos import GraphDef, OpLogProto
+from stepstats.trace.model import Phase
 from tests.frameworks.models import BATCH, PRODUCTS, Block, Net, flops_by_module, ops_of, record, scaled, trainer
 from tests.helpers import stepstats
 
@@ -353,7 +353,7 @@ def test_unusual_tensors_and_transforms_pass_through():
         assert torch.jit.script(nn.Linear(2, 1))(torch.ones(2)).shape == (1,)
         assert torch.fx.symbolic_trace(Net())(torch.ones(16)).shape == (5,)
         torch.save(Net(), saved := io.BytesIO())
-        assert b"collector" not in saved.getvalue()
+        assert b"stepstats" not in saved.getvalue()
         assert torch.tensor([1j]).conj().numel() == torch.ones(1).numpy().size
 
     assert len(ops_of(observe(work))) > 20

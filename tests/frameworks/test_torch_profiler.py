@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-from collector import load, summarize
-from collector.trace.model import Phase
+from stepstats import load, summarize
+from stepstats.trace.model import Phase
 from tests.helpers import MS, spin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Profiler|with_modules)")

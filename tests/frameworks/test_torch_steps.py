@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from collector import StepStatsCollector, summarize
-from collector.trace.model import Phase
+from stepstats import StepStatsCollector, summarize
+from stepstats.trace.model import Phase
 from tests.frameworks.models import BATCH, Net, record, trainer
 from tests.helpers import MS, spin
 
@@ -145,7 +145,7 @@ def test_copies_of_the_model_are_untouched_and_closing_puts_everything_back():
             twin = copy.deepcopy(model)
             nn.init.zeros_(twin.head.weight), nn.init.zeros_(twin.head.bias)
             assert not twin(torch.ones(BATCH, 16)).any()
-    assert b"collector" not in saved.getvalue()
+    assert b"stepstats" not in saved.getvalue()
     assert all("forward" in phase_times(each.trace())[0] for each in (first, second))
     for owner, attributes in zip(owners, before, strict=True):
         assert {name: value for name, value in vars(owner).items() if name != "__slotnames__"} == {

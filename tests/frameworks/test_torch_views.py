@@ -2,8 +2,8 @@
 
 import pytest
 
-from collector import StepStatsCollector
-from collector.analysis.profile import Profile
+from stepstats import StepStatsCollector
+from stepstats.analysis.profile import Profile
 from tests.frameworks.models import PRODUCTS, Net, trainer
 from tests.frameworks.test_torch_gpu import device  # noqa: F401
 

@@ -7,8 +7,8 @@ import re
 import numpy as np
 from google.protobuf.message import Message
 
-from collector.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads, frame_header, section_parts
-from collector.formats.runlog.rows import DTYPES, Section
+from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads, frame_header, section_parts
+from stepstats.formats.runlog.rows import DTYPES, Section
 
 NUMBERS = [0, 1, -1, 2, 7, 255, 1000, 70_000, (1 << 31) - 1, -(1 << 31), 1 << 40, 1 << 62, (1 << 63) - 1, -(1 << 63)]
 TEXTS = ["", "/", ":", "^", "a:1", "a:-1", "a:" + "9" * 30, "^a", "//a/", "\x1b[2J\n", "[/x]", "\u00b2", "/gpu:0", "%s"]

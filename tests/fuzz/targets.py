@@ -12,14 +12,14 @@ import shutil
 import click
 import psutil
 
-from collector import InputError
-from collector.cli import stepstats
-from collector.formats.event_files import framed
-from collector.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header
-from collector.formats.tensorflow_files import write_message
-from collector.frameworks.hlo import read_program
-from collector.frameworks.pytorch.inductor_code import GeneratedCode
-from collector.protos import Event, GraphDef, OpLogProto, ProfileProto, RunMetadata
+from stepstats import InputError
+from stepstats.cli import stepstats
+from stepstats.formats.event_files import framed
+from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header
+from stepstats.formats.tensorflow_files import write_message
+from stepstats.frameworks.hlo import read_program
+from stepstats.frameworks.pytorch.inductor_code import GeneratedCode
+from stepstats.protos import Event, GraphDef, OpLogProto, ProfileProto, RunMetadata
 from tests.fuzz.mutations import mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
 from tests.helpers import DATA
 from tests.kineto_traces import training

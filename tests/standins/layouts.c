@@ -77,7 +77,7 @@ int main(void) {
 
     assert((int)OUR_ENTER == THEIR_ENTER && offsetof(CallbackData, site) == offsetof(CUpti_CallbackData, callbackSite));
     assert(offsetof(CallbackData, correlation) == offsetof(CUpti_CallbackData, correlationId));
-    /* collector/cuda/native.py and cupti.py have these. */
+    /* collector/stepstats/cuda/native.py and cupti.py have these. */
     assert(sizeof(CUpti_ActivityAPI) >= 40 && CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED == 39);
     assert(CUPTI_CB_DOMAIN_DRIVER_API == 1 && CUPTI_CB_DOMAIN_RUNTIME_API == 2);
     assert(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED == 1 && CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT == 0);

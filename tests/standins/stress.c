@@ -56,7 +56,7 @@ static void *deliver(void *unused) {
     return unused;
 }
 
-/* What collector/cuda/tracer.py does. */
+/* What collector/stepstats/cuda/tracer.py does. */
 static void collect(void) {
     static DeviceEvent events[CAPACITY];
     static uint64_t names[CAPACITY];

@@ -1,6 +1,0 @@
-"""Watching a run while it goes on. Nothing here starts a thread, and it all runs on asyncio and on trio."""
-
-from collector.analysis.step_records import StepRecord
-from collector.live.tasks import finished_steps, sample
-
-__all__ = ["StepRecord", "finished_steps", "sample"]

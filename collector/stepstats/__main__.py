@@ -1,0 +1,3 @@
+from stepstats.cli import main
+
+main()

@@ -1,0 +1,296 @@
+"""What a run's steps show to be wrong. docs/live.md states each rule.
+
+Each verdict depends only on the steps so far, so a daemon that starts again reaches the same ones.
+"""
+
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstats import text
+from stepstats.analysis.lateness import last_to_arrive
+from stepstats.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
+from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS
+
+KINDS = "regression", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
+_OF_ONE_RANK = "regression", "outlier", "leak"  # The messages of the others name their ranks.
+
+_BLOCK_STEPS = 20
+_BASELINE_STEPS = 200
+_MAX_KINDS = 16
+_SLOWER = 1.3
+_LASTING_NS = 2_000_000_000
+_LASTING_EVERYWHERE_NS = 60_000_000_000  # A busy machine slows every part alike, for seconds at a time.
+_OUTLIER_FACTOR, _OUTLIER_NS = 10, 1_000_000_000
+_BURST_BLOCK_STEPS, _BURST_BASELINE_BLOCKS = 64, 3
+_LEAK_BLOCKS, _LEAK_BLOCK_STEPS, _LEAK_BYTES = 8, 25, 32 << 20
+_LATE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: str
+    rank: int | None
+    step: int | None
+    subject: str  # What is to blame, as far as is known.
+    message: str = field(compare=False)
+    time: int = field(compare=False)
+    details: str = field(default="", compare=False)
+    occurrence: int = 0  # Tells apart alerts that are otherwise the same.
+
+
+class _Onset(NamedTuple):
+    step: int
+    growth_ns: float
+    reported_at: int
+
+
+class StepAlerts:
+    """For one process."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[frozenset[str], _Pace] = {}
+        self._leaks = _Leak("host_peak_bytes", "host memory"), _Leak("device_peak_bytes", "GPU memory")
+        self._bursts = _Bursts()
+        self._observed: deque[StepRecord] = deque(maxlen=8)  # The latest `ops` steps.
+        self._unexplained: _Onset | None = None
+
+    def add(self, step: StepRecord) -> Iterator[Alert]:
+        if step.modules:
+            self._observed.append(step)
+        elif step.level != "ops" and step.number >= WARM_UP_STEPS and not step.has_failed:
+            for leak in self._leaks:
+                yield from leak.add(step)
+            yield from self._bursts.add(step)
+            if (pace := self._kinds.get(kind := step.kind)) is None and len(self._kinds) < _MAX_KINDS:
+                pace = self._kinds[kind] = _Pace()
+            for alert, growth in pace.add(step) if pace else ():
+                yield alert
+                if alert.kind == "regression" and alert.subject != INPUT_WAIT and alert.step is not None:
+                    self._unexplained = _Onset(alert.step, growth, alert.time)
+        if self._unexplained and self._observed and self._observed[-1].number >= self._unexplained.step:
+            yield from self._blame_module(self._unexplained, self._observed[-1])
+            self._unexplained = None
+
+    def _blame_module(self, onset: _Onset, after: StepRecord) -> Iterator[Alert]:
+        before = next((each.modules for each in reversed(self._observed) if each.number < onset.step), None)
+        if before and after.modules:
+            growth, module = max((time - before.get(module, 0), module) for module, time in after.modules.items())
+            if growth > onset.growth_ns / 2:
+                message = f"module {module} has grown by {text.duration(growth)}, as step {after.number} shows"
+                yield Alert(
+                    "regression", after.rank, onset.step, f"module {module}", message, max(after.end, onset.reported_at)
+                )
+
+
+class _Pace:
+    """The times of one kind of step."""
+
+    def __init__(self) -> None:
+        self._baseline: deque[StepRecord] = deque(maxlen=_BASELINE_STEPS)
+        self._block: list[StepRecord] = []
+        self._suspects: deque[StepRecord] = deque(maxlen=_BASELINE_STEPS)
+        self._first_suspect: StepRecord | None = None
+        self._suspect_ns = 0
+        self._worst_outliers: dict[str, int] = {}
+        self._median = self._limit = float("inf")
+        self._creep = _Creep()
+
+    def add(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
+        if step.time_ns > max(_OUTLIER_FACTOR * self._median, self._median + _OUTLIER_NS):
+            yield from self._outlier(step)
+        self._block.append(step)
+        if len(self._block) < _BLOCK_STEPS:
+            return
+        block, self._block = self._block, []
+        if sorted(each.time_ns for each in block)[_BLOCK_STEPS // 4] > self._limit:
+            if self._first_suspect is None:
+                recent = [*itertools.islice(reversed(self._baseline), _BLOCK_STEPS)]
+                run = [*itertools.takewhile(lambda each: each.time_ns > self._limit, recent)]
+                self._first_suspect = run[-1] if run else next(each for each in block if each.time_ns > self._limit)
+            self._suspects += block
+            self._suspect_ns += sum(each.time_ns for each in block)
+            yield from self._regression(self._first_suspect, step)
+        else:
+            self._accept(block)
+            if len(self._baseline) == _BASELINE_STEPS:
+                yield from self._creep.add(self._baseline, self._limit)
+
+    def _accept(self, steps: Iterable[StepRecord]) -> None:
+        self._baseline += steps
+        self._suspects.clear()
+        self._first_suspect, self._suspect_ns = None, 0
+        if len(times := sorted(each.time_ns for each in self._baseline)) >= 2 * _BLOCK_STEPS:
+            self._median, self._limit = times[len(times) // 2], times[len(times) * 3 // 4] * _SLOWER
+
+    def _regression(self, first: StepRecord, last: StepRecord) -> Iterator[tuple[Alert, float]]:
+        if len(self._suspects) < 2 * _BLOCK_STEPS or self._suspect_ns < _LASTING_NS:
+            return
+        before, now = self._median, statistics.median(each.time_ns for each in self._suspects)
+        part, growth, usual = _most_grown(self._baseline, self._suspects, now - before)
+        # It has grown out of proportion to the rest of the step.
+        is_local = growth * (before - usual) > 3 * usual * (now - before - growth) and usual < before * 0.9
+        if is_local or self._suspect_ns >= _LASTING_EVERYWHERE_NS:
+            message = f"{_slowdown(part, growth, before, now)}, since step {first.number}"
+            yield Alert("regression", last.rank, first.number, part, message, last.end), now - before
+            self._baseline.clear()
+            self._creep = _Creep()
+            self._accept(list(self._suspects))
+
+    def _outlier(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
+        """Time outside the usual parts is a checkpoint or the like, and a long wait for input begins each epoch."""
+        part, growth, _ = _most_grown(self._baseline, [step], step.time_ns - self._median)
+        is_first = all(each.time_ns < step.time_ns / 2 for each in (*self._suspects, *self._block))
+        is_first &= step.time_ns > 2 * self._worst_outliers.get(part, 0)  # One that recurs is the program's doing.
+        if is_first and part != INPUT_WAIT and (part or not step.kind):
+            self._worst_outliers[part] = step.time_ns
+            message = f"step {step.number} took {text.duration(step.time_ns)}, against {text.duration(self._median)}"
+            yield (
+                Alert("outlier", step.rank, step.number, part, message + f", in {part}" * bool(part), step.end),
+                growth,
+            )
+
+
+class _Creep:
+    """A slowdown so gradual that the baseline follows it."""
+
+    def __init__(self) -> None:
+        self._earlier: list[StepRecord] = []
+        self._limit = float("inf")
+        self._slow_ns = 0
+
+    def add(self, baseline: Sequence[StepRecord], limit: float) -> Iterator[tuple[Alert, float]]:
+        """After each block. The baseline of a quicker time replaces the earlier one."""
+        times, last = sorted(each.time_ns for each in baseline), baseline[-1]
+        now, is_slow = times[len(times) // 2], times[len(times) // 4] > self._limit
+        self._slow_ns = self._slow_ns + now * _BLOCK_STEPS if is_slow else 0
+        if is_lasting := self._slow_ns >= _LASTING_EVERYWHERE_NS:
+            before, since = statistics.median(each.time_ns for each in self._earlier), self._earlier[-1].number
+            part, growth, _ = _most_grown(self._earlier, baseline, now - before)
+            message = f"{_slowdown(part, growth, before, now)}, gradually since step {since}"
+            yield Alert("regression", last.rank, baseline[0].number, part, message, last.end), now - before
+        if is_lasting or limit * _SLOWER < self._limit:
+            self._earlier, self._limit, self._slow_ns = list(baseline), limit, 0
+
+
+def _slowdown(part: str, growth: float, before: float, now: float) -> str:
+    blame = f"{part} has grown by {text.duration(growth)}: " if part else ""
+    return f"{blame}steps take {text.duration(now)}, up from {text.duration(before)}"
+
+
+def _most_grown(before: Sequence[StepRecord], after: Sequence[StepRecord], total: float) -> tuple[str, float, float]:
+    """The part with over half of the growth, if any: its name, its growth, and its time before."""
+    found = []
+    for part in after[-1].parts:
+        usual, now = (statistics.median(each.parts.get(part, 0) for each in steps) for steps in (before, after))
+        if now - usual > total / 2:
+            found.append((part.startswith(NODE_PREFIX), now - usual, part, usual))
+    _, growth, part, usual = max(found, default=(False, 0.0, "", 0.0))  # A node says more than its phase.
+    return part, growth, usual
+
+
+class _Bursts:
+    """A slow loader with several workers leaves most steps as quick as ever, and stalls once for each round of them."""
+
+    def __init__(self) -> None:
+        self._block: list[StepRecord] = []
+        self._usual: deque[float] = deque(maxlen=_BURST_BASELINE_BLOCKS)
+        self._suspects: list[tuple[int, float]] = []  # Each block's first stall, and its stalls for each step.
+
+    def add(self, step: StepRecord) -> Iterator[Alert]:
+        if INPUT_WAIT in step.parts and ("backward" in step.parts or "forward" not in step.parts):
+            self._block.append(step)
+        if len(self._block) < _BURST_BLOCK_STEPS:
+            return
+        block, self._block = self._block, []
+        waits = sorted(each.parts[INPUT_WAIT] for each in block)[:-1]  # The longest may begin an epoch.
+        stalls = statistics.fmean(waits) - statistics.median(waits)
+        usual, pace = max(self._usual, default=stalls), statistics.median(each.time_ns for each in block)
+        if stalls - usual <= (_SLOWER - 1) * (pace + usual):
+            self._suspects.clear()
+            self._usual.append(stalls)
+            return
+        self._suspects.append((next(each.number for each in block if each.parts[INPUT_WAIT] > stalls), stalls))
+        if len(self._suspects) > 1 and sum(each + pace for _, each in self._suspects) * len(block) >= _LASTING_NS:
+            first = self._suspects[0][0]
+            message = f"{INPUT_WAIT} has grown by {text.duration(stalls - usual)} a step, in bursts, since step {first}"
+            yield Alert("regression", step.rank, first, INPUT_WAIT, message, step.end)
+            self._suspects.clear()
+            self._usual.append(stalls)
+
+
+class _Leak:
+    def __init__(self, column: str, name: str) -> None:
+        self._column, self._name = column, name
+        self._block: list[int] = []
+        self._floors: deque[tuple[int, int]] = deque(maxlen=_LEAK_BLOCKS)  # Each block's lowest, and its last step.
+        self._rising_since: tuple[int, int] | None = None
+        self._reported_level = 0
+
+    def add(self, step: StepRecord) -> Iterator[Alert]:
+        if (level := getattr(step, self._column)) != UNKNOWN:
+            self._block.append(level)
+        if len(self._block) < _LEAK_BLOCK_STEPS:
+            return
+        floor, self._block = min(self._block), []
+        if not self._floors or floor <= self._floors[-1][0]:
+            self._floors.clear()
+            self._rising_since = floor, step.number
+        self._floors.append((floor, step.number))
+        assert self._rising_since
+        first, since = self._rising_since
+        rises = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(self._floors)]
+        # By the median rise, so that one jump among small changes is no leak.
+        steady = statistics.median(rises) * (step.number - since) / _LEAK_BLOCK_STEPS if rises else 0
+        if len(self._floors) == _LEAK_BLOCKS and steady >= _LEAK_BYTES and floor >= 2 * self._reported_level:
+            self._reported_level = floor
+            rate = text.size((floor - first) / (step.number - since))
+            message = f"{self._name} has grown by {rate} a step since step {since}, to {text.size(floor)}"
+            yield Alert("leak", step.rank, step.number, self._name, message, step.end)
+
+
+def across_ranks(alerts: Iterable[Alert], rank_count: int) -> list[Alert]:
+    """Ranks wait for each other, so most of them raise the same alert. It is kept once, and says which ranks did."""
+    groups: list[tuple[Alert, set[int]]] = []
+    alike: dict[tuple[str, str], list[tuple[int, set[int]]]] = {}  # The step and the ranks of each group.
+    for alert in dict.fromkeys(alerts):
+        if rank_count < 2 or alert.kind not in _OF_ONE_RANK or alert.rank is None or alert.step is None:
+            groups.append((alert, set()))
+            continue
+        earlier = alike.setdefault((alert.kind, alert.subject), [])
+        near = (ranks for step, ranks in reversed(earlier) if abs(alert.step - step) <= 2 * _BLOCK_STEPS)
+        if (ranks := next((each for each in near if alert.rank not in each), None)) is None:
+            earlier.append((alert.step, ranks := set()))
+            groups.append((alert, ranks))
+        ranks.add(alert.rank)
+    return [
+        replace(alert, message=f"{_rank_names(ranks, rank_count)}: {alert.message}") if ranks else alert
+        for alert, ranks in groups
+    ]
+
+
+def _rank_names(ranks: set[int], rank_count: int) -> str:
+    if len(ranks) == rank_count:
+        return "all ranks"
+    if len(ranks) > 3:
+        return f"{len(ranks):,} ranks"
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+def late_rank(recent: Mapping[int, Sequence[StepRecord]]) -> Alert | None:
+    # The ranks of an earlier launch into the same folder are no yardstick.
+    latest_start = max((steps[0].start for steps in recent.values() if steps), default=0)
+    current = {rank: steps for rank, steps in recent.items() if steps and steps[-1].end > latest_start}
+    leads = {rank: np.array([each.lead_ns for each in steps]) for rank, steps in current.items()}
+    if (late := last_to_arrive(leads, _BLOCK_STEPS)) is None:
+        return None
+    steps = recent[late.rank]
+    if late.delay_ns < _LATE_SHARE * (steps[-1].end - steps[0].start) / len(steps):
+        return None
+    message = f"rank {late.rank} keeps the others waiting for at least {text.duration(late.delay_ns)} a step"
+    return Alert("late rank", late.rank, None, f"rank {late.rank}", message, steps[-1].end)

@@ -1,0 +1,90 @@
+"""Enough of a long run to replay or place its steps, in memory that does not grow with the run."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from stepstats.analysis.measured_steps import measured_steps
+from stepstats.analysis.prediction.sample import EXCERPT, MAX_BEHIND, counted_inputs, with_step_times
+from stepstats.analysis.reading import joined
+from stepstats.errors import InputError
+from stepstats.formats.inputs import Source, has_records, nothing_readable
+from stepstats.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
+from stepstats.trace.model import NO_STEP, Level, Note, Trace
+from stepstats.trace.table import Array, Groups, position_of
+
+_WHOLE_BYTES = 2 * BATCH_BYTES
+_MAX_RECORDS = 100_000  # At each level, without the steps that are kept for coming before another.
+_RECORDS_FOR_A_STEP = 10
+_LEAST_STEPS = 8
+_BEHIND = 2  # A GPU can still be busy with these.
+
+
+def read_excerpts(found: Iterable[Source], step: int | None = None) -> Iterator[Trace]:
+    """One at a time. Only a long run log is cut down, and `step` is then sure to be among what is left."""
+    first, is_readable = None, False
+    for source in found:
+        first, path = first or source, source.paths[0]
+        try:
+            is_long = source.is_run_log and path.stat().st_size > _WHOLE_BYTES
+            trace = excerpt_of(read_log_in_batches(path), step) if is_long else source.read()
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from error
+        if is_long and not len(trace.steps):  # All of it counts as one step.
+            trace = source.read()
+        if has_records(trace):
+            is_readable = True
+            yield trace
+    if first and not is_readable:
+        raise nothing_readable(first)
+
+
+def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace:
+    """An even sample of the steps of each level, and the last `ops` step. Every rank chooses the same numbers."""
+    held, count, lasting = None, 0, dict[str, Note]()
+    waited, plain = Counter[int](), Counter[int]()  # By the grade of the steps.
+    for batch in batches:
+        batch, chosen = with_step_times(batch), measured_steps([batch]).host
+        inputs = counted_inputs(batch, chosen.numbers[0])
+        waited[chosen.grade] += int(inputs.sum())
+        plain[chosen.grade] += len(inputs)
+        count += len(batch.steps)
+        lasting |= {note.kind: note for note in batch.notes}
+        held = _thinned(batch, step) if held is None else _thinned(_joined(held, _thinned(batch, step)), step)
+    assert held is not None
+    kinds, grade = {note.kind for note in held.notes}, max(plain)
+    held.notes += (note for kind, note in lasting.items() if kind not in kinds)
+    held.notes.append(Note(EXCERPT, NO_STEP, {"steps": count, "input_ns": waited[grade] / (plain[grade] or 1)}))
+    return held
+
+
+def _thinned(trace: Trace, step: int | None) -> Trace:
+    """Those whose scrambled numbers are lowest, so that thinning the parts first changes nothing."""
+    steps, numbers = trace.steps, trace.steps["number"]
+    owners = position_of(np.concatenate((trace.spans["step"], trace.device_events["step"])), numbers)
+    records = np.bincount(owners + 1, minlength=len(steps) + 1)[1:] + _RECORDS_FOR_A_STEP
+    order = np.argsort(_scrambled(numbers))
+    levels = Groups(steps["level"][order])
+    is_kept = levels.running_sum(records[order]) <= _MAX_RECORDS
+    is_kept |= levels.running_sum(np.ones(len(order))) <= _LEAST_STEPS
+    kept = np.append(numbers[order[is_kept]], numbers[(steps["level"] == Level.OPS) & (steps["error"] == 0)][-1:])
+    asked = () if step is None else (numbers[numbers == step - back] for back in range(MAX_BEHIND))
+    wanted = np.concatenate((*(kept - back for back in range(_BEHIND + 1)), *asked))
+    return trace.select_steps(wanted[wanted != NO_STEP])
+
+
+def _scrambled(numbers: Array) -> Array:
+    """With no period, since a loader's workers give the steps one."""
+    mixed = numbers.astype(np.uint64)
+    for _ in range(2):
+        mixed = (mixed + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+    return mixed
+
+
+def _joined(earlier: Trace, later: Trace) -> Trace:
+    """With the columns that `with_step_times` added."""
+    whole, steps = joined([earlier, later]), earlier.steps.followed_by(later.steps)
+    whole.steps = steps.take(np.argsort(steps["number"], kind="stable"))
+    return whole

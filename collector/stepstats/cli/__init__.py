@@ -1,0 +1,42 @@
+"""The `stepstats` command. Each command imports what it needs when it runs, which keeps --help quick."""
+
+import sys
+
+import click
+
+from stepstats import text
+from stepstats.cli.daemon import daemon
+from stepstats.cli.demo import demo
+from stepstats.cli.diff import diff
+from stepstats.cli.export import export
+from stepstats.cli.optimize import optimize
+from stepstats.cli.partition import partition
+from stepstats.cli.place import place
+from stepstats.cli.predict import predict
+from stepstats.cli.report import report
+from stepstats.cli.run import run
+from stepstats.cli.summary import summary
+from stepstats.cli.top import top
+from stepstats.cli.trace import trace
+from stepstats.cli.view import view
+from stepstats.errors import InputError
+
+BAD_INPUT = 2
+
+
+@click.group(
+    commands=[demo, run, top, daemon, trace, summary, view, diff, report, export, optimize, partition, place, predict],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="stepstats")
+def stepstats() -> None:
+    """See where each training step's time and memory go."""
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        stepstats(prog_name="stepstats")
+    except InputError as error:
+        click.echo(f"stepstats: {text.printable(str(error))}", err=True)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,60 @@
+"""`stepstats daemon`."""
+
+import os
+import socket
+from pathlib import Path
+
+import click
+
+from stepstats.errors import InputError
+
+DEFAULT_PORT = 8737
+TOKEN_VARIABLE = "STEPSTATS_TOKEN"
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=Path)
+@click.option("--port", type=click.IntRange(0, 65535), help=f"[default: {DEFAULT_PORT}, or else any that is free]")
+@click.option("--host", default="127.0.0.1", show_default=True, help=f"Any but loopback needs {TOKEN_VARIABLE}.")
+@click.option("--hertz", type=click.FloatRange(0.1, 100), default=10, show_default=True, help="GPU samples a second.")
+@click.option("--hang-seconds", type=click.FloatRange(1), default=120, show_default=True, help="Without progress.")
+@click.option("--while-running", is_flag=True, help="Exit when the run has no job on this machine.")
+def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds: float, while_running: bool) -> None:
+    """Sample this machine into the run folder, raise alerts, and serve a live page and /metrics."""
+    # Before NumPy is imported, whose BLAS would start a thread for each core.
+    os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
+    from stepstats.formats.runlog.board import daemon_lock
+
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    # One that a job has started waits for an earlier one that may be about to exit.
+    with daemon_lock(folder, patience=2 if while_running else 0.2) as lock:
+        if lock is None:
+            raise InputError(f"{folder}: this machine already has a daemon for it")
+        from stepstats.live.addresses import is_loopback
+        from stepstats.live.daemon import run_daemon
+
+        token = os.environ.get(TOKEN_VARIABLE) or None
+        if token is None and not is_loopback(host):
+            raise InputError(f"listening on {host} needs a token: set {TOKEN_VARIABLE}")
+        with _listen(host, port) as listener:
+            address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+            if lock.name != os.devnull:
+                lock.truncate(0)
+                print(address, end="", file=lock, flush=True)
+            click.echo(f"stepstats: serving {address}", err=True)
+            run_daemon(
+                folder, listener, token=token, hertz=hertz, hang_seconds=hang_seconds, while_running=while_running
+            )
+        if not (os.path.exists(lock.name) and os.path.samestat(os.stat(lock.name), os.fstat(lock.fileno()))):
+            raise InputError(f"{folder}: it has been removed or moved, so the daemon has stopped")
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
+    except OSError as error:
+        if port is None:
+            return _listen(host, 0)
+        raise InputError(f"cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}") from error

@@ -1,0 +1,47 @@
+"""`stepstats diff`."""
+
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from stepstats.errors import InputError
+
+FAILED_GATE = 1
+
+
+@click.command()
+@click.argument("before", metavar="A", type=Path)
+@click.argument("after", metavar="B", type=Path)
+@click.option("--fail-over", metavar="PERCENT", help="Exit with 1 if B's step is slower by more than this, such as 5%.")
+@click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
+@click.option("--rows", type=click.IntRange(1), default=8, show_default=True, help="In each table.")
+def diff(before: Path, after: Path, fail_over: str | None, as_json: bool, rows: int) -> None:
+    """Show what changed from A to B, by phase, module and kernel."""
+    limit = None if fail_over is None else _share(fail_over)
+    from stepstats.analysis.comparison import compare
+    from stepstats.ui.progress import progress_line
+
+    with progress_line("Reading") as progress:
+        comparison = compare(before, after, progress=progress)
+    if as_json:
+        import json
+
+        click.echo(json.dumps(comparison, default=vars))
+    else:
+        from rich.console import Console
+
+        from stepstats.ui.comparison import print_comparison
+
+        print_comparison(comparison, Console(highlight=False), rows=rows)
+    if limit is not None and comparison.is_slower_by(limit):
+        click.echo(f"stepstats: the step is {comparison.change:.1%} slower, which is over {fail_over}", err=True)
+        sys.exit(FAILED_GATE)
+
+
+def _share(percent: str) -> float:
+    """Without its sign, 0.05 could mean either of two limits."""
+    if not (match := re.fullmatch(r"([0-9]*\.?[0-9]+) ?%|([1-9][0-9]*(?:\.[0-9]+)?|0)", percent)):
+        raise InputError(f"--fail-over {percent}: give a percentage, such as 5% or 0.5%")
+    return float(match[1] or match[2]) / 100

@@ -1,0 +1,88 @@
+"""`stepstats predict`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+DEFAULT_ROWS = 15
+
+
+def _factors(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, float]:
+    factors: dict[str, float] = {}
+    for value in values:
+        name, _, number = value.rpartition("=")
+        try:
+            factor = float(number.removesuffix("x") if name else "")
+        except ValueError:
+            raise click.BadParameter(f"{value!r} is not a name and a factor, such as encoder=2") from None
+        factors[name] = factors.get(name, 1) * factor
+    return factors
+
+
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+@click.option(
+    "--faster",
+    metavar="NAME=FACTOR",
+    multiple=True,
+    callback=_factors,
+    help="A node, module, op, phase or kernel is FACTOR times as fast, on the host and on the GPU.",
+)
+@click.option(
+    "--faster-kernels", metavar="NAME=FACTOR", multiple=True, callback=_factors, help="The same, on the GPU alone."
+)
+@click.option("--no-input-wait", is_flag=True, help="Every batch is ready when it is asked for.")
+@click.option("--no-launch-cost", is_flag=True, help="The step is replayed as a CUDA graph.")
+@click.option("--faster-links", metavar="FACTOR", type=float, default=1, help="For collectives and copies.")
+@click.option("--placement", type=Path, help="The nodes are where this JSON, from `stepstats place`, puts them.")
+@click.option("--step", type=click.IntRange(0), help="Replay this step as it was, and not a typical one.")
+@click.option("--json", "as_json", is_flag=True, help="Print every figure, and the whole critical path, as JSON.")
+@click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="Of the critical path.")
+def predict(
+    inputs: Sequence[Path],
+    faster: dict[str, float],
+    faster_kernels: dict[str, float],
+    no_input_wait: bool,
+    no_launch_cost: bool,
+    faster_links: float,
+    placement: Path | None,
+    step: int | None,
+    as_json: bool,
+    rows: int,
+) -> None:
+    """Show a step's critical path, and how long it would take after some changes.
+
+    INPUT is a run folder, TensorFlow's files, or PyTorch traces.
+    """
+    from stepstats.analysis.prediction import predict_files
+
+    has_others = faster or faster_kernels or no_input_wait or no_launch_cost or faster_links != 1 or step is not None
+    if placement and has_others:
+        raise click.UsageError(
+            "--placement has a model of its own, and cannot be combined with other changes or --step"
+        )
+    result = predict_files(
+        *inputs,
+        faster=faster,
+        faster_kernels=faster_kernels,
+        no_input_wait=no_input_wait,
+        no_launch_cost=no_launch_cost,
+        faster_links=faster_links,
+        step=step,
+    )
+    if placement:
+        from stepstats.graph.placement import load_first_rank, predict_placement
+
+        result = result.instead("this placement", predict_placement(load_first_rank(*inputs), placement))
+
+    if as_json:
+        import json
+
+        click.echo(json.dumps(result, default=vars))
+    else:
+        from rich.console import Console
+
+        from stepstats.ui.prediction import print_prediction
+
+        print_prediction(result, Console(highlight=False), rows=rows)

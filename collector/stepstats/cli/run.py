@@ -1,0 +1,66 @@
+"""`stepstats run`."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from stepstats import text
+from stepstats.errors import InputError
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-o", "--output", type=Path, help="The run folder.  [default: runs/SCRIPT-TIME]")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
+@click.option("--level", type=click.Choice(["auto", "steps", "kernels", "ops"]), default="auto", show_default=True)
+@click.option("--budget", type=click.FloatRange(0, 1), default=0.01, show_default=True, help="A share of wall time.")
+@click.option("--detach", is_flag=True, help="Unload CUPTI between raised steps, where that is safe.")
+@click.option("--daemon/--no-daemon", default=True, show_default=True, help="Sample, alert and serve the live page.")
+@click.argument("script")
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def run(
+    output: Path | None,
+    is_module: bool,
+    level: str,
+    budget: float,
+    detach: bool,
+    daemon: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Record an unchanged PyTorch script, and the processes that it starts, and then show the summary."""
+    from stepstats.integrations.script import PREFIX_VARIABLE, SETTINGS_VARIABLE, STARTUP_FOLDER
+
+    if not is_module and not os.path.exists(script):
+        raise InputError(f"{script}: No such file or directory")
+    folder = (output or Path("runs", f"{Path(script).stem if not is_module else script}-{_start_time()}")).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    settings = {
+        "folder": str(folder.absolute()),
+        "options": {"level": level, "budget": budget, "detach": detach, "daemon": daemon},
+        "summary_pid": os.getpid() if is_first_rank else None,
+    }
+    variables = {
+        SETTINGS_VARIABLE: json.dumps(settings),
+        PREFIX_VARIABLE: sys.prefix,
+        "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
+    }
+    if is_first_rank:
+        click.echo(
+            f"stepstats: recording to {text.printable(str(folder))}; `stepstats top` on it shows the run", err=True
+        )
+    # The script takes this process's place, so its signals, streams and exit status need no passing on.
+    command = [sys.executable, *(["-m", script] if is_module else ["--", script]), *arguments]
+    os.execve(sys.executable, command, os.environ | variables)
+
+
+def _start_time() -> str:
+    """Under torchrun it is the launcher's, so that its ranks choose one folder."""
+    started = os.stat(f"/proc/{os.getppid()}").st_ctime if "TORCHELASTIC_RUN_ID" in os.environ else time.time()
+    return time.strftime("%Y%m%d-%H%M%S", time.localtime(started))

@@ -1,0 +1,80 @@
+"""Turns the device events of `ops` steps into lessons, and notices steps that no lesson covers."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from stepstats.formats.runlog.journal import Journal
+from stepstats.trace.intervals import innermost
+from stepstats.trace.model import NO_NODE, DeviceKind, Lesson
+from stepstats.trace.naming import activities, in_launch_order, is_in_graph, phases_at, split_rows
+from stepstats.trace.table import Array, Table, lookup
+
+_MAX_LESSONS = 256
+_MAX_AWAITED_STEPS = 64
+_MAX_REMEMBERED_SEQUENCES = 1024
+_NOVEL_SHARE = 0.02
+
+
+class Learner:
+    """The recorder's lock guards this. Giving the lessons' names to other steps is left to whoever reads the log."""
+
+    def __init__(self, journal: Journal, on_novel_step: Callable[[int], object]) -> None:
+        self._journal, self._on_novel_step = journal, on_novel_step
+        self._awaited: dict[int, tuple[Table, Table]] = {}
+        self._taught: list[Counter[int]] = []  # How often each activity ran in each observed step.
+        self._covered: set[int] = set()  # Hashes of sequences.
+        self._owners_taught: set[object] = set()
+
+    def expect(self, step: int, ops: Table, phases: Table) -> None:
+        if len(self._awaited) < _MAX_AWAITED_STEPS:
+            self._awaited[step] = ops, phases
+
+    @property
+    def is_interested(self) -> bool:
+        return bool(self._awaited or self._taught)
+
+    def step_settled(self, step: int, rows: Array | None) -> None:
+        """`rows` are all the DEVICE_EVENTS that were launched during it, or None if some are missing."""
+        observed = self._awaited.pop(step, None)
+        if rows is None or not len(rows):
+            return
+        if observed is None and (sequence := hash(rows["name"].tobytes())) in self._covered:
+            return
+        events = Table.from_structured(rows)
+        events = events.take(~is_in_graph(events) & (events["kind"] != DeviceKind.INTERVAL))
+        if observed is not None:
+            self._learn(events, *observed)
+        elif len(events) and self._taught and min(self._novelties(events)) > _NOVEL_SHARE:
+            self._on_novel_step(step)
+        elif len(self._covered) < _MAX_REMEMBERED_SEQUENCES:
+            self._covered.add(sequence)
+
+    def _learn(self, events: Table, ops: Table, phases: Table) -> None:
+        journal, tokens = self._journal, activities(events)
+        if len(journal.names.lessons) >= _MAX_LESSONS:
+            return
+        if (counts := Counter(tokens.tolist())) not in self._taught:
+            self._taught.append(counts)
+        found = innermost(ops["ident"], ops["start"], ops["end"], events["thread"], events["launch"])
+        columns = tokens, phases_at(events["launch"], phases), lookup(ops["node"], found, NO_NODE)
+        for own in split_rows(in_launch_order(events), events["device"], events["stream"]):
+            stream = int(events["device"][own[0]]), int(events["stream"][own[0]])
+            lesson = Lesson(*stream, *(tuple(column[own].tolist()) for column in columns))
+            # A node has several ids if its inputs vary, which teaches nothing new.
+            key = *lesson[:4], hash(tuple(journal.names.nodes[node].name for node in lesson.nodes))
+            if any(lesson.nodes) and key not in self._owners_taught:
+                self._owners_taught.add(key)
+                journal.add_sequence(lesson)
+
+    def _novelties(self, events: Table) -> list[float]:
+        """Beside each observed step: the share of time in surplus events, or the share of events that are missing."""
+        tokens, rows, counts = np.unique(activities(events), return_inverse=True, return_counts=True)
+        times = np.bincount(rows, events["end"] - events["start"])
+        novelties = []
+        for taught in self._taught:
+            shared = np.minimum(counts, [taught[token] for token in tokens.tolist()])
+            surplus = float((times * (1 - shared / counts)).sum() / max(times.sum(), 1))
+            novelties.append(max(surplus, 1 - float(shared.sum()) / max(taught.total(), 1)))
+        return novelties

@@ -1,0 +1,130 @@
+"""The framing of a log: a header, then checksummed frames that are each written with one call."""
+
+import itertools
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from stepstats.errors import InputError
+
+Bytes = bytes | bytearray | memoryview
+
+SUFFIX = ".steplog"
+VERSION = 1
+MAGIC = b"STEPSTAT"
+FILE_HEADER = MAGIC + struct.pack("<I", VERSION)
+
+_MARKER = b"\xf5SF\xfa"
+_FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 of the payload.
+_SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
+_SECTION_COUNT = 16
+_MAX_SECTION_BYTES = (1 << 28) - 1
+_SEARCH_BYTES = 1 << 16
+_LONG_FRAME_BYTES = 1 << 16
+_CHECKED_SECTIONS = 64
+# Damage wastes about the file's size in checksums that fail. Only frames inside frames waste its square.
+_MAX_WASTE_RATIO, _FREE_WASTE_BYTES = 4, 256 << 20
+
+
+def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
+    """A payload is these parts, for any number of sections, joined."""
+    if len(contents) <= _MAX_SECTION_BYTES:
+        return _SECTION_HEADER.pack(len(contents) << 4 | section), contents
+    # Readers join the pieces of a section, so a long one can be cut anywhere.
+    return section_parts(section, contents[:_MAX_SECTION_BYTES]) + section_parts(section, contents[_MAX_SECTION_BYTES:])
+
+
+def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
+    """The contents of each section, joined over all payloads, indexed by section."""
+    sections: list[list[Bytes]] = [[] for _ in range(_SECTION_COUNT)]
+    unpack = _SECTION_HEADER.unpack_from
+    for payload in payloads:
+        position, size = 0, len(payload)
+        source = memoryview(payload) if size > 4096 else payload  # A view is slower to make, but saves a copy.
+        while position < size:
+            (header,) = unpack(payload, position)
+            start = position + 4
+            position = start + (header >> 4)
+            sections[header & 15].append(source[start:position])
+    return [b"".join(pieces) for pieces in sections]
+
+
+def frame_header(payload: bytes) -> bytes:
+    return _FRAME_HEADER.pack(_MARKER, len(payload), zlib.crc32(payload))
+
+
+class FrameReader:
+    """Reads a log that may be damaged, or still growing: each pass goes on where the last one stopped."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        self._position = 0
+        self.damaged_bytes = 0  # Between intact frames.
+        self.tail_bytes = 0  # After the last intact frame: torn, or being written.
+        self.is_at_end = False  # A pass has finished.
+
+    def payloads(self, most: int | None = None) -> Iterator[bytes]:
+        with open(self.path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if self._position or self._read_file_header(file):
+                file.seek(self._position)
+                yield from itertools.islice(self._read_frames(file, size), most)
+            self.tail_bytes = max(size - self._position, 0)
+        self.is_at_end = True
+
+    def _read_file_header(self, file: BinaryIO) -> bool:
+        header = file.read(len(FILE_HEADER))
+        if header == FILE_HEADER:
+            self._position = len(header)
+            return True
+        if FILE_HEADER.startswith(header):
+            return False
+        version = int.from_bytes(header[len(MAGIC) :], "little")
+        if not header.startswith(MAGIC) or not version:  # The frames behind a damaged header may still be intact.
+            self._position = self.damaged_bytes = len(header)
+            return True
+        raise InputError(
+            f"{self.path}: run log format {version} needs a newer stepstats; this reads {VERSION}. "
+            "If none wrote it, its bytes 8 to 11 are damaged"
+        )
+
+    def _read_frames(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+        start, header_size = self._position, _FRAME_HEADER.size
+        may_waste = _MAX_WASTE_RATIO * size + _FREE_WASTE_BYTES
+        while start + header_size <= size:
+            marker, length, checksum = _FRAME_HEADER.unpack(file.read(header_size))
+            end = start + header_size + length
+            if marker == _MARKER and end <= size and (length < _LONG_FRAME_BYTES or _sections_fill(file, length)):
+                if zlib.crc32(payload := file.read(length)) == checksum:
+                    self.damaged_bytes += start - self._position
+                    self._position = start = end
+                    yield payload
+                    continue
+                if (may_waste := may_waste - length) < 0:
+                    raise InputError(f"{self.path}: not a stepstats run log: its frames overlap")
+            start = file.seek(_next_marker(file, start + 1, size))
+
+
+def _sections_fill(file: BinaryIO, length: int) -> bool:
+    """Whether a payload of this length may start here. Reading by a damaged length could take gigabytes."""
+    start = position = file.tell()
+    for _ in range(_CHECKED_SECTIONS):
+        position = file.seek(int.from_bytes(file.read(_SECTION_HEADER.size), "little") >> 4, os.SEEK_CUR)
+        if position >= start + length:
+            break
+    else:
+        position = start + length
+    file.seek(start)
+    return position == start + length
+
+
+def _next_marker(file: BinaryIO, position: int, size: int) -> int:
+    stride = 256
+    while position < size:
+        file.seek(position)
+        if (offset := file.read(stride + len(_MARKER) - 1).find(_MARKER)) >= 0:
+            return position + offset
+        position, stride = position + stride, min(2 * stride, _SEARCH_BYTES)
+    return size

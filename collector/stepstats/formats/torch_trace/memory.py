@@ -1,0 +1,117 @@
+"""Allocations and frees, from `profile_memory=True`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stepstats.formats.torch_trace.events import Category, Events, numbered
+from stepstats.formats.torch_trace.host import Host
+from stepstats.formats.torch_trace.nesting import holding
+from stepstats.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
+from stepstats.trace.model import ALLOCATION, NO_STEP, Note, Phase, Trace
+from stepstats.trace.table import Array, Groups, Table, lookup, position_of
+
+_CPU, _GPUS = 0, (1, 6)  # c10::DeviceType: CUDA and HIP.
+_NO_TOTALS = (
+    "This trace has neither addresses nor totals for its memory, so frees were matched to allocations by size, "
+    "and memory in use counts from its lowest point."
+)
+
+
+def add_memory(events: Events, host: Host, trace: Trace, string_id: Callable[[str], int]) -> None:
+    rows = events.of(Category.INSTANT)
+    rows = rows.take(events.named(rows, r"\[memory\]$"))
+    rows["bytes"] = events.integers(rows, "change")
+    rows = rows.take(rows["bytes"] != 0)
+    if not len(rows):
+        return
+    rows = rows.take(np.argsort(rows["start"], kind="stable"))
+    which, devices = numbered(events.arguments(rows, "device_type", "device_id"))
+    rows["allocator"] = np.array([string_id(_allocator(*device)) for device in devices])[which]
+    rows["time"], rows["step"] = rows["start"], host.step_at(rows["start"])
+    rows["in_use_bytes"] = events.integers(rows, "in_use")
+    rows["allocation"] = _allocations(rows, np.fromiter(events.arguments(rows, "address"), object).astype(float))
+    rows["span"] = lookup(holding(host.spans, rows), rows["allocation"], -1)
+
+    if (rows["in_use_bytes"] >= 0).all():
+        is_on_gpu = np.array([kind in _GPUS for kind, _ in devices])[which]
+        _add_peaks(trace, rows, is_on_gpu)
+    else:
+        groups = Groups(rows["allocator"])
+        levels = groups.running_sum(rows["bytes"])
+        rows["in_use_bytes"] = levels + groups.spread(np.maximum(groups.max(-levels), 0))
+        trace.notes.append(Note("message", NO_STEP, _NO_TOTALS))
+
+    spans = trace.spans
+    trace.allocations = Table({name: rows[name] for name in ALLOCATION.names or ()})
+    trace.memory = memory_by_span(trace.allocations, spans["end"])
+    spans["temporary_bytes"] = temporary_bytes(trace.memory, len(spans))
+    spans["persistent_bytes"] = persistent_bytes(trace.allocations, spans["step"])
+
+
+def _allocator(kind: int, index: int) -> str:
+    return f"GPU_{index}_torch" if kind in _GPUS else "cpu_torch" if kind == _CPU else f"device{kind}_{index}_torch"
+
+
+def _allocations(rows: Table, addresses: Array) -> Array:
+    """For each row, the one that allocated its block, or -1. Without addresses, the latest live block of its size."""
+    is_new, sizes = rows["bytes"] > 0, np.abs(rows["bytes"])
+    if not addresses.any():
+        addresses = Groups(rows["allocator"], sizes).running_sum(np.sign(rows["bytes"])) + ~is_new
+    groups = Groups(rows["allocator"], sizes, addresses)
+    before = np.empty(len(rows), np.int64)
+    before[groups.order] = np.roll(groups.order, 1)
+    before[groups.order[groups.starts]] = -1
+    return np.where(is_new, np.arange(len(rows)), np.where(is_new[before], before, -1))
+
+
+def _add_peaks(trace: Trace, rows: Table, is_on_gpu: Array) -> None:
+    steps = position_of(rows["step"], trace.steps["number"])
+    highest = rows["in_use_bytes"] - np.minimum(rows["bytes"], 0)  # A step can begin at its peak.
+    is_counted = is_on_gpu & (steps >= 0)
+    np.maximum.at(trace.steps["device_peak_bytes"], steps[is_counted], highest[is_counted])
+
+    whole = trace.steps["number"][(trace.steps["error"] == 0) & np.isin(trace.steps["number"], rows["step"])]
+    rows["freed"] = np.full(len(rows), len(rows))
+    frees = np.flatnonzero((rows["bytes"] < 0) & (rows["allocation"] >= 0))
+    rows["freed"][rows["allocation"][frees]] = frees
+    for step in whole[-1:].tolist():
+        peaks = [_peak(trace, rows, step, each) for each in np.unique(rows["allocator"][rows["step"] == step]).tolist()]
+        peaks.sort(key=lambda peak: (not peak["allocator"].startswith("GPU"), -peak["bytes"]))
+        trace.notes.append(Note("peaks", step, peaks))
+
+
+def _peak(trace: Trace, rows: Table, step: int, allocator: int) -> dict[str, Any]:
+    """The trace does not say what a block is for, so its kind goes by when it was made and how long it lived."""
+    own = np.flatnonzero((rows["step"] == step) & (rows["allocator"] == allocator))
+    peak = own[rows["in_use_bytes"][own].argmax()]
+    live = rows.take(own[(own <= peak) & (rows["bytes"][own] > 0) & (rows["freed"][own] > peak)])
+    live["node"] = lookup(trace.spans["node"], live["span"], 0)
+    live["until"] = np.append(rows["time"], np.iinfo(np.int64).max)[live["freed"]]
+    backward = trace.phases.take((trace.phases["step"] == step) & (trace.phases["phase"] == Phase.BACKWARD))
+    by_kind: Counter[str] = Counter()
+    by_module: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for node, size, time, until in live.rows("node", "bytes", "time", "until"):
+        info, kind = trace.names.nodes[node], "temporaries"
+        if info.phase == Phase.RECOMPUTE or (
+            info.phase == Phase.FORWARD and ((time < backward["start"]) & (backward["start"] < until)).any()
+        ):
+            kind = "activations"
+        elif info.phase == Phase.BACKWARD and until > backward["end"].max(initial=0):
+            kind = "gradients"
+        by_kind[kind] += size
+        if info.modules:
+            by_module[info.modules[0]][kind] += size
+    total = int(rows["in_use_bytes"][peak])
+    if (rest := total - by_kind.total()) > 0:
+        by_kind["other"] = rest
+    at_peak = int(lookup(trace.spans["node"], rows["span"][[peak]], 0)[0]) if rows["bytes"][peak] > 0 else 0
+    return {
+        "allocator": trace.names.strings[allocator],
+        "bytes": total,
+        "node": trace.names.nodes[at_peak].name or None,
+        "by_kind": dict(by_kind),
+        "by_module": {module: dict(kinds) for module, kinds in by_module.items()},
+    }

@@ -1,0 +1,157 @@
+"""Names the host's spans as we name the ops of our own runs."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+
+from stepstats.formats.torch_trace.events import Category, Events, numbered
+from stepstats.formats.torch_trace.host import COLLECTIVE, DDP_REDUCER, EVALUATE, Host
+from stepstats.formats.torch_trace.nesting import flag, holding, nearest, open_at
+from stepstats.formats.torch_trace.operands import Call, describe_call
+from stepstats.formats.torch_trace.python_calls import below, call_stacks, module_paths
+from stepstats.trace.model import NO_STEP, Names, NodeInfo, Phase
+from stepstats.trace.naming import OPTIMIZER
+from stepstats.trace.table import Array, Groups, Table, lookup
+
+_HOMES: dict[int, str] = {Phase.OPTIMIZER: OPTIMIZER, Phase.INPUT: "input"}  # Of ops that have no module.
+_MAX_ROUNDS = 32
+_SIGNATURE = "step", "phase", "name", "within", "module", "stack", "dims", "types", "values", "home", "cause"
+
+
+def name_spans(events: Events, host: Host, modules: Table, names: Names) -> list[Call]:
+    """Gives each span its `node`, and returns what is known of each node's call."""
+    spans = host.spans
+    namer = _Namer(events, names, has_modules=bool(len(modules)))
+    spans["within"], namer.scopes = _scopes(events, host)
+    spans["module"], namer.modules = _modules(events, spans, modules)
+    spans["stack"], names.stacks = call_stacks(events, spans)
+    for column in ("dims", "types", "values"):
+        spans[column], namer.texts[column] = events.texts(spans, column)
+    # Elsewhere they hold things such as the learning rate, which would make a new node in each step.
+    spans["values"][~events.named(spans, "aten::convolution")] = -1
+    spans["home"], spans["node"] = _backward_homes(events, spans), np.zeros(len(spans), np.int64)
+
+    scopes = ~spans["is_op"]
+    used, which = np.unique(spans["within"][scopes], return_inverse=True)
+    spans["node"][scopes] = np.array([namer.node(NodeInfo(namer.scopes[each])) for each in used], np.int64)[which]
+    causes, is_waiting = _causes(events, spans), spans["is_op"].copy()
+    # In rounds, since a name builds on that of its cause. Only a made-up trace has so long a chain, or a loop.
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
+        if not is_waiting.any():
+            break
+        ready = np.flatnonzero(is_waiting & ~(flag(is_waiting, causes) & bool(rounds_left)))
+        ops = spans.take(ready)
+        ops["cause"] = lookup(spans["node"], causes[ready], 0)
+        ops["name"][ops["category"] == Category.CALL] = -1
+        groups = Groups(*(ops[column] for column in _SIGNATURE))
+        firsts = groups.first(np.arange(len(ops)))
+        order = np.argsort(ops["start"][firsts], kind="stable")
+        nodes = np.zeros(len(firsts), np.int64)
+        nodes[order] = [namer.op(*signature) for signature in ops.take(firsts[order]).rows(*_SIGNATURE)]
+        spans["node"][ready], is_waiting[ready] = groups.spread(nodes), False
+    return namer.calls
+
+
+def _causes(events: Events, spans: Table) -> Array:
+    """The op that each goes under: in backward its forward op, and otherwise the autograd.Function that ran it."""
+    is_function = spans["is_op"] & (spans["sequence"] >= 0) & ~events.named(spans, r"\w+::")
+    functions = lookup(nearest(spans["parent"], is_function), spans["parent"], -1)
+    for column in ("module", "within"):
+        functions[lookup(spans[column], functions, -1) != spans[column]] = -1
+    return np.where(spans["root"] >= 0, spans["origin"], functions)
+
+
+def _scopes(events: Events, host: Host) -> tuple[Array, list[str]]:
+    """For each span, the path of the annotations that are open, with its own. Autograd's threads use the loop's."""
+    spans = host.spans
+    is_scope = ~spans["is_op"]
+    own = nearest(spans["parent"], is_scope)
+    of_loop = np.flatnonzero(is_scope & (spans["lane"] == host.lane))
+    is_helping = (spans["root"] >= 0) & (spans["lane"] != host.lane)
+    spans["awaited_in"] = np.where(is_helping, lookup(of_loop, open_at(spans.take(of_loop), spans["start"]), -1), -1)
+
+    def or_awaiting(scopes: Array) -> Array:
+        scopes = np.where(scopes < 0, spans["awaited_in"], scopes)
+        is_around_steps = (lookup(spans["step"], scopes, 0) == NO_STEP) & (spans["step"] != NO_STEP)
+        return np.where(is_around_steps, -1, scopes)
+
+    outer = or_awaiting(lookup(own, spans["parent"], -1))
+    rows = np.flatnonzero(is_scope)
+    rows = rows[np.argsort(spans["lane"][rows] != host.lane, kind="stable")]
+    paths = {-1: ""}
+    for row, parent, name in zip(rows.tolist(), outer[rows].tolist(), spans["name"][rows].tolist(), strict=True):
+        paths[row] = below(paths[parent], events.names[name].strip("/") or "(unnamed)")
+    numbers, distinct = numbered(paths.values())
+    of_row = np.zeros(len(spans), np.int64)
+    of_row[rows] = numbers[1:]
+    return lookup(of_row, or_awaiting(own), 0), distinct
+
+
+def _modules(events: Events, spans: Table, calls: Table) -> tuple[Array, list[str]]:
+    numbers, paths = numbered(["", *module_paths(events, calls, holding(spans.take(spans["root"] >= 0), calls) >= 0)])
+    return lookup(numbers[1:], holding(calls, spans), 0), paths
+
+
+_BACKWARD_HOMES = "", "(gradient accumulation)", "communication"
+
+
+def _backward_homes(events: Events, spans: Table) -> Array:
+    """Where backward ops go that have no forward. DDP sends a bucket after whichever gradient fills it."""
+    accumulates = flag(events.named(spans, f"({EVALUATE})?torch::autograd::AccumulateGrad"), spans["root"])
+    communicates = nearest(spans["parent"], events.named(spans, f"{COLLECTIVE}|c10d::|{DDP_REDUCER}")) >= 0
+    return np.where(communicates, 2, accumulates) * ((spans["root"] >= 0) & (spans["origin"] < 0))
+
+
+class _Namer:
+    """Calls that the trace cannot tell apart are one node. Others of the same type get a suffix within their step."""
+
+    def __init__(self, events: Events, names: Names, has_modules: bool) -> None:
+        self.scopes: list[str] = []
+        self.modules: list[str] = []
+        self.texts: dict[str, list[bytes]] = {}
+        self.calls = [Call()]
+        self._event_names, self._names, self._has_modules = events.names, names, has_modules
+        self._ids: dict[tuple[NodeInfo, Call], int] = {}
+        self._homes: dict[int, str] = {0: ""}
+        self._stems: dict[int, str] = {}
+        self._counts: Counter[tuple[int, str, bool]] = Counter()
+        self._taken: set[tuple[int, str, bool]] = set()
+        self._describe = functools.cache(describe_call)
+
+    def node(self, info: NodeInfo, call: Call = Call()) -> int:  # noqa: B008
+        if (node := self._ids.get((info, call))) is None:
+            node = self._ids[info, call] = len(self._names.nodes)
+            self._names.nodes.append(info)
+            self.calls.append(call)
+            if call.operands:
+                self._names.operands[node] = call.operands
+        return node
+
+    def op(self, *signature: int) -> int:
+        step, phase, name, within, module, stack, dims, types, values, backward_home, cause = signature
+        kind = "(other kernels)" if name < 0 else self._event_names[name].removeprefix(EVALUATE)
+        kind = kind.replace("::", ".").replace("nccl:", "nccl.").replace("/", "|") or "(unnamed)"
+        origin, path, is_repeat = self._names.nodes[cause], self.modules[module], phase == Phase.RECOMPUTE
+        modules: tuple[str, ...] = (path,) if path else ()
+        if cause and not is_repeat:
+            home, modules = self._stems[cause], origin.modules
+            stack = origin.stack if phase == Phase.BACKWARD else stack
+        elif phase == Phase.BACKWARD:
+            home, modules = _BACKWARD_HOMES[backward_home] or "(unknown module)" * self._has_modules, ()
+        elif is_repeat and not path:
+            home, modules = self._homes[cause], origin.modules
+        else:
+            scope = origin.within or "" if is_repeat else self.scopes[within]
+            home = below(scope, path) or _HOMES.get(phase, "(outside model)" * self._has_modules)
+
+        stem = first = below(home, kind)
+        while (step, stem, is_repeat) in self._taken:
+            self._counts[step, first, is_repeat] += 1
+            stem = f"{first}_{self._counts[step, first, is_repeat]}"
+        self._taken.add((step, stem, is_repeat))
+        texts = self.texts["dims"][dims], self.texts["types"][types], self.texts["values"][values] * (values >= 0)
+        info = NodeInfo(stem + "/recompute" * is_repeat, kind, (), "", self.scopes[within], phase, modules, stack)
+        node = self.node(info, self._describe(kind, *texts))
+        self._homes[node], self._stems[node] = home, stem
+        return node

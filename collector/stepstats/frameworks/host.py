@@ -1,0 +1,68 @@
+"""What the watchers of frameworks need from the recorder."""
+
+from ctypes import c_size_t
+from typing import Protocol
+
+from stepstats.formats.runlog.journal import Journal
+from stepstats.trace.model import Level
+from stepstats.trace.table import Table
+
+
+class Step(Protocol):
+    number: int
+    level: Level
+    thread: int
+    task: int
+    flags: int
+    device_peak_bytes: int
+
+
+class Enclosure(Protocol):
+    """The innermost of the program's own nodes and steps that is open."""
+
+    @property
+    def path(self) -> str: ...
+
+    def add_child_time(self, nanoseconds: int) -> None: ...
+
+
+class Host(Protocol):
+    journal: Journal
+
+    def open_step(self) -> Step | None:
+        """The one in this thread or task."""
+
+    def enclosure(self) -> Enclosure: ...
+
+    def paused_ns(self, start: int, end: int) -> int:
+        """For garbage collection."""
+
+    def loader_waited(self, nanoseconds: int) -> None: ...
+
+    def forget_input_wait(self) -> None: ...
+
+    def show_progress(self) -> None:
+        """Work outside steps is no hang."""
+
+    def set_rank(self, rank: int) -> None: ...
+
+    def has_gpu_context(self) -> bool: ...
+
+    def is_tracing(self) -> bool:
+        """Whether CUPTI is recording."""
+
+    def launch_counter(self) -> c_size_t | None:
+        """It moves with each launch. None unless CUPTI is reporting them as they happen."""
+
+    def teach(self, step: int, ops: Table, phases: Table) -> None:
+        """Learn from this step's device events when they come. `ops` has `start`, `end`, `ident` and `node`."""
+
+    def begin_capture(self) -> bool:
+        """A CUDA graph is about to be captured. Returns whether its launches will be seen."""
+
+    def end_capture(self, since: int) -> Table | None:
+        """The `time`, `thread` and `kind` of each launch."""
+
+    def saw_graph(self) -> None: ...
+
+    def report_failure(self, error: Exception) -> None: ...

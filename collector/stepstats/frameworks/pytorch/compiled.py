@@ -1,0 +1,164 @@
+"""The kernels of torch.compile: makes an op of each call, and finds its modules. Nothing is compiled differently."""
+
+import re
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepstats import clock, torch_private
+from stepstats.frameworks.pytorch.inductor_code import NONE, GeneratedCode, Modules
+from stepstats.frameworks.pytorch.mode import OpType
+from stepstats.frameworks.pytorch.modules import CalledModules, ModuleIndex, join, live_modules, outermost
+from stepstats.frameworks.pytorch.ops import OpObserver
+
+# In "L['self'].blocks[0]._modules['ln']", the names.
+_ATTRIBUTE = re.compile(r"\['?([^\]']+)'?\]|\.(?!_modules\b)(\w+)|, '(\w+)'\)")
+
+
+@dataclass(eq=False)
+class CompiledRun:
+    """One call of a compiled graph."""
+
+    graph: Any
+    is_backward: bool
+    input_ids: list[int]
+    input_addresses: list[int] = field(default_factory=list)
+    output_addresses: list[int] = field(default_factory=list)
+    code: GeneratedCode | None = None
+    chain: tuple[int, ...] = ()
+    replaced: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
+    modules_by_line: dict[int, Modules] | None = None
+    forward: "CompiledRun | None" = None  # The run that this is the backward of.
+    owners: list[Modules] = field(default_factory=list)  # Of each input.
+    users: dict[int, Modules] = field(default_factory=dict)  # Of each output, by address.
+
+
+class _Kernel:
+    """Stands in for a fused kernel in the generated module, for one observed run."""
+
+    def __init__(self, name: str, kernel: Any, observer: OpObserver, code: GeneratedCode) -> None:
+        self._type, self._kernel, self._observer, self._code = (
+            OpType(re.sub(r"_\d+$", "", name)),
+            kernel,
+            observer,
+            code,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._kernel, args, kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._kernel.run, args, kwargs)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._code.calls.get(sys._getframe(2).f_lineno)
+        if call is None or not self._observer.is_here():
+            return function(*args, **kwargs)
+        written = [args[position] for position in call.written_positions if position < len(args)]
+        return self._observer.call(self._type, function, args, kwargs, written)
+
+
+class CompiledNames:
+    def __init__(self) -> None:
+        self._codes: dict[str, GeneratedCode] = {}  # By file.
+        self._traced_nodes: dict[GeneratedCode, dict[str, list[str]]] = {}
+
+    def begin(self, run: CompiledRun, inputs: list[Any], observer: OpObserver) -> None:
+        now = clock.now()
+        run.input_addresses, run.chain = list(map(_address, inputs)), observer.places.here().chain
+        for tensor in inputs:
+            if isinstance(tensor, torch.Tensor):
+                observer.storages.block_of(tensor, now)
+        observer.storages.mark_model((each for each in inputs if isinstance(each, torch.nn.Parameter)), now)
+        for module in torch_private.Inductor().generated_modules(run.graph):
+            file, names = str(module.__file__), vars(module)
+            if file not in self._codes:
+                self._codes[file] = GeneratedCode(Path(file).read_text(encoding="utf-8"))
+            run.code = code = self._codes[file]
+            observer.places.generated_files.add(file)
+            for name in code.kernels:
+                if not isinstance(names[name], _Kernel):
+                    run.replaced.append((names, name, names[name]))
+                    names[name] = _Kernel(name, names[name], observer, code)
+        observer.runs.append(run)
+        observer.thread().run = run
+
+    def end(self, run: CompiledRun, outputs: Any) -> None:
+        while run.replaced:
+            names, name, kernel = run.replaced.pop()
+            names[name] = kernel
+        if isinstance(outputs, (list, tuple)):
+            run.output_addresses = list(map(_address, outputs))
+
+    def find_models(self, runs: list[CompiledRun]) -> list[Any]:
+        """A compiled function calls its modules unseen. They are the ones whose parameters it takes."""
+        new = [run for run in runs if run.code and not run.is_backward and run.code not in self._traced_nodes]
+        if not new:
+            return []
+        modules = live_modules()
+        traced = [each for each in modules if isinstance(each, torch.fx.GraphModule)]
+        graphs = list(map(torch_private.Inductor.module_stacks, traced))
+        for run in new:
+            assert run.code is not None
+            self._traced_nodes[run.code] = _best_graph(run.code, graphs)
+        wanted = {each for run in new if not run.chain for each in run.input_ids}
+        candidates = (each for each in modules if wanted and not isinstance(each, torch.fx.GraphModule))
+        return outermost(each for each in candidates if not wanted.isdisjoint(map(id, each.parameters())))
+
+    def label(self, run: CompiledRun, index: ModuleIndex, modules: CalledModules) -> None:
+        """In the order in which they ran."""
+        if run.code is None:
+            return
+        if run.is_backward:
+            if forward := run.forward:
+                saved = [forward.users.get(address, NONE) for address in run.input_addresses]
+                has_gradient_for_each = len(forward.owners) == len(run.code.outputs)
+                run.modules_by_line = run.code.backward(saved, forward.owners if has_gradient_for_each else [])
+            return
+        owners = [frozenset(index.tensors[each][:1]) if each in index.tensors else NONE for each in run.input_ids]
+        caller = index.path_of(run.chain, modules) if run.chain else None
+        nodes = _resolved(self._traced_nodes.get(run.code, {}), caller, NONE.union(*owners), index)
+        run.modules_by_line, users = run.code.forward(owners, nodes)
+        run.owners, run.users = owners, dict(zip(run.output_addresses, users, strict=False)) | {0: NONE}
+
+
+def _address(value: Any) -> int:
+    return value.data_ptr() if isinstance(value, torch.Tensor) and value.layout == torch.strided else 0
+
+
+def _best_graph(code: GeneratedCode, graphs: list[dict[str, str]]) -> dict[str, list[str]]:
+    """The attributes that lead to each traced node's module. Where several graphs fit, what they agree on."""
+    named = {node for call in code.calls.values() for node in call.source_nodes}
+    fits = [(len(named & graph.keys()), -len(graph)) for graph in graphs]
+    best = [graph for graph, fit in zip(graphs, fits, strict=True) if fit == max(fits)]
+    return {
+        node: ["".join(parts) for parts in _ATTRIBUTE.findall(best[0][node])]
+        for node in named
+        if best and node in best[0] and all(graph.get(node) == best[0][node] for graph in best)
+    }
+
+
+def _resolved(nodes: dict[str, list[str]], caller: str | None, weighted: Modules, index: ModuleIndex) -> dict[str, str]:
+    """Each list starts with a variable: the one module, if any, under which they reach most of the graph's weights."""
+    by_variable: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for node, names in nodes.items():
+        attributes = (name for name in names[1:] if name not in torch_private.WRAPPED_CHILDREN)
+        by_variable[names[0] if names else ""][node] = "/".join(attributes)
+    above = {"/".join(path.split("/")[:depth]) for path in weighted for depth in range(path.count("/") + 2)}
+
+    found: dict[str, str] = {}
+    for variable, relative in by_variable.items():
+        fits = {base: sum(join(base, path) in weighted for path in set(relative.values())) for base in above}
+        best = [base for base, fit in fits.items() if fit and fit == max(fits.values())]
+        if caller is not None and (variable in ("", "self") or caller in best):
+            best = [caller]
+        if len(best) == 1:
+            found |= {node: join(best[0], path) for node, path in relative.items()}
+    return {node: path for node, path in found.items() if path in index.modules}

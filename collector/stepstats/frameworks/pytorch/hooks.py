@@ -1,0 +1,247 @@
+"""Where a PyTorch program passes through our code, for as long as anyone listens.
+
+PyTorch's own hooks will not do: torch.compile traces them and compiles again when they come or go, and those
+of a module are pickled with it. Each place here is one that torch.compile does not look at.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from stepstats import torch_private
+from stepstats.frameworks.pytorch import events
+from stepstats.frameworks.pytorch.events import FAILED, Event, Listener
+from stepstats.frameworks.pytorch.modules import has_parameters, live_modules, outermost
+from stepstats.patching import CallObserver, Patch
+from stepstats.torch_private import compiled_as
+
+_ENTERING = object()
+_PLAIN_CALL = torch_private.ModuleCalls.plain_call
+
+
+class _ThreadState(threading.local):
+    is_in_forward = False
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self.listeners: tuple[Listener, ...] = ()
+        self._lock = threading.RLock()
+        self._patches: list[Patch] = []
+        self._missing: dict[str, Exception] = {}
+        self._module_calls: torch_private.ModuleCalls | None = None
+        self._watched_classes: set[type] = set()
+        self._search: list[Patch] = []
+        self._watches_inductor = False
+        self._modules_imported = 0
+        self._open_ranges: dict[int, tuple[Any, bool]] = {}
+        self.switch_compiler: Callable[[object], object] = _no_compiler
+
+    def add(self, listener: Listener, *, first: bool = False) -> None:
+        """The first listener is the first to hear of an entry, and the last to hear of its end."""
+        with self._lock:
+            if not self.listeners:
+                self._install()
+            self.listeners = (listener, *self.listeners) if first else (*self.listeners, listener)
+            for feature, error in self._missing.items():
+                listener.on_missing(feature, error)
+
+    def remove(self, listener: Listener) -> None:
+        with self._lock:
+            self.listeners = tuple(each for each in self.listeners if each is not listener)
+            if not self.listeners:
+                self.stop_searching()
+                while self._patches:
+                    self._patches.pop().remove()
+                self._watched_classes.clear()
+                self._open_ranges.clear()
+                self._watches_inductor, self._modules_imported = False, 0
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    # Modules
+
+    def watch(self, module: Any) -> None:
+        """Report the calls of this module, and of others of its class, when no other module is around them."""
+        kind, calls = type(module), self._module_calls
+        if kind in self._watched_classes or calls is None or isinstance(module, torch.jit.ScriptModule):
+            return
+        if torch_private.Dynamo.is_in_use() and calls.is_traced_through(module):
+            return
+        self._watch_class(kind)
+
+    def search(self) -> None:
+        """Report the calls of any module, which slows them all a little, and watch those that are reported."""
+        with self._lock:
+            if self._search or not self.listeners or self._module_calls is None or torch_private.Dynamo.is_in_use():
+                return
+            self._search.append(CallObserver(torch, "compile", after=self._on_compile))
+            self._search.append(Patch(torch.nn.Module, self._module_calls.attribute, _call_module))
+
+    def watch_all(self) -> None:
+        """Beside torch.compile, which would notice a search, models are looked for among Python's objects."""
+        if not self._search:
+            for module in outermost(filter(has_parameters, live_modules())):
+                self.watch(module)
+
+    def stop_searching(self) -> None:
+        while self._search:
+            with contextlib.suppress(IndexError):
+                self._search.pop().remove()
+
+    def follow_imports(self) -> None:
+        """The compiler is loaded only when it is first used."""
+        if self._watches_inductor or not self.listeners or self._modules_imported == len(sys.modules):
+            return
+        self._modules_imported = len(sys.modules)
+        with self._lock:
+            if self._module_calls and (compiled_module := torch_private.Dynamo.compiled_module_class()):
+                self._watch_class(compiled_module)
+            with self._feature("naming compiled kernels"):
+                self._watches_inductor = True
+                if graph_class := torch_private.Inductor.graph_class():
+                    self._surround(graph_class, "__call__", events.COMPILED, lambda *graph_and_inputs: graph_and_inputs)
+                else:
+                    self._watches_inductor = False
+
+    def _on_compile(self, *_: object) -> None:
+        self.stop_searching()
+        self.follow_imports()
+
+    def _watch_class(self, kind: type) -> None:
+        with self._lock:
+            if self.listeners and kind not in self._watched_classes:
+                self._watched_classes.add(kind)
+                self._patches.append(Patch(kind, torch_private.ModuleCalls.attribute, _call_module))
+
+    # Installing
+
+    def _install(self) -> None:
+        self._missing.clear()
+        self._module_calls = None
+        try:
+            self._dynamo = torch_private.Dynamo()
+        except torch_private.MISSING as error:
+            self._missing["timing phases"] = error
+            self._watches_inductor = True
+            return
+        self.switch_compiler = self._dynamo.switch
+        self._dynamo.never_compile(_call_module, _run, _notify)
+        with self._feature("timing forward"):
+            self._module_calls = torch_private.ModuleCalls()
+        with self._feature("timing backward"):
+            self._surround(*torch_private.backward_function(), events.BACKWARD, lambda *_: None)
+        with self._feature("timing DataLoaders"):
+            self._surround(torch_private.loader_iterator_class(), "__next__", events.BATCH)
+            self._surround(torch.utils.data.DataLoader, "__iter__", events.LOADER)
+        self._watch_optimizers()
+        for name, event in (
+            ("capture_begin", events.CAPTURE_BEGIN),
+            ("capture_end", events.CAPTURE_END),
+            ("replay", events.REPLAY),
+        ):
+            self._surround(torch.cuda.CUDAGraph, name, event)
+
+    @contextlib.contextmanager
+    def _feature(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except torch_private.MISSING as error:
+            self._missing[name] = error
+            for listener in self.listeners:
+                listener.on_missing(name, error)
+
+    def _surround(
+        self, owner: Any, name: str, event: Event, subject_of: Callable[..., Any] = lambda first, *_: first
+    ) -> None:
+        original = getattr(owner, name)
+
+        def surrounded(*args: Any, **kwargs: Any) -> Any:
+            return _run(event, subject_of(*args), original, args, kwargs)
+
+        self._dynamo.never_compile(surrounded, subject_of)
+        self._patches.append(Patch(owner, name, compiled_as(original)(functools.wraps(original)(surrounded))))
+
+    def _watch_optimizers(self) -> None:
+        """Each optimizer's step() opens a profiler range, which torch.compile leaves out."""
+        ranges, open_ranges = torch.autograd.profiler.record_function, self._open_ranges
+        enter, leave = ranges.__enter__, ranges.__exit__
+
+        def enter_range(self: Any) -> Any:
+            if isinstance(self.name, str) and self.name.startswith("Optimizer.step#"):
+                open_ranges[id(self)] = subject = torch_private.optimizer_call(sys._getframe(1))
+                _notify(events.OPTIMIZER, subject, _ENTERING)
+            return enter(self)
+
+        def leave_range(self: Any, error_type: Any, error: Any, traceback: Any) -> Any:
+            try:
+                return leave(self, error_type, error, traceback)
+            finally:
+                if (subject := open_ranges.pop(id(self), None)) is not None:
+                    _notify(events.OPTIMIZER, subject, None if error is None else FAILED)
+
+        self._dynamo.never_compile(enter_range, leave_range, torch_private.optimizer_call)
+        self._patches += Patch(ranges, "__enter__", enter_range), Patch(ranges, "__exit__", leave_range)
+
+
+def _no_compiler(_: object) -> None:
+    return None
+
+
+def _call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, _PLAIN_CALL)(*args, **kwargs)
+
+
+@compiled_as(_call_plainly)
+def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """This becomes a method of the program's classes. It is no closure, so that they can still be pickled by value."""
+    if _thread.is_in_forward:
+        return getattr(module, _PLAIN_CALL)(*args, **kwargs)
+    _thread.is_in_forward = True
+    try:
+        return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+    finally:
+        _thread.is_in_forward = False
+
+
+def _run(event: Event, subject: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    result = FAILED
+    try:
+        _notify(event, subject, _ENTERING)
+        result = function(*args, **kwargs)
+        return result
+    finally:
+        _notify(event, subject, result)
+
+
+def _notify(event: Event, subject: Any, result: Any) -> None:
+    compiler = hooks.switch_compiler(None)
+    try:
+        for listener in _with_newcomers() if result is _ENTERING else hooks.listeners[::-1]:
+            try:
+                if result is _ENTERING:
+                    listener.enter(event, subject)
+                else:
+                    listener.leave(event, subject, result)
+            except Exception as error:
+                listener.on_error(error)
+    finally:
+        if compiler is not None:
+            hooks.switch_compiler(compiler)
+
+
+def _with_newcomers() -> Iterator[Listener]:
+    """`stepstats run` makes its collector on hearing of the first forward, which that must hear of too."""
+    yield from (told := hooks.listeners)
+    if hooks.listeners is not told:
+        yield from (listener for listener in hooks.listeners if listener not in told)
+
+
+_thread = _ThreadState()
+hooks = _Hooks()

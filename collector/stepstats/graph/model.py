@@ -1,0 +1,257 @@
+"""The graph that the optimizer, partitioning and placement share."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stepstats.analysis.node_cost import parse_input
+from stepstats.errors import InputError
+from stepstats.protos import AttrValue, FunctionDefLibrary, GraphDef, NodeDef
+from stepstats.text import printable
+
+if TYPE_CHECKING:
+    from stepstats.trace.model import Trace
+
+Port = tuple[str, int]  # A node's name, and the index of one of its outputs.
+
+LOOP_BACK_OPS = frozenset({"NextIteration", "RefNextIteration"})
+_BLANK = NodeDef()
+
+
+class Node(NamedTuple):
+    """Immutable, so that copies of a graph share their nodes. `node._replace(device=...)` gives a changed one."""
+
+    name: str
+    op: str
+    inputs: tuple[Port, ...] = ()
+    controls: tuple[str, ...] = ()  # Nodes that must have run first.
+    device: str = ""
+    # Holds the attributes, and any fields that we do not know. Its name, op, inputs and device do not count.
+    # It is shared: never edit it.
+    source: NodeDef = _BLANK
+    call: Any = None  # In a graph from PyTorch, an `fx.Call`.
+
+    @property
+    def attr(self) -> Mapping[str, AttrValue]:
+        """Read it with `get`: indexing a protobuf map adds the key."""
+        return {} if self.source is _BLANK else self.source.attr
+
+    def producers(self) -> list[str]:
+        """The nodes that it waits for, once for each edge."""
+        return [name for name, _ in self.inputs] + list(self.controls)
+
+    def with_attrs(self, **attrs: AttrValue | None) -> "Node":
+        """None removes an attribute."""
+        source = NodeDef()
+        source.CopyFrom(self.source)
+        for key, value in attrs.items():
+            if value is not None:
+                source.attr[key].CopyFrom(value)
+            elif key in source.attr:
+                del source.attr[key]
+        return self._replace(source=source)
+
+    @staticmethod
+    def from_node_def(message: NodeDef) -> "Node":
+        return Node(message.name, message.op, *_edges(message.input), message.device, message)
+
+    def write_to(self, message: NodeDef) -> None:
+        message.CopyFrom(self.source)
+        message.name, message.op, message.device = self.name, self.op, self.device
+        if _edges(self.source.input) != (self.inputs, self.controls):  # Otherwise "x:0" keeps its spelling.
+            message.input[:] = [*map(spell, self.inputs), *("^" + name for name in self.controls)]
+
+
+@dataclass
+class Graph:
+    """Nodes by name, in their original order. Edit `nodes` directly."""
+
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # All of a GraphDef but its nodes: library, versions and so on. Shared between copies: replace it, never edit it.
+    header: GraphDef = field(default_factory=GraphDef)
+    origin: Any = None  # For a graph from PyTorch, the GraphModule or ExportedProgram that holds its weights.
+
+    @staticmethod
+    def of(source: Any) -> "Graph":
+        """From a GraphDef (ours or TensorFlow's), a torch.fx GraphModule, an ExportedProgram or a Trace."""
+        from stepstats.trace.model import Trace
+
+        if isinstance(source, Graph):
+            return source
+        if isinstance(source, Trace):
+            return Graph.from_trace(source)
+        if getattr(getattr(source, "DESCRIPTOR", None), "name", "") == "GraphDef":
+            return Graph.from_graph_def(source)
+        if any(base.__module__.startswith("torch.") for base in type(source).__mro__):
+            return Graph.from_fx(source)
+        raise TypeError(f"expected a GraphDef, a GraphModule, an ExportedProgram or a Trace, not {type(source)}")
+
+    @staticmethod
+    def from_graph_def(message: Any) -> "Graph":
+        # Through bytes, so that TensorFlow's own class will do, and later edits by the caller do not count.
+        whole = GraphDef.FromString(message.SerializeToString())
+        graph = Graph()
+        for node in whole.node:
+            graph.add(Node.from_node_def(node))
+        whole.ClearField("node")  # The nodes' messages live on, and are not copied.
+        graph.header = whole
+        graph.check_edges()
+        return graph
+
+    def to_graph_def(self) -> GraphDef:
+        message = GraphDef()
+        message.CopyFrom(self.header)
+        for node in self:
+            node.write_to(message.node.add())
+        return message
+
+    @staticmethod
+    def from_fx(program: Any) -> "Graph":
+        """From a torch.fx GraphModule or a torch.export ExportedProgram, which is left as it is."""
+        from stepstats.graph import fx
+
+        return fx.to_graph(program)
+
+    def to_fx(self) -> Any:
+        """A GraphModule or an ExportedProgram, whichever the graph came from. It shares the original's weights."""
+        from stepstats.graph import fx
+
+        return fx.to_program(self)
+
+    @staticmethod
+    def from_trace(trace: "Trace", step: int | None = None) -> "Graph":
+        """Of a recorded step: by default the last `ops` step, or else all the nodes that ran."""
+        from stepstats.graph import recorded
+
+        return recorded.to_graph(trace, step)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes.values())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.nodes
+
+    def __getitem__(self, name: str) -> Node:
+        return self.nodes[name]
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self)} nodes and {self.edge_count()} edges>"
+
+    @property
+    def library(self) -> FunctionDefLibrary:
+        return self.header.library
+
+    def set_library(self, library: FunctionDefLibrary) -> None:
+        header = GraphDef()
+        header.CopyFrom(self.header)
+        if library.ByteSize():
+            header.library.CopyFrom(library)
+        elif header.HasField("library"):
+            header.library.Clear()
+        self.header = header
+
+    def copy(self) -> "Graph":
+        return dataclasses.replace(self, nodes=dict(self.nodes))
+
+    def add(self, node: Node) -> Node:
+        if node.name in self.nodes:
+            raise InputError(f"two nodes are named {printable(node.name)}")
+        self.nodes[node.name] = node
+        return node
+
+    def edge_count(self) -> int:
+        return sum(len(node.inputs) + len(node.controls) for node in self)
+
+    def check_edges(self) -> None:
+        for node in self:
+            for name in node.producers():
+                if name not in self.nodes:
+                    raise InputError(f"{printable(node.name)} has the input {printable(name)}, which is no node")
+
+    def consumers(self) -> defaultdict[str, list[str]]:
+        """For each node, those that wait for it, once for each data or control edge."""
+        found: defaultdict[str, list[str]] = defaultdict(list)
+        for node in self:
+            for name, _ in node.inputs:
+                found[name].append(node.name)
+            for name in node.controls:
+                found[name].append(node.name)
+        return found
+
+    def ancestors(self, names: Iterable[str], stop_at: Container[str] = ()) -> set[str]:
+        """These nodes and all that they wait for, without looking behind those in `stop_at`."""
+        seen = set(names)
+        pending = list(seen)
+        while pending:
+            if (name := pending.pop()) not in stop_at:
+                for producer in self.nodes[name].producers():
+                    if producer not in seen:
+                        seen.add(producer)
+                        pending.append(producer)
+        return seen
+
+    def sort(self) -> None:
+        self.nodes = {node.name: node for node in self.topological_order()}
+
+    def topological_order(self) -> list[Node]:
+        """Producers first, and otherwise as near to the present order as can be. A loop's back edges do not count."""
+        nodes = self.nodes
+        done: dict[str, Node] = {}
+        entered: set[str] = set()
+        for first in nodes:
+            pending = [first]
+            while pending:
+                if (name := pending[-1]) in done:
+                    pending.pop()
+                    continue
+                node = nodes[name]
+                waiting = [each for each in node.producers() if each not in done]
+                if waiting and node.op.endswith("Merge"):
+                    waiting = [each for each in waiting if nodes[each].op not in LOOP_BACK_OPS]
+                if not waiting:
+                    done[pending.pop()] = node
+                elif name in entered:
+                    raise InputError(f"{printable(name)} depends on itself, and not through a loop's NextIteration")
+                else:
+                    entered.add(name)
+                    pending.extend(reversed(waiting))
+        return list(done.values())
+
+
+class FreshNames:
+    """Gives `<base>_<n>`, with one counter that rises until the name is free. `taken` may grow in the meantime."""
+
+    def __init__(self, taken: Container[str], separator: str = "_") -> None:
+        self._taken, self._separator, self._count = taken, separator, 0
+
+    def numbered(self, base: str) -> str:
+        while True:
+            name = f"{base}{self._separator}{self._count}"
+            self._count += 1
+            if name not in self._taken:
+                return name
+
+    def like(self, name: str) -> str:
+        """The name itself if it is free. Add it to `taken` before asking again."""
+        return self.numbered(name) if name in self._taken else name
+
+
+def spell(port: Port) -> str:
+    """As a NodeDef's input."""
+    name, index = port
+    return f"{name}:{index}" if index or (":" in name and parse_input(name) != port) else name
+
+
+def _edges(references: Iterable[str]) -> tuple[tuple[Port, ...], tuple[str, ...]]:
+    inputs, controls = [], []
+    for reference in references:
+        if reference[:1] == "^":
+            controls.append(reference[1:])
+        else:
+            inputs.append(parse_input(reference) if ":" in reference else (reference, 0))
+    return tuple(inputs), tuple(controls)

@@ -1,0 +1,182 @@
+"""A model as a chain of layers, and the best way to cut that into stages."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstats.graph.placement.cluster import Cluster
+from stepstats.trace.table import Array
+
+SCHEDULES = ("gpipe", "1f1b")
+
+
+class Layer(NamedTuple):
+    """All between two places where a cut is possible. Its figures are for a whole batch."""
+
+    name: str  # The module that it begins with.
+    time_ns: float  # Forward and backward.
+    input_bytes: int = 0  # What crosses a cut before it.
+    activations: int = 0  # Kept for backward.
+    temporaries: int = 0  # The most that it needs beyond those.
+
+
+class Weight(NamedTuple):
+    """A parameter or a buffer. Each stage that uses it holds a copy."""
+
+    layers: tuple[int, ...]  # In order.
+    parameters: int
+    gradients: int = 0
+    optimizer_state: int = 0
+
+
+class Chain(NamedTuple):
+    layers: Sequence[Layer]
+    weights: Sequence[Weight] = ()
+    # The optimizer's time and temporary memory, for each byte of gradients:
+    update_ns: float = 0
+    update_bytes: float = 0
+
+
+class Memory(NamedTuple):
+    parameters: int  # With buffers.
+    gradients: int
+    optimizer_state: int
+    activations: int
+    temporaries: int
+
+
+class StageCost(NamedTuple):
+    time_ns: int  # How long it is busy in a step.
+    memory: Memory
+
+
+class Pipeline:
+    """Its matrices hold, at [i, j], the figure of a stage that has the layers from i up to but not including j.
+
+    A step takes one microbatch's way through all stages and links, plus the time in which the slowest of those
+    deals with the other microbatches and then updates its weights.
+    """
+
+    def __init__(self, chain: Chain, cluster: Cluster, stages: int, microbatches: int, schedule: str) -> None:
+        self._chain, self._cluster, self._stages, self._microbatches = chain, cluster, stages, microbatches
+        self._holds_all = schedule == "gpipe"
+        layers, self._count = chain.layers, len(chain.layers)
+        self._times = _sums([layer.time_ns for layer in layers])
+        self._activations = _sums([layer.activations for layer in layers])
+        self._parameters, self._gradients, self._state = (self._held(key) for key in Weight._fields[1:])
+        self._is_training = bool(self._gradients.any())
+        self._crossing = np.array([0, *(layer.input_bytes for layer in layers[1:]), 0], float)
+        # A later microbatch's gradient exists beside the sum of the earlier ones, until it is added.
+        largest = np.zeros(self._count)
+        for weight in chain.weights if microbatches > 1 else ():
+            np.maximum.at(largest, list(weight.layers), weight.gradients)
+        self._working = _maxima(np.array([layer.temporaries for layer in layers]) / microbatches + largest)
+
+    def best_bounds(self) -> list[int]:
+        """The exact optimum among the splits that fit, or else among those that lack the least on any device."""
+        stages, capacities = range(self._stages), self._cluster.capacities
+        is_stage = np.triu(np.ones((self._count + 1,) * 2, bool), 1)
+
+        def excess(stage: int) -> Array:
+            return np.where(is_stage, np.maximum(sum(self._memory(stage)) - capacities[stage], 0), np.inf)
+
+        least_excess, _ = _best_path([excess(stage) for stage in stages], np.maximum)
+        shares = [self._shares(stage) for stage in stages]
+        ways = [np.where(excess(stage) <= least_excess, shares[stage][0], np.inf) for stage in stages]
+        paces = [np.where(way < np.inf, pace, np.inf) for way, (_, pace) in zip(ways, shares, strict=True)]
+
+        def shortest_way(pace_limit: float) -> tuple[float, list[int]]:
+            return _best_path(
+                [np.where(p < pace_limit, way, np.inf) for way, p in zip(ways, paces, strict=True)], np.add
+            )
+
+        # A sum and a maximum cannot be minimised in one pass. Start from the best pace, and then try the slower
+        # ones, from the slowest down, for as long as a shorter way could make up for them.
+        best_pace, _ = _best_path(paces, np.maximum)
+        _, best = shortest_way(math.nextafter(best_pace, math.inf))
+        best_ns, limit = self.step_ns(best), math.inf
+        while limit > best_pace:
+            way, bounds = shortest_way(limit)
+            if (step_ns := self.step_ns(bounds)) < best_ns:
+                best, best_ns = bounds, step_ns
+            pace = max(paces[stage][span] for stage, span in enumerate(itertools.pairwise(bounds)))
+            limit = min(pace, best_ns - way)
+        return best
+
+    def step_ns(self, bounds: Sequence[int]) -> float:
+        """`bounds` are each stage's first layer, and then the number of layers."""
+        ways, paces = zip(*(self._shares(*each) for each in enumerate(itertools.pairwise(bounds))), strict=True)
+        return float(sum(ways) + max(paces))
+
+    def stage_costs(self, bounds: Sequence[int]) -> list[StageCost]:
+        return [
+            StageCost(
+                round(
+                    (self._times[span] + self._gradients[span] * self._chain.update_ns)
+                    / self._cluster.devices[stage].speed
+                ),
+                Memory(*map(int, self._memory(stage, span))),
+            )
+            for stage, span in enumerate(itertools.pairwise(bounds))
+        ]
+
+    def _shares(self, stage: int, span: tuple[int, int] | None = None) -> tuple[Array, Array]:
+        """What a stage and the link before it add to the way, and the pace that they allow."""
+        at, speed, count = span or ..., self._cluster.devices[stage].speed, self._microbatches
+        work = self._times[at] / speed / count
+        update = self._gradients[at] * self._chain.update_ns / speed
+        link = self._cluster.link_between(stage - 1, stage).transfer_ns(self._entering(span) / count) if stage else 0
+        link = link * (2 if self._is_training else 1)
+        return work + link, np.maximum(work, link) * (count - 1) + update
+
+    def _memory(self, stage: int, span: tuple[int, int] | None = None) -> tuple[Array, ...]:
+        at, count = span or ..., self._microbatches
+        in_flight = 1 if self._holds_all else min(self._stages - stage, count) / count
+        activations = np.ceil(self._activations[at] * in_flight + self._entering(span))
+        leaving = self._crossing[span[1]] if span else self._crossing[None, :]  # Room for the gradients that return.
+        # Activations are gone by the time that the optimizer runs.
+        updating = self._gradients[at] * self._chain.update_bytes - activations
+        temporaries = np.ceil(np.maximum(self._working[at] + leaving * self._is_training, updating))
+        return self._parameters[at], self._gradients[at], self._state[at], activations, temporaries
+
+    def _entering(self, span: tuple[int, int] | None) -> Array:
+        entering: Array = self._crossing[span[0]] if span else self._crossing[:, None]
+        return entering
+
+    def _held(self, figure: str) -> Array:
+        """A weight counts for each layer that uses it, less once for each two users in a row that the stage has."""
+        corners = np.zeros((self._count + 1,) * 2)
+        for weight in self._chain.weights:
+            for layer in weight.layers:
+                corners[layer, layer + 1] += getattr(weight, figure)
+            for earlier, later in itertools.pairwise(weight.layers):
+                corners[earlier, later + 1] -= getattr(weight, figure)
+        held: Array = np.cumsum(np.cumsum(corners[::-1], 0)[::-1], 1)
+        return held
+
+
+def _sums(values: Sequence[float]) -> Array:
+    totals = np.cumsum([0.0, *values])
+    sums: Array = np.triu(totals[None, :] - totals[:, None])
+    return sums
+
+
+def _maxima(values: Array) -> Array:
+    return np.maximum.accumulate(np.triu(np.tile(np.append(0.0, values), (len(values) + 1, 1)), 1), 1)
+
+
+def _best_path(costs: Sequence[Array], combine: np.ufunc) -> tuple[float, list[int]]:
+    """The bounds for which the stages' costs, combined, are least."""
+    best, choices = np.full(len(costs[0]), np.inf), []
+    best[0] = 0
+    for cost in costs:
+        totals = combine(best[:, None], cost)
+        choices.append(totals.argmin(0))
+        best = totals.min(0)
+    bounds = [len(best) - 1]
+    for choice in reversed(choices):
+        bounds.append(int(choice[bounds[-1]]))
+    return float(best[-1]), bounds[::-1]

@@ -1,0 +1,62 @@
+"""Steps that begin in one call and end in another."""
+
+import os
+from typing import Any
+
+from stepstats import clock
+from stepstats.formats.runlog.rows import WITHDRAWN
+from stepstats.record.collector import StepStatsCollector, check_options
+from stepstats.record.step import Step
+
+
+class StepDriver:
+    """Makes its collector at the first step, by when a trainer has started its processes and chosen its devices."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, options: dict[str, Any]) -> None:
+        check_options(**options)
+        self.collector: StepStatsCollector | None = None
+        self._folder, self._options = folder, options
+        self._step: Step | None = None
+        self._is_recording = False
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._step is not None
+
+    def start(self, model: object = None) -> StepStatsCollector:
+        if self.collector is None or not self._is_recording:
+            self.collector = StepStatsCollector(self._folder, **{"model": model, **self._options})
+            self._is_recording = True
+        return self.collector
+
+    def begin(self, model: object = None, since: int | None = None) -> None:
+        """`since` is when the step really began, if we could not tell then."""
+        self.end()
+        called_at = clock.now()
+        self._step = step = self.start(model).step().__enter__()
+        if since is not None and step._step.is_open:
+            step._step.start -= called_at - since
+
+    def end(self, error: BaseException | None = None) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            step.__exit__(None if error is None else type(error), error, None)
+
+    def withdraw(self) -> None:
+        """End the step, which was not one after all."""
+        if self._step is not None and self._step._step.is_open:
+            self._step._step.flags |= WITHDRAWN
+        self.end()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """A step that is still open, with no error to end it, is kept as incomplete."""
+        if error is not None:
+            self.end(error)
+        self._is_recording = False
+        if self.collector is not None:
+            self.collector.close()
+        self.end()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer is pickled for each process that it spawns, and each of those records for itself."""
+        return StepDriver, (self._folder, self._options)

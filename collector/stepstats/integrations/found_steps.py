@@ -1,0 +1,171 @@
+"""Finds the steps of an unchanged PyTorch script.
+
+A step opens with the first forward that needs gradients, counts from the arrival of that forward's batch,
+and ends with the optimizer. So micro-batches are in one step, and evaluation is in none.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from stepstats import clock, torch_private
+from stepstats.formats.runlog.journal import logger
+from stepstats.frameworks.pytorch import events
+from stepstats.frameworks.pytorch.events import FAILED, Event
+from stepstats.frameworks.pytorch.hooks import hooks
+from stepstats.integrations.driver import StepDriver
+from stepstats.patching import CallObserver
+from stepstats.record.recorder import count_open_recorders
+
+
+class FoundSteps:
+    def __init__(self, folder: str, options: dict[str, Any]) -> None:
+        self._folder, self._options = folder, options
+        self.has_stood_down = False  # For the script's own collector.
+        self._reset()
+        hooks.add(self, first=True)
+        hooks.search()
+        self._scaler_watch = CallObserver(torch.amp.GradScaler, "update", after=self._on_scaler_update)
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._driver = StepDriver(self._folder, self._options)
+        self._trainer: int | None = None  # The first thread to run backward.
+        self._opener: int | None = None  # The thread that began the step.
+        self._graphs: weakref.WeakKeyDictionary[Any, set[Event]] = weakref.WeakKeyDictionary()  # What each captured.
+        self._capture: set[Event] = set()
+        self._calls = _Calls()
+        self._has_run_backward = self._has_updated = self._has_optimizer = self._is_in_backward = False
+        self._batch_came_at: int | None = None
+        self._optimizers: list[int] = []  # That have stepped since the latest batch, or since one of them repeated.
+        self._followed: set[int] = set()  # By another of those, as in a GAN.
+
+    def enter(self, event: Event, subject: Any) -> None:
+        self._has_updated |= event is events.OPTIMIZER and self._is_in_backward
+        if self._trainer not in (None, threading.get_ident()):
+            return
+        self._calls.depth += 1
+        if self._calls.depth > 1:
+            return
+        if event in (events.LOADER, events.BATCH):
+            if self._has_updated or self._has_updated_by_hand():
+                self._end()
+            self._batch_came_at = None
+        elif event is events.CAPTURE_BEGIN:
+            self._capture = self._graphs[subject] = set()
+        elif _is_training(event, subject) or (
+            event is events.REPLAY and events.BACKWARD in self._graphs.get(subject, ())
+        ):
+            if event is not events.BACKWARD and self._has_updated_by_hand():
+                self._end()
+            self._begin()
+            self._is_in_backward = event is events.BACKWARD
+
+    def leave(self, event: Event, subject: Any, result: Any) -> None:
+        if self._trainer not in (None, threading.get_ident()) or not self._calls.depth:
+            return
+        self._calls.depth -= 1
+        self._capture.add(event)
+        done = self._graphs.get(subject, set()) if event is events.REPLAY else {event}
+        if events.BACKWARD in done and self._driver.is_in_step:
+            self._has_run_backward, self._trainer = True, threading.get_ident()
+        if self._calls.depth:
+            return
+        was_in_backward, self._is_in_backward = self._is_in_backward, False
+        if event is events.BATCH:
+            self._leave_batch(has_run_out=result is FAILED)
+        elif event is events.CAPTURE_END:
+            self._capture = set()
+        elif result is FAILED:
+            return
+        elif event is events.OPTIMIZER:
+            self._leave_optimizer(id(subject[0]))
+        elif (
+            events.OPTIMIZER in done
+            or (was_in_backward and self._has_updated and not self._optimizers)
+            or (event is events.COMPILED and self._has_run_backward and torch_private.Inductor.is_update(subject[0]))
+        ):
+            self._end()
+
+    def on_error(self, error: Exception) -> None:
+        logger.warning("stepstats: internal error, so no more steps are recorded: %r", error)
+        self._stand_down()
+
+    def on_missing(self, feature: str, error: Exception) -> None:
+        """The collector says so, if it gets as far as a step."""
+
+    def _begin(self) -> None:
+        if self._opener != threading.get_ident():
+            self._driver.withdraw()
+        if self._driver.is_in_step or torch.utils.data.get_worker_info() is not None:
+            return
+        if count_open_recorders() > (self._driver.collector is not None):
+            logger.warning("stepstats: the script has a collector of its own, so `stepstats run` leaves it to that")
+            self.has_stood_down = True
+            self._stand_down()
+            return
+        self._opener = threading.get_ident()
+        is_first = self._driver.collector is None
+        self._driver.begin(since=self._batch_came_at)
+        if is_first:
+            atexit.register(self._close)  # After the collector's own, and so before it.
+
+    def _end(self) -> None:
+        self._has_run_backward, self._has_updated, self._batch_came_at = False, False, None
+        self._driver.end()
+
+    def _leave_batch(self, *, has_run_out: bool) -> None:
+        if not has_run_out:
+            self._batch_came_at = clock.now()
+            self._optimizers.clear()
+        elif not self._has_run_backward:
+            self._driver.withdraw()  # It was evaluation, without no_grad.
+
+    def _on_scaler_update(self, *_: object) -> None:
+        """If the gradients overflowed, the scaler has skipped the optimizer."""
+        if self._has_run_backward and not self._calls.depth and not self._has_updated:
+            self._end()
+
+    def _leave_optimizer(self, optimizer: int) -> None:
+        if optimizer in self._optimizers:
+            self._optimizers.clear()
+        self._followed.update(self._optimizers[-1:])
+        self._followed.discard(optimizer if self._optimizers else None)
+        self._optimizers.append(optimizer)
+        self._has_updated = True
+        if optimizer not in self._followed:
+            self._end()
+
+    def _has_updated_by_hand(self) -> bool:
+        """With no optimizer, a step lasts from one forward to the next."""
+        if self._has_run_backward and not self._has_optimizer:
+            self._has_optimizer = torch_private.any_optimizer_exists()
+        return self._has_run_backward and not self._has_optimizer
+
+    def _close(self) -> None:
+        error = getattr(sys, "last_value", None)  # That is set if nothing caught an exception.
+        if error is None and not self._has_run_backward:
+            self._driver.withdraw()
+        self._stand_down(error)
+
+    def _stand_down(self, error: BaseException | None = None) -> None:
+        hooks.remove(self)
+        self._scaler_watch.remove()
+        self._driver.stop(error)
+
+
+class _Calls(threading.local):
+    depth = 0
+
+
+def _is_training(event: Event, subject: Any) -> bool:
+    if event is events.COMPILED:
+        return not torch_private.Inductor.is_inference(subject[0])
+    if event is events.OPTIMIZER:
+        return bool(subject[1])  # Its closure is about to run.
+    return event is events.BACKWARD or (event is events.FORWARD and torch.is_grad_enabled())

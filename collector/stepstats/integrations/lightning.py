@@ -1,0 +1,47 @@
+"""A callback for Lightning's Trainer."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from stepstats.integrations.driver import StepDriver
+from stepstats.record.collector import StepStatsCollector
+
+# Lightning ships under two names, and a trainer takes only the callbacks of its own.
+if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
+    from pytorch_lightning import Callback
+else:
+    try:
+        from lightning.pytorch import Callback
+    except ImportError:
+        from pytorch_lightning import Callback
+
+
+class StepStatsCallback(Callback):  # type: ignore[misc]
+    """Records each training batch as a step. The arguments are those of StepStatsCollector."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._driver = StepDriver(folder, options)
+
+    @property
+    def collector(self) -> StepStatsCollector | None:
+        """Of the latest fit(), in this process."""
+        return self._driver.collector
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.start(pl_module)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._driver.begin(pl_module)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._driver.end()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._driver.end()  # The module can end an epoch from on_train_batch_start().
+
+    def on_train_end(self, *_: Any) -> None:
+        self._driver.stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._driver.stop(exception)

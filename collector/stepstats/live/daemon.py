@@ -1,0 +1,36 @@
+"""`stepstats daemon`: one process, one event loop, one thread."""
+
+import signal
+import socket
+from pathlib import Path
+
+import anyio
+
+from stepstats.live.run import Run
+from stepstats.live.server import serve
+from stepstats.live.tasks import watch
+
+
+def run_daemon(
+    folder: Path, listener: socket.socket, *, token: str | None, hertz: float, hang_seconds: float, while_running: bool
+) -> None:
+    run = Run(folder)
+
+    def is_done() -> bool:
+        is_wanted = any(job.state == "running" and (job.is_local or not job.process.level) for job in run.jobs.values())
+        return while_running and not is_wanted
+
+    async def stop_on_signal(scope: anyio.CancelScope) -> None:
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # As under nohup.
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
+            await anext(signals)
+            scope.cancel()
+
+    async def main() -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stop_on_signal, tasks.cancel_scope)
+            tasks.start_soon(serve, run, listener, token)
+            await watch(run, hertz=hertz, hang_seconds=hang_seconds, is_done=is_done)
+            tasks.cancel_scope.cancel()
+
+    anyio.run(main)

@@ -1,0 +1,151 @@
+"""Follows one job's log as it grows."""
+
+import itertools
+import os
+import struct
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepstats.analysis.alerts import Alert, StepAlerts
+from stepstats.analysis.step_records import StepRecord, step_records
+from stepstats.errors import InputError
+from stepstats.formats.runlog import board
+from stepstats.formats.runlog.batches import Batches
+from stepstats.formats.runlog.frames import FrameReader
+from stepstats.formats.runlog.records import Records
+from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
+
+_KEPT_STEPS = 300
+_KEPT_TRACES = 8
+_MAX_STACK_BYTES = 1 << 16
+
+
+class Position(NamedTuple):
+    step: int | None  # None between steps.
+    node: str | None
+    ticks: int  # It moves with any node or call of the model, in a step or not.
+
+
+class Job:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.process, self.names = Process(), Names()
+        self.notes: dict[str, Any] = {}  # The latest body of each kind.
+        self.steps: deque[StepRecord] = deque(maxlen=_KEPT_STEPS)
+        self.step_count = self.dropped_records = self.total_ns = 0
+        self.longest_gap_ns = 0  # From the end of one step to the end of the next.
+        self.is_running: bool | None = True  # None if the file system has no locks to tell by.
+        self.is_behind = False  # There is more in the log than has been read.
+        self.error: str | None = None
+        self._traces: deque[Trace] = deque(maxlen=_KEPT_TRACES)
+        self._raised: dict[int, Trace] = {}  # The latest that has a step of each level.
+        self._frames, self._batches = FrameReader(path), Batches(self.process, self.names)
+        self._alerts = StepAlerts()
+        self._size = 0
+
+    @property
+    def state(self) -> str:
+        if self.error or "closed" in self.notes:
+            return "unreadable" if self.error else "finished"
+        if self.is_running is not False or self.is_behind:
+            return "running"
+        return "dead" if self.process.machine else "finished"  # Release 0.1 did not note that it had closed.
+
+    @property
+    def is_local(self) -> bool:
+        return self.process.machine == board.machine_id()
+
+    def traces(self, count: int) -> list[Trace]:
+        """About that many of the latest steps, and the latest of each raised level however old."""
+        numbers = [step.number for step in itertools.islice(reversed(self.steps), count)]
+        numbers += (
+            int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._raised.items()
+        )
+        kept = {id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values()
+        return [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
+
+    def forget_traces(self) -> None:
+        self._traces.clear()
+        self._raised.clear()
+
+    def poll(self, most_frames: int) -> tuple[list[StepRecord], list[Alert]]:
+        if self.state != "running":
+            return [], []
+        try:
+            size = os.stat(self.path).st_size
+            if size == self._size and not self.is_behind:
+                self.is_running = board.is_locked(self.path)
+                if self.is_running is not False:
+                    return [], []
+            self._size = size
+            trace = self._read(most_frames)
+        except OSError as error:
+            self.error = f"{self.path}: {error.strerror}"
+            return [], []
+        except (InputError, ValueError, LookupError, TypeError, struct.error) as error:
+            self.error = str(error) if isinstance(error, InputError) else f"{self.path}: malformed: {error}"
+            return [], []
+        steps = step_records(trace, self.steps[-1].end if self.steps else 0)
+        self._keep(trace, steps)
+        return steps, [alert for step in steps for alert in self._alerts.add(step)]
+
+    def _read(self, most_frames: int) -> Trace:
+        payloads = list(self._frames.payloads(most_frames))
+        self.is_behind = len(payloads) == most_frames
+        records = Records.decode(payloads)
+        self.process = self._batches.process = records.add_names(self.process, self.names)
+        self.notes |= {note.kind: note.body for note in records.notes}
+        self._batches.add_all(payloads)
+        trace = self._batches.take(final=self.state != "running")
+        trace.notes = records.notes  # Only these have been checked.
+        return trace
+
+    def _keep(self, trace: Trace, steps: list[StepRecord]) -> None:
+        self.dropped_records += trace.dropped_records
+        if not steps:
+            return
+        self._traces.append(trace)
+        self._raised |= {level: trace for level in set(trace.steps["level"].tolist()) if level != Level.STEPS}
+        for step in steps:
+            self.longest_gap_ns = max(self.longest_gap_ns, step.end - (self.steps[-1].end if self.steps else step.end))
+            self.total_ns += step.time_ns
+            self.steps.append(step)
+        self.step_count += len(steps)
+
+    # Its board
+
+    def position(self) -> Position | None:
+        if (contents := self._board(0, board.BOARD_BYTES)) is None or len(contents) < board.BOARD_BYTES:
+            return None
+        step, node, ticks = memoryview(contents).cast("q")
+        name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None
+        return Position(None if step == NO_STEP else step, name, ticks)
+
+    def board_size(self) -> int | None:
+        """Where the next stacks will be written."""
+        try:
+            return None if (path := self._board_path()) is None else os.stat(path).st_size
+        except OSError:
+            return None
+
+    def stacks(self, offset: int) -> str:
+        return (self._board(offset, _MAX_STACK_BYTES) or b"").decode(errors="replace")
+
+    def _board_path(self) -> str | None:
+        """In a container that has other process ids than ours, there is none."""
+        if not (self.is_local and isinstance(descriptor := self.notes.get("board"), int)):
+            return None
+        path = f"/proc/{int(self.process.pid)}/fd/{descriptor}"
+        return path if board.BOARD_NAME in os.readlink(path) else None
+
+    def _board(self, offset: int, size: int) -> bytes | None:
+        try:
+            if (path := self._board_path()) is None:
+                return None
+            with open(path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, offset)
+        except OSError:
+            return None

@@ -1,0 +1,62 @@
+"""The CPU, memory and I/O of a job and its workers."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+from stepstats.trace.model import UNKNOWN
+
+
+class JobProcess:
+    def __init__(self, pid: int) -> None:
+        self._process = psutil.Process(pid)
+        self._before: tuple[int, dict[int, tuple[float, int, int]]] | None = None
+
+    @staticmethod
+    def writes(pid: int, log: Path) -> bool:
+        """A job in a container records a process id that may be someone else's here."""
+        try:
+            with os.scandir(f"/proc/{pid}/fd") as files:
+                return any(log.samefile(file.path) for file in files if file.is_file())
+        except OSError:
+            return False
+
+    def sample(self, now: int) -> tuple[int, ...]:
+        """The fields of a HOST_SAMPLES row from `resident_bytes` to `workers`. Raises psutil.Error once it is gone."""
+        resident, counters = {}, {}
+        for process in (self._process, *_descendants(self._process.pid)):
+            with contextlib.suppress(*[psutil.Error] * (process is not self._process)), process.oneshot():
+                times, resident[process.pid] = process.cpu_times(), process.memory_info().rss
+                counters[process.pid] = times.user + times.system, *_transfers(process)
+
+        rates = [UNKNOWN] * 3
+        if self._before:
+            then, earlier = self._before
+            changes = [
+                [a - b for a, b in zip(own, earlier.get(pid, (0, 0, 0)), strict=True)] for pid, own in counters.items()
+            ]
+            cpu, read, written = (max(sum(each), 0) * 1e9 / (now - then) for each in zip(*changes, strict=True))
+            has_transfers = counters[self._process.pid][1] != UNKNOWN
+            rates = [round(rate) if has_transfers else UNKNOWN for rate in (read, written)] + [round(cpu * 100)]
+        self._before = now, counters
+        own = resident.pop(self._process.pid)
+        return own, sum(resident.values()), *rates, len(resident)
+
+
+def _transfers(process: psutil.Process) -> tuple[int, int]:
+    try:
+        counters = process.io_counters()
+    except (psutil.AccessDenied, AttributeError):  # Not every kernel keeps them.
+        return UNKNOWN, UNKNOWN
+    return counters.read_chars, counters.write_chars
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    """psutil's own way reads every process on the machine. Workers are started by the main thread."""
+    found: list[psutil.Process] = []
+    with contextlib.suppress(OSError, psutil.Error):
+        for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+            found += psutil.Process(child), *_descendants(child)
+    return found

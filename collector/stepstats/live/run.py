@@ -1,0 +1,183 @@
+"""A run as it stands: its jobs, the latest samples, and its alerts."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from stepstats import clock
+from stepstats.analysis.alerts import Alert, late_rank
+from stepstats.analysis.machine import THROTTLE_REASONS, is_throttled
+from stepstats.analysis.step_records import StepRecord
+from stepstats.errors import InputError
+from stepstats.formats.runlog.board import SAMPLES_SUFFIX
+from stepstats.formats.runlog.frames import SUFFIX
+from stepstats.formats.runlog.samples import SamplesReader
+from stepstats.live.jobs import Job
+from stepstats.trace.model import UNKNOWN, Samples
+from stepstats.trace.table import Table
+
+_KEPT_ALERTS = 10_000  # Each of many ranks may raise the same one.
+_FRAMES_AT_ONCE, _FEWEST_FRAMES = 4000, 100  # Of all logs; of each.
+_LATE_STEPS = 40
+_LATE_PERIOD_NS = 2_000_000_000
+_THROTTLED_SAMPLES = 10
+_THROTTLING_QUIET_NS = 600_000_000_000
+_SAMPLE_FRAMES_AT_ONCE = 2000
+_FULL_DISK_BYTES = 1 << 20
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.jobs: dict[str, Job] = {}
+        self.left_out: set[str] = set()  # The names of logs not to follow.
+        self.gpus: dict[str, dict[str, Any]] = {}  # By UUID: the latest of each figure.
+        self.hosts: dict[tuple[str, int], dict[str, Any]] = {}  # By machine and process id.
+        self.messages: list[str] = []
+        self.alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)
+        self.unlogged_alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)  # For the daemon to write.
+        self.alert_counts: Counter[str] = Counter()
+        self._seen_alerts: set[Alert] = set()
+        self._samples: dict[str, SamplesReader | None] = {}
+        self._are_samples_behind = False
+        self._late_check_at = 0
+        self._throttling: dict[str, tuple[int, int]] = {}  # By UUID: samples in a row, and the time of the last alert.
+
+    @property
+    def is_behind(self) -> bool:
+        return self._are_samples_behind or any(job.is_behind and not job.error for job in self.jobs.values())
+
+    def ranks(self) -> list[Job]:
+        """Each rank's running job with the most steps, or else its latest."""
+        chosen = {job.process.rank: job for job in self._by_importance()}
+        return [chosen[rank] for rank in sorted(chosen)]
+
+    def local_processes(self) -> list[list[Job]]:
+        """The running jobs of each process on this machine, its main one first."""
+        processes: dict[int, list[Job]] = {}
+        for job in reversed(self._by_importance()):
+            if job.state == "running" and job.is_local:
+                processes.setdefault(job.process.pid, []).append(job)
+        return sorted(processes.values(), key=lambda jobs: jobs[0].process.rank)
+
+    def _by_importance(self) -> list[Job]:
+        def importance(job: Job) -> tuple[int, int, str]:
+            last_step_at = job.steps[-1].end if job.steps else 0
+            return (1, job.step_count, job.path.name) if job.state == "running" else (0, last_step_at, job.path.name)
+
+        return sorted((job for job in self.jobs.values() if job.process.level), key=importance)
+
+    def poll(self) -> list[StepRecord]:
+        """Reads a bounded amount. Returns the steps that have finished since the last call."""
+        try:
+            names = [name for name in os.listdir(self.folder) if not name.startswith(".")]
+        except FileNotFoundError:
+            names = []
+        except OSError:
+            return []
+        self._read_samples(name for name in names if name.endswith(SAMPLES_SUFFIX))
+        if self._are_samples_behind:  # They hold the alerts that have been raised already.
+            return []
+        for name in self.jobs.keys() - names:
+            del self.jobs[name]
+        for name in names:
+            if name.endswith(SUFFIX) and name not in self.jobs and name not in self.left_out:
+                self.jobs[name] = Job(self.folder / name)
+
+        finished = []
+        most = max(_FRAMES_AT_ONCE // max(len(self.jobs), 1), _FEWEST_FRAMES)
+        lowest_rank = min((job.process.rank for job in self.jobs.values() if job.step_count), default=sys.maxsize)
+        for job in self.jobs.values():
+            was_running = job.state == "running"
+            steps, alerts = job.poll(most)
+            if job.step_count:
+                lowest_rank = min(lowest_rank, job.process.rank)
+            if job.process.rank > lowest_rank:
+                job.forget_traces()  # The tables are the lowest rank's.
+            finished += steps
+            self.raise_alerts(alerts)
+            if was_running and job.state == "dead":
+                self.raise_alerts([_death(job)])
+        if finished and len(self.jobs) > 1 and not self.is_behind and (now := clock.now()) >= self._late_check_at:
+            self._late_check_at = now + _LATE_PERIOD_NS
+            recent = {
+                job.process.rank: [*itertools.islice(reversed(job.steps), _LATE_STEPS)][::-1] for job in self.ranks()
+            }
+            self.raise_alerts(filter(None, [late_rank(recent)]))
+        return finished
+
+    def raise_alerts(self, alerts: Iterable[Alert], *, are_logged: bool = False) -> None:
+        for alert in alerts:
+            if alert not in self._seen_alerts:
+                self._seen_alerts.add(alert)
+                self.alerts.append(alert)
+                self.alert_counts[alert.kind] += 1
+                if not are_logged:
+                    self.unlogged_alerts.append(alert)
+
+    def _read_samples(self, names: Iterable[str]) -> None:
+        self._are_samples_behind = False
+        for name in sorted(names):
+            if name not in self._samples:
+                self._samples[name] = SamplesReader(self.folder / name)
+            try:
+                if (reader := self._samples[name]) and reader.has_grown():
+                    self.add_samples(reader.read(_SAMPLE_FRAMES_AT_ONCE))
+                    self._are_samples_behind |= reader.has_grown()
+            except (InputError, OSError, TypeError) as error:
+                self._samples[name] = None
+                self.messages.append(str(error))
+
+    def skip_samples(self, path: Path) -> None:
+        """Whoever writes them hands them over directly."""
+        self._samples[path.name] = None
+
+    def add_samples(self, samples: Samples) -> None:
+        for note in samples.notes:
+            if note.kind == "alert":
+                self.raise_alerts([Alert(**note.body)], are_logged=True)
+            elif note.kind == "message" and note.body not in self.messages:
+                self.messages.append(note.body)
+            elif note.kind == "gpus":
+                for gpu in note.body:
+                    self.gpus.setdefault(gpu["uuid"], {}).update(gpu)
+        for gpu in set(samples.gpus["gpu"].tolist()):
+            own, uuid = samples.gpus.take(samples.gpus["gpu"] == gpu), samples.strings[gpu]
+            self.gpus.setdefault(uuid, {"uuid": uuid}).update(_last_row(own, "gpu", "millijoules"))
+            self._check_throttling(uuid, own)
+        for pid in set(samples.hosts["pid"].tolist()):
+            self.hosts[samples.process.machine, pid] = _last_row(samples.hosts.take(samples.hosts["pid"] == pid))
+
+    def _check_throttling(self, uuid: str, samples: Table) -> None:
+        in_a_row, alerted_at = self._throttling.get(uuid, (0, 0))
+        rows = zip(is_throttled(samples).tolist(), samples.rows("time", "throttle", "megahertz"), strict=True)
+        for throttled, (time, bits, megahertz) in rows:
+            in_a_row = in_a_row + 1 if throttled else 0
+            if in_a_row >= _THROTTLED_SAMPLES and time > alerted_at + _THROTTLING_QUIET_NS:
+                alerted_at = time
+                reasons = ", ".join(dict.fromkeys(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit))
+                message = f"{uuid} is slowed by {reasons}" + f", to {megahertz} MHz" * (megahertz != UNKNOWN)
+                self.raise_alerts([Alert("throttling", None, None, uuid, message, time, occurrence=time)])
+        self._throttling[uuid] = in_a_row, alerted_at
+
+
+def _last_row(table: Table, *left_out: str) -> dict[str, int | None]:
+    values = {name: int(column[-1]) for name, column in table.columns.items() if name not in left_out}
+    return {name: None if value == UNKNOWN else value for name, value in values.items()}
+
+
+def _death(job: Job) -> Alert:
+    rank, last = job.process.rank, job.steps[-1].number if job.steps else None
+    message = f"rank {rank} ended without closing its log, " + (
+        "in its first step" if last is None else f"after step {last}"
+    )
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(job.path).free < _FULL_DISK_BYTES:
+            message += "; or it runs on, and has given up its log because the disk is full"
+    return Alert("dead process", rank, last, f"process {job.process.pid}", message, clock.now())

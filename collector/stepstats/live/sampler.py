@@ -1,0 +1,116 @@
+"""Writes this machine's samples, and the run's alerts, to a log in the run folder."""
+
+import dataclasses
+import os
+
+import psutil
+
+from stepstats import clock
+from stepstats.formats.runlog import board
+from stepstats.formats.runlog.journal import Journal
+from stepstats.formats.runlog.log_file import LogFile
+from stepstats.formats.runlog.records import encode_line
+from stepstats.formats.runlog.rows import PACKERS, Section
+from stepstats.formats.runlog.samples import SamplesReader
+from stepstats.live.jobs import Job
+from stepstats.live.nvml import Nvml
+from stepstats.live.processes import JobProcess
+from stepstats.live.run import Run
+from stepstats.trace.model import NO_STEP, UNKNOWN, Process
+
+_SLOW_PERIOD_NS = 1_000_000_000
+
+
+class Sampler:
+    def __init__(self, run: Run) -> None:
+        self._run, self._journal = run, Journal()
+        self._log: LogFile | None = None
+        self._reader = SamplesReader(run.folder)  # Of our own frames, which never come from the file.
+        try:
+            self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
+            run.skip_samples(self._log.path)
+        except OSError as error:
+            self._report_disk(error)
+        process = Process(0, os.getpid(), "daemon", board.machine_id(), clock.EPOCH_OFFSET_NS)
+        self._journal.add(Section.NAMES, encode_line(**process._asdict()))
+        self._nvml = nvml = Nvml(lambda message: self._journal.report(message, message))
+        described = [{"uuid": gpu.uuid, "name": gpu.name, "total_bytes": nvml.total_memory(gpu)} for gpu in nvml.gpus]
+        self._journal.note("gpus", NO_STEP, described)
+        self._processes: dict[Job, JobProcess | None] = {}
+        self._energy_at = self._hosts_at = self._energy_turn = 0
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._nvml.gpus)
+
+    @property
+    def has_lost_its_folder(self) -> bool:
+        return self._log is not None and not self._log.path.exists()
+
+    def sample_gpus(self) -> None:
+        """One of them gives its energy each second, since that is slow."""
+        gpus, turn = self._nvml.gpus, None
+        if gpus and clock.now() >= self._energy_at:
+            self._energy_at, self._energy_turn = clock.now() + _SLOW_PERIOD_NS, self._energy_turn + 1
+            turn = gpus[self._energy_turn % len(gpus)]
+        for gpu in gpus:
+            figures = self._nvml.sample(gpu, with_energy=gpu is turn)
+            row = PACKERS[Section.GPU_SAMPLES](clock.now(), *figures, self._journal.string_id(gpu.uuid))
+            self._journal.add(Section.GPU_SAMPLES, row)
+
+    def write(self) -> None:
+        """Once a second, and at once for an alert."""
+        if (now := clock.now()) >= self._hosts_at:
+            self._hosts_at = now + _SLOW_PERIOD_NS
+            self._sample_jobs(now)
+        elif not self._run.unlogged_alerts:
+            return
+        self._flush()
+
+    def close(self) -> None:
+        self._nvml.close()
+        self._flush()
+        if self._log:
+            self._log.close()
+
+    def _flush(self) -> None:
+        while self._run.unlogged_alerts:
+            alert = self._run.unlogged_alerts.popleft()
+            self._journal.note("alert", NO_STEP, dataclasses.asdict(alert))
+        if not (payload := self._journal.take()):
+            return
+        self._run.add_samples(self._reader.decode([payload]))
+        if self._log:
+            try:
+                self._log.append(payload)
+            except OSError as error:
+                self._report_disk(error)
+
+    def _sample_jobs(self, now: int) -> None:
+        jobs = [jobs[0] for jobs in self._run.local_processes()]
+        self._processes = {job: self._processes[job] if job in self._processes else _open(job) for job in jobs}
+        on_gpus: dict[int, int] = {}
+        for gpu in self._nvml.gpus if jobs else ():
+            for pid, size in self._nvml.memory_by_process(gpu).items():
+                on_gpus[pid] = on_gpus.get(pid, 0) + size
+        for job, process in self._processes.items():
+            try:
+                if process:
+                    pid = job.process.pid
+                    row = PACKERS[Section.HOST_SAMPLES](now, on_gpus.get(pid, UNKNOWN), *process.sample(now), pid)
+                    self._journal.add(Section.HOST_SAMPLES, row)
+            except psutil.Error:
+                self._processes[job] = None
+
+    def _report_disk(self, error: OSError) -> None:
+        if self._log:
+            self._log.close()
+        self._log = None
+        self._journal.report("disk", f"cannot write to {self._run.folder}: {error.strerror}; samples are not saved")
+
+
+def _open(job: Job) -> JobProcess | None:
+    try:
+        return JobProcess(job.process.pid) if JobProcess.writes(job.process.pid, job.path) else None
+    except psutil.Error:
+        return None

@@ -1,0 +1,66 @@
+"""The daemon's work, as tasks that any anyio, asyncio or trio program can run."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import anyio
+
+from stepstats.analysis.step_records import StepRecord
+from stepstats.errors import InputError
+from stepstats.formats.runlog import board
+from stepstats.formats.runlog.frames import SUFFIX
+from stepstats.live.hangs import Hangs
+from stepstats.live.run import Run
+from stepstats.live.sampler import Sampler
+
+POLL_SECONDS = 0.5
+HANG_SECONDS = 120.0
+SAMPLES_PER_SECOND = 10.0
+
+
+async def sample(
+    folder: str | os.PathLike[str], *, hertz: float = SAMPLES_PER_SECOND, hang_seconds: float = HANG_SECONDS
+) -> None:
+    """Sample this machine into the run folder, and log the run's alerts there, until cancelled or the folder goes.
+
+    Raises InputError if this machine already has a daemon for the run.
+    """
+    run = Run(Path(folder))
+    with board.daemon_lock(run.folder) as lock:
+        if lock is None:
+            raise InputError(f"{folder}: this machine already has a daemon for it")
+        await watch(run, hertz=hertz, hang_seconds=hang_seconds)
+
+
+async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRecord]:
+    """Every step of every job that is running or starts later. It waits for one, and ends when all have ended."""
+    run = Run(Path(folder))
+    run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if board.is_locked(log) is False}
+    while True:
+        for step in run.poll():
+            yield step
+        if run.jobs and not run.is_behind and all(job.state != "running" for job in run.jobs.values()):
+            return
+        await anyio.sleep(0 if run.is_behind else POLL_SECONDS / 2)
+
+
+async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callable[[], bool] = bool) -> None:
+    with contextlib.closing(Sampler(run)) as sampler:
+        hangs = Hangs(run, hang_seconds)
+        poll_at = sample_at = anyio.current_time()
+        while True:
+            now = anyio.current_time()
+            if sampler.has_gpus and now >= sample_at:
+                sample_at = max(sample_at + 1 / hertz, now)
+                sampler.sample_gpus()
+            if now >= poll_at:
+                run.poll()
+                poll_at = now if run.is_behind else max(poll_at + POLL_SECONDS, now)
+                if not run.is_behind:
+                    await hangs.check()
+                sampler.write()
+                if sampler.has_lost_its_folder or (not run.is_behind and is_done()):
+                    return
+            await anyio.sleep_until(min(poll_at, sample_at) if sampler.has_gpus else poll_at)

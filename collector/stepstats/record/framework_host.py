@@ -1,0 +1,89 @@
+"""The recorder, as the watchers of frameworks see it."""
+
+import weakref
+from ctypes import c_size_t
+from typing import TYPE_CHECKING
+
+from stepstats import clock
+from stepstats.cuda import detaching
+from stepstats.formats.runlog import board
+from stepstats.record.frames import Frame, StepState, open_frame
+from stepstats.trace.table import Table
+
+if TYPE_CHECKING:
+    from stepstats.record.recorder import Recorder
+
+
+class _Enclosure:
+    __slots__ = ("_frame", "path")
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self.path = frame, frame._scope.path
+
+    def add_child_time(self, nanoseconds: int) -> None:
+        self._frame._children_ns += nanoseconds
+
+
+class FrameworkHost:
+    def __init__(self, recorder: "Recorder") -> None:
+        self.journal = recorder.journal
+        self._recorder: Recorder = weakref.proxy(recorder)  # It holds us, and the garbage collector may be off.
+        self._pauses = recorder.pauses
+        self._current, self._gpu, self._lock = recorder.current, recorder.gpu, recorder.lock
+
+    def open_step(self) -> StepState | None:
+        frame = self._current.get()
+        while not frame._is_open:  # This is open_frame().
+            frame = frame._parent
+        return frame._step if frame._step.is_open else None
+
+    def paused_ns(self, start: int, end: int) -> int:
+        return self._pauses.within(start, end)
+
+    def enclosure(self) -> _Enclosure:
+        return _Enclosure(open_frame(self._current))
+
+    def loader_waited(self, nanoseconds: int) -> None:
+        if not self._recorder.local.is_in_iterate:
+            self._recorder.waited_for_input(nanoseconds)
+
+    def forget_input_wait(self) -> None:
+        self._recorder.forget_input_wait()
+
+    def show_progress(self) -> None:
+        if shared := self._recorder.watched.board:
+            shared[board.TICKS] += 1
+
+    def set_rank(self, rank: int) -> None:
+        self._recorder.set_rank(rank)
+
+    def report_failure(self, error: Exception) -> None:
+        self._recorder.report_failure(error)
+
+    def has_gpu_context(self) -> bool:
+        return self._gpu.driver is not None and self._gpu.driver.has_context()
+
+    def is_tracing(self) -> bool:
+        return self._gpu.monitor is not None and self._gpu.monitor.is_tracing
+
+    def launch_counter(self) -> c_size_t | None:
+        return self._gpu.monitor.launch_counter() if self._gpu.monitor else None
+
+    def teach(self, step: int, ops: Table, phases: Table) -> None:
+        if self._gpu.monitor:
+            self._gpu.monitor.learner.expect(step, ops, phases)
+
+    def begin_capture(self) -> bool:
+        with self._lock:
+            if self._recorder.is_closed or not self._recorder.may_trace:
+                return False
+            if self._gpu.driver is None:
+                self._gpu.find(clock.now())
+            return bool(self._gpu.monitor and self._gpu.guarded(self._gpu.monitor.begin_capture))
+
+    def end_capture(self, since: int) -> Table | None:
+        with self._lock:
+            return self._gpu.guarded(self._gpu.monitor.end_capture, since) if self._gpu.monitor else None
+
+    def saw_graph(self) -> None:
+        detaching.saw_graph()

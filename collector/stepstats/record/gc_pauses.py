@@ -1,0 +1,55 @@
+"""Times the garbage collector's pauses.
+
+A callback written in Python would swallow a Ctrl-C that came during a collection. So the callback is `getattr`:
+the collector passes it "start" or "stop", and those properties note the time without running any Python.
+"""
+
+import functools
+import gc
+import operator
+import time
+from collections import deque
+
+from stepstats.clock import EPOCH_OFFSET_NS
+
+_MAX_STAMPS = 1 << 16
+
+
+class _Stamper:
+    start = property(operator.methodcaller("stamp_start"))
+    stop = property(operator.methodcaller("stamp_stop"))
+
+    def __init__(self, stamps: deque[int]) -> None:
+        times = iter(time.monotonic_ns, None)
+        self.stamp_start = map(stamps.append, map(operator.neg, times)).__next__
+        self.stamp_stop = map(stamps.append, times).__next__
+
+
+class GcPauses:
+    def __init__(self) -> None:
+        self.stamps: deque[int] = deque(maxlen=_MAX_STAMPS)  # Starts are negative.
+        self._callback = functools.partial(getattr, _Stamper(self.stamps))
+        gc.callbacks.append(self._callback)
+
+    def take(self, since: int) -> tuple[int, int, int] | None:
+        """The start of the first pause, the end of the last, and their total."""
+        first = last = total = start = 0
+        while self.stamps:
+            stamp = self.stamps.popleft()
+            if stamp < 0:
+                start = EPOCH_OFFSET_NS - stamp
+            elif start >= since:
+                first, last = first or start, stamp + EPOCH_OFFSET_NS
+                total += last - start
+        return (first, last, total) if total else None
+
+    def within(self, start: int, end: int) -> int:
+        """Their total in a time that has only just ended."""
+        total, start, end = 0, start - EPOCH_OFFSET_NS, end - EPOCH_OFFSET_NS
+        if self.stamps and abs(self.stamps[-1]) > start:
+            total = sum(stamp for stamp in list(self.stamps) if start < abs(stamp) < end)
+        return total if 0 < total < end - start else 0  # Another thread's pause can reach past either end.
+
+    def close(self) -> None:
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)

@@ -1,0 +1,129 @@
+"""The job's side of being watched. It never waits for a daemon, or depends on one."""
+
+import contextlib
+import ctypes
+import faulthandler
+import mmap
+import os
+import signal
+import sys
+from pathlib import Path
+
+from stepstats.formats.runlog import board
+from stepstats.formats.runlog.journal import Journal
+from stepstats.trace.model import NO_STEP, Level
+
+_CHECK_PERIOD_NS = 500_000_000
+_NEVER = 1 << 63
+
+_dumping: "list[Watched]" = []  # Those that have a board. The last one gets the stacks.
+
+
+class Watched:
+    """Twice a second, this looks in the folder for a daemon and for a request to trace."""
+
+    def __init__(self, folder: Path | None, journal: Journal) -> None:
+        self.check_at = _NEVER if folder is None else 0
+        self.board: memoryview | None = None  # Once there is a daemon to read it.
+        self.requested: list[Level | None] = []  # For the next steps, last first. None is the best that is cheap.
+        self._folder, self._journal = (folder or Path()).absolute(), journal
+        self._request_path = str(self._folder / board.TRACE_REQUEST)
+        self._request = None if folder is None else self._request_id()  # One from before we started is not for us.
+        self.named_until = 0  # The highest node id whose name is known to be in the log.
+        self._descriptor = -1
+        self._had_daemon = False
+
+    def start_daemon(self) -> None:
+        """It leaves by itself if this machine has one for the run, and when the run's jobs here have ended."""
+        if self.check_at == _NEVER:
+            return
+        import subprocess
+
+        command = [sys.executable, "-m", "stepstats", "daemon", "--while-running", str(self._folder)]
+        self._open_board()
+        try:
+            # Through a shell that exits at once, so that the daemon is no child of the job's.
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", *command],
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                check=False,
+            )
+        except OSError as error:
+            self._journal.report("daemon", f"could not start the daemon: {error}")
+
+    def check(self, now: int) -> None:
+        self.check_at = now + _CHECK_PERIOD_NS
+        if (request := self._request_id()) != self._request:
+            self._request = request
+            self._read_request()
+        has_daemon = bool(board.is_locked(board.daemon_file(self._folder)))
+        if has_daemon and self.board is None:
+            self._open_board()
+        elif self._had_daemon and not has_daemon:
+            self._journal.report("daemon", "the daemon has stopped; recording goes on without its samples and alerts")
+        self._had_daemon = has_daemon
+
+    def close(self) -> None:
+        if self in _dumping:
+            _dumping.remove(self)
+            _answer_signals()
+            os.close(self._descriptor)
+        self.board, self.check_at = None, _NEVER
+
+    def _request_id(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self._request_path)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _read_request(self) -> None:
+        try:
+            count, level = Path(self._request_path).read_text().split()
+            first, later = (Level.OPS, None) if level == "auto" else (Level[level.upper()],) * 2
+            self.requested = [*[later] * (min(int(count), board.MAX_TRACED_STEPS) - 1), first]
+        except (OSError, ValueError, KeyError) as error:
+            self._journal.report("request", f"could not read {self._request_path}: {error}")
+
+    def _open_board(self) -> None:
+        try:
+            self._descriptor = descriptor = _memory_file(board.BOARD_NAME)
+        except (AttributeError, OSError) as error:  # AttributeError: a C library from before 2018.
+            self._journal.report("board", f"a hang will be reported without its node and stacks: {error}")
+            return
+        os.write(descriptor, bytes(board.BOARD_BYTES))
+        self.board = memoryview(mmap.mmap(descriptor, board.BOARD_BYTES)).cast("q")
+        self.board[board.STEP] = NO_STEP
+        _dumping.append(self)
+        _answer_signals()
+        self._journal.note("board", NO_STEP, descriptor)
+
+
+def _memory_file(name: str) -> int:
+    """os.memfd_create, which conda's builds of Python lack."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def _answer_signals() -> None:
+    """A signal handler in C can crash on frames that are changing. So the first signal is answered from Python, and
+    the second is sent only if that never happens, which shows that the main thread is stuck in C."""
+    faulthandler.unregister(board.MAIN_STACK_SIGNAL)
+    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+        if signal.getsignal(board.ALL_STACKS_SIGNAL) in (signal.SIG_DFL, signal.SIG_IGN, _write_stacks):
+            signal.signal(board.MAIN_STACK_SIGNAL, signal.SIG_IGN)
+            signal.signal(board.ALL_STACKS_SIGNAL, _write_stacks if _dumping else signal.SIG_IGN)
+            if _dumping:
+                faulthandler.register(board.MAIN_STACK_SIGNAL, _dumping[-1]._descriptor, all_threads=False)
+
+
+def _write_stacks(*_: object) -> None:
+    for watched in _dumping[-1:]:
+        faulthandler.dump_traceback(watched._descriptor)

@@ -1,0 +1,80 @@
+"""Arithmetic on time intervals, given as arrays of starts and ends."""
+
+import numpy as np
+
+from stepstats.trace.table import Array, lookup
+
+
+def union_length(starts: Array, ends: Array) -> int:
+    """The time covered by at least one interval."""
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    starts[1:] = np.maximum(starts[1:], reach[:-1])
+    return int(np.maximum(reach - starts, 0).sum())
+
+
+def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """The same time, as intervals that are in order and do not touch."""
+    order = np.argsort(starts, kind="stable")
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    breaks = np.flatnonzero(starts[1:] > reach[:-1])
+    return np.append(starts[:1], starts[breaks + 1]), np.append(reach[breaks], reach[-1:])
+
+
+def covered_within(starts: Array, ends: Array, window_starts: Array, window_ends: Array) -> Array:
+    """For each window, the time in it that at least one interval covers."""
+    if not len(starts):
+        return np.zeros(len(window_starts), np.int64)
+    starts, ends = merged(starts, ends)
+    totals = np.cumsum(ends - starts)
+
+    def covered_before(times: Array) -> Array:
+        last = np.searchsorted(starts, times, "right") - 1
+        return np.where(last >= 0, totals[last] - np.maximum(ends[last] - times, 0), 0)
+
+    result: Array = covered_before(window_ends) - covered_before(window_starts)
+    return result
+
+
+def innermost(lanes: Array, starts: Array, ends: Array, query_lanes: Array, times: Array) -> Array:
+    """For each (lane, time), the interval on that lane that holds the time and began last, or -1.
+
+    Both ends count as inside. Intervals may nest or overlap in any way.
+    """
+    if not len(starts) or not len(times):
+        return np.full(len(times), -1, np.int64)
+    order = np.lexsort((-ends, starts, lanes))
+    lanes, starts, ends = lanes[order], starts[order], ends[order]
+
+    found = _last_begun(lanes, starts, query_lanes, times)
+    enclosing = _last_outlasting(lanes, ends)
+    unsettled = np.flatnonzero(found >= 0)
+    while len(unsettled := unsettled[ends[found[unsettled]] < times[unsettled]]):
+        found[unsettled] = enclosing[found[unsettled]]
+        unsettled = unsettled[found[unsettled] >= 0]
+    return lookup(order, found, -1)
+
+
+def _last_begun(lanes: Array, starts: Array, query_lanes: Array, times: Array) -> Array:
+    """In intervals sorted by lane and start, the last on each query's lane to start by its time, or -1."""
+    if lanes[0] == lanes[-1]:
+        found = np.searchsorted(starts, times, "right") - 1
+    else:
+        # Ranks in place of raw values, so that lane and time fit one integer.
+        all_starts, stride = np.sort(starts), len(starts) + 1
+        keys = np.searchsorted(lanes, lanes) * stride + np.searchsorted(all_starts, starts, "right")
+        queries = np.searchsorted(lanes, query_lanes) * stride + np.searchsorted(all_starts, times, "right")
+        found = np.searchsorted(keys, queries, "right") - 1
+    return np.where(lanes[found] == query_lanes, found, -1)
+
+
+def _last_outlasting(lanes: Array, ends: Array) -> Array:
+    """For each interval, the nearest earlier one on its lane that ends later, or -1."""
+    result = np.arange(-1, len(ends) - 1)
+    result[1:][lanes[1:] != lanes[:-1]] = -1
+    unsettled = np.flatnonzero(result >= 0)
+    # Following the candidate's own candidate doubles the stride, so n siblings take log n rounds.
+    while len(unsettled := unsettled[ends[result[unsettled]] <= ends[unsettled]]):
+        result[unsettled] = result[result[unsettled]]
+        unsettled = unsettled[result[unsettled] >= 0]
+    return result

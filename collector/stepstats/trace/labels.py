@@ -1,0 +1,52 @@
+"""What exports and predictions call things."""
+
+import re
+
+import numpy as np
+
+from stepstats.trace.model import COPY_KINDS, DeviceKind, Phase, Trace
+from stepstats.trace.table import Array, Groups
+
+PHASE_LABELS = [phase.name.lower() if phase else "" for phase in Phase]
+
+# Of the program's own nodes.
+COMMUNICATING_NODE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm|collective", re.I)
+_COLLECTIVE_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
+
+
+def device_event_labels(trace: Trace) -> tuple[list[str], Array]:
+    """Each distinct label, and an index into those for each of `device_events`."""
+    events = trace.device_events
+    groups = Groups(events["name"], events["kind"], events["copy_kind"])
+    labels = [
+        _label(trace.names.strings[name], kind, copy_kind)
+        for name, kind, copy_kind in events.take(groups.first(np.arange(len(events)))).rows("name", "kind", "copy_kind")
+    ]
+    return labels, groups.spread(np.arange(len(labels)))
+
+
+def is_collective(trace: Trace) -> Array:
+    """For each of `device_events`."""
+    names, index = np.unique(trace.device_events["name"], return_inverse=True)
+    result: Array = np.array([bool(_COLLECTIVE_KERNEL.search(trace.names.strings[n])) for n in names], bool)[index]
+    return result
+
+
+def demangled(name: str) -> str:
+    if not name.startswith("_Z"):
+        return name
+    import pycxxfilt
+
+    try:
+        return str(pycxxfilt.demangle(name) or name)
+    except ValueError:
+        return name
+
+
+def _label(name: str, kind: int, copy_kind: int) -> str:
+    if kind == DeviceKind.INTERVAL:
+        return "(between CUDA events)"
+    if name or kind == DeviceKind.KERNEL:
+        return demangled(name) or "(unnamed kernel)"
+    direction = COPY_KINDS[copy_kind] if copy_kind < len(COPY_KINDS) else ""
+    return "Memset" if kind == DeviceKind.MEMSET else f"Memcpy {direction}".strip()

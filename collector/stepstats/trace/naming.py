@@ -1,0 +1,217 @@
+"""Gives device events the nodes that were learned for them: from `ops` steps, graph captures and XLA programs."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from stepstats.trace.intervals import innermost
+from stepstats.trace.lessons import match_lessons
+from stepstats.trace.model import NO_NODE, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
+from stepstats.trace.programs import match_programs
+from stepstats.trace.table import Array, Groups, Table, lookup
+
+ANY = "*"  # In a path: one of several, and the evidence does not say which.
+OPTIMIZER = "optimizer"
+
+_MIN_EVENTS_ON_ANOTHER_STREAM = 8
+# A mangled name up to its template arguments, or the first word of another.
+_FAMILY = re.compile(r"_Z.*?[a-z_]I|[A-Za-z]*")
+
+_Item = TypeVar("_Item")
+
+# The nodes that an event may belong to.
+_Owners = tuple[int, ...]
+
+
+def activities(events: Table) -> Array:
+    """What tells events apart in a sequence: a kernel's name, or the kind of a copy or memset."""
+    kinds = events["kind"].astype(np.int64)
+    return np.where(kinds == DeviceKind.KERNEL, events["name"], -(kinds << 8 | events["copy_kind"]))
+
+
+def phases_at(times: Array, phases: Table) -> Array:
+    phases = phases.take(phases["phase"] < Phase.GARBAGE_COLLECTION)
+    found = innermost(np.zeros(len(phases)), phases["start"], phases["end"], np.zeros(len(times)), times)
+    return lookup(phases["phase"], found, Phase.OTHER)
+
+
+def in_launch_order(events: Table) -> Array:
+    return np.lexsort((events["graph_node"], events["correlation"]))
+
+
+def is_in_graph(events: Table) -> Array:
+    """Not every record of a graph carries its node."""
+    return np.isin(events["correlation"], events["correlation"][events["graph_node"] > 0])
+
+
+def name_events(trace: Trace, captures: Array, *, may_align: bool) -> None:
+    """Fill in `phase`, and `node` where it can be learned. `captures` has the one that each event replays, or 0."""
+    events, names = trace.device_events, trace.names
+    if len(trace.phases):
+        events["phase"][:] = phases_at(events["launch"], trace.phases)
+    if names.lessons or names.captures or names.programs:
+        namer = _Namer(names, may_align)
+        namer.name(trace, captures)
+        trace.names = names = namer.names
+        own_phases = names.of_nodes("phase").astype(np.uint8)[events["node"]]
+        events["phase"] = np.where(own_phases == Phase.OTHER, events["phase"], own_phases)
+
+
+class _Namer:
+    def __init__(self, names: Names, may_align: bool) -> None:
+        self._may_align = may_align
+        self.names = replace(names, nodes=list(names.nodes))  # The writer's own must not get our additions.
+        self._node_ids: dict[NodeInfo, int] = {}
+        self._merged: dict[_Owners, int] = {}
+        self._results: dict[object, Array] = {}  # Steps repeat.
+
+    def name(self, trace: Trace, captures: Array) -> None:
+        events = trace.device_events
+        rows = in_launch_order(events)
+        rows = rows[events["kind"][rows] != DeviceKind.INTERVAL]
+        launchers = events["node"].copy()
+        if self.names.lessons or self.names.captures:
+            self._name_from_ops(trace, rows, captures)
+        if self.names.programs:
+            self._name_from_programs(events, rows[events["kind"][rows] == DeviceKind.KERNEL])
+        events["learned"] = events["node"] != launchers
+        events["inferred"] &= ~events["learned"]
+
+    def _name_from_ops(self, trace: Trace, rows: Array, captures: Array) -> None:
+        events = trace.device_events
+        tokens, phases, nodes = activities(events), events["phase"], events["node"]
+        in_graph = is_in_graph(events)
+        for own in split_rows(rows[in_graph[rows]], events["correlation"]):
+            capture, kinds = self.names.captures.get(int(captures[own[0]])), tuple(events["kind"][own].tolist())
+            launcher = int(nodes[own[0]])
+            if capture and capture.kinds == kinds:
+                nodes[own] = self._all_nested(capture.nodes, launcher)
+            else:
+                nodes[own] = self._checked(self._match(None, tokens[own]), nodes[own], phases[own])
+
+        was_not_observed = ~in_graph & (trace.of_steps("level", events["step"], Level.OPS) != Level.OPS)
+        for own in split_rows(rows[was_not_observed[rows]], events["step"], events["device"], events["stream"]):
+            stream = int(events["device"][own[0]]), int(events["stream"][own[0]])
+            is_launched = events["launch"][own].all()
+            found = self._match(stream, tokens[own], phases[own] if is_launched else None)
+            nodes[own] = self._checked(found, nodes[own], phases[own]) if is_launched else found
+
+    def _name_from_programs(self, events: Table, rows: Array) -> None:
+        rows = rows[~self.names.of_nodes("is_op")[events["node"][rows]]]
+        for own in split_rows(rows, events["step"], events["device"]):
+            kernels, launchers = events["name"][own], events["node"][own]
+            key = "programs", kernels.tobytes(), launchers.tobytes()
+            if key not in self._results:
+                spelt = tuple(self.names.strings[kernel] for kernel in kernels.tolist())
+                found = map(self._merge, match_programs(spelt, tuple(self.names.programs.values())))
+                self._results[key] = np.array(list(map(self._nested, found, launchers.tolist())))
+            events["node"][own] = self._results[key]
+
+    def _match(self, stream: tuple[int, int] | None, tokens: Array, phases: Array | None = None) -> Array:
+        key = stream, tokens.tobytes(), None if phases is None else phases.tobytes()
+        if key not in self._results:
+            sequence = tuple(tokens.tolist()), () if phases is None else tuple(phases.tolist())
+            lessons = tuple(self.names.lessons.values())
+            owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] == stream))
+            if not any(owners) and len(tokens) >= _MIN_EVENTS_ON_ANOTHER_STREAM:
+                owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] != stream))
+            self._results[key] = np.array(list(map(self._merge, owners)))
+        return self._results[key]
+
+    def _owners(self, tokens: tuple[int, ...], phases: tuple[int, ...], lessons: tuple[Lesson, ...]) -> list[_Owners]:
+        used, strings = set(tokens).union(*(lesson.activities for lesson in lessons)), self.names.strings
+        families = tuple((token, _family(strings[token])) for token in sorted(used) if 0 <= token < len(strings))
+        return match_lessons(tokens, phases, lessons, families, self._may_align)
+
+    def _checked(self, found: Array, launchers: Array, phases: Array) -> Array:
+        """A learned op stands only if it ran in the node that this event was launched in."""
+        key = "checked", found.tobytes(), launchers.tobytes(), phases.tobytes()
+        if key not in self._results:
+            nodes, checked = self.names.nodes, []
+            for node, launcher, phase in zip(found.tolist(), launchers.tolist(), phases.tolist(), strict=True):
+                if nodes[node].within == nodes[launcher].name:
+                    checked.append(node)
+                elif phase == Phase.OPTIMIZER and launcher == NO_NODE:  # That much is known without a match.
+                    checked.append(self._node_id(NodeInfo(f"{OPTIMIZER}/{ANY}", within="", phase=phase)))
+                else:
+                    checked.append(launcher)
+            self._results[key] = np.array(checked)
+        return self._results[key]
+
+    def _merge(self, owners: _Owners) -> int:
+        """One node that says only what all of these agree on."""
+        if len(owners) <= 1:
+            return owners[0] if owners else NO_NODE
+        if owners not in self._merged:
+            infos = [self.names.nodes[owner] for owner in owners]
+            path, first = common_path(info.name for info in infos), infos[0]
+            if NO_NODE in owners or set(path.split("/")) == {ANY} or len({info.within for info in infos}) > 1:
+                self._merged[owners] = NO_NODE
+            elif len({(info.name, info.phase) for info in infos}) == 1:
+                self._merged[owners] = owners[0]
+            else:
+                op = first.op if len({info.op for info in infos}) == 1 else ""
+                phase = first.phase if len({info.phase for info in infos}) == 1 else Phase.OTHER
+                self._merged[owners] = self._node_id(NodeInfo(path, op, within=first.within, phase=phase))
+        return self._merged[owners]
+
+    def _all_nested(self, nodes: tuple[int, ...], launcher: int) -> Array:
+        if (key := (id(nodes), launcher)) not in self._results:
+            self._results[key] = np.array([self._nested(node, launcher) for node in nodes])
+        return self._results[key]
+
+    def _nested(self, node: int, launcher: int) -> int:
+        """The op, moved into the node of the program's that launched it."""
+        info, within = self.names.nodes[node], self.names.nodes[launcher].name
+        if node == NO_NODE or launcher == NO_NODE or within == info.within:
+            return node or launcher
+        name = info.name.removeprefix(f"{info.within}/")
+        return self._node_id(info._replace(name=f"{within}/{name}", inputs=(), within=within))
+
+    def _node_id(self, info: NodeInfo) -> int:
+        if info not in self._node_ids:
+            self._node_ids[info] = len(self.names.nodes)
+            self.names.nodes.append(info)
+        return self._node_ids[info]
+
+
+def common_path(paths: Iterable[str]) -> str:
+    """The paths, with ANY where they differ."""
+    split = [path.split("/") for path in paths]
+    parts = [first if all(other == first for other in others) else ANY for first, *others in zip(*split, strict=False)]
+    if len(set(map(len, split))) > 1:
+        parts = [*itertools.takewhile(ANY.__ne__, parts), ANY]
+    return "/".join(parts)
+
+
+def shared_start(sequences: Sequence[Sequence[_Item]]) -> list[_Item]:
+    columns = zip(*sequences, strict=False)
+    return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def ancestry(module: str) -> Iterator[str]:
+    """From the outermost, without the model itself."""
+    parts = module.split("/") if module else []
+    return ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+
+
+def common_ancestor(paths: Iterable[str]) -> str:
+    return "/".join(shared_start([path.split("/") for path in paths]))
+
+
+def split_rows(rows: Array, *columns: Array) -> list[Array]:
+    """Into groups that are equal in these columns. Each keeps its order."""
+    groups = Groups(*(column[rows] for column in columns))
+    return np.split(rows[groups.order], groups.starts[1:]) if len(rows) else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _family(kernel: str) -> str:
+    """Libraries choose among variants of a kernel by shape. Only those can stand in for each other."""
+    found = _FAMILY.match(kernel)
+    return found[0] if found else ""

@@ -1,0 +1,73 @@
+"""How long steps really took."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstats.trace.model import UNKNOWN, Phase, Trace
+from stepstats.trace.table import Array, lookup, position_of
+
+_MAX_CALLS_IN_FLIGHT = 32  # JAX makes the host wait only beyond this.
+
+
+class StepTimes(NamedTuple):
+    known: Array  # UNKNOWN if JAX finished the step's work while no one was waiting for it.
+    at_most: Array  # The same, but then counting until the next step began.
+
+
+def step_times(trace: Trace) -> StepTimes:
+    """From each step's start to its end, unless JAX was still working then."""
+    steps = trace.steps
+    own: Array = steps["end"] - steps["start"]
+    if not steps["ended_behind"].any():
+        return StepTimes(own, own)
+    waits = trace.phases.take(trace.phases["phase"] == Phase.CATCHING_UP)
+    caught_up = lookup(waits["end"], position_of(steps["number"], waits["step"]), UNKNOWN)
+    following = np.append(steps["start"][1:], UNKNOWN)
+    is_followed_while_busy = np.append(steps["began_behind"][1:], False)
+
+    def until(ends: Array) -> Array:
+        ends = np.where(is_followed_while_busy, following, ends)
+        return _shared(own, np.where(steps["ended_behind"], ends, steps["end"]), steps["start"], is_followed_while_busy)
+
+    return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, following, caught_up)))
+
+
+def step_periods(trace: Trace) -> Array:
+    """With the wait for input, and with as much of JAX's work as may have outlasted the step."""
+    longest = step_times(trace).at_most
+    periods: Array = np.where(longest == UNKNOWN, trace.steps["end"] - trace.steps["start"], longest)
+    return periods + waits_before_steps(trace)
+
+
+def waits_before_steps(trace: Trace) -> Array:
+    """The part of each step's wait for input that came before its start."""
+    steps, inputs = trace.steps, trace.phases.take(trace.phases["phase"] == Phase.INPUT)
+    rows = position_of(inputs["step"], steps["number"])
+    inside = np.bincount(rows[rows >= 0], inputs["own_ns"][rows >= 0], len(steps)).astype(np.int64)
+    since_previous = steps["start"] - np.append(0, steps["end"][:-1])[: len(steps)]
+    result: Array = np.minimum(steps["input_wait_ns"] - inside, since_previous).clip(0)
+    return result
+
+
+def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Array) -> Array:
+    """A chain is a run of steps through which JAX was busy.
+
+    While the host gets further and further ahead, the times between steps are too short, and the last, in which
+    JAX catches up, is too long. So those share their total, apart from any that the host took longer over.
+    """
+    periods = np.where(ends == UNKNOWN, UNKNOWN, np.maximum(ends - starts, own))
+    is_first = np.append(True, ~is_followed_while_busy[:-1])
+    chain = np.cumsum(is_first) - 1
+    is_in_ramp = (
+        np.arange(len(own)) - np.flatnonzero(is_first)[chain] < _MAX_CALLS_IN_FLIGHT
+    ) | ~is_followed_while_busy
+
+    def shares(is_sharing: Array) -> Array:
+        counts = np.maximum(np.bincount(chain, is_sharing), 1)
+        result: Array = (np.bincount(chain, periods * is_sharing) / counts).round().astype(np.int64)[chain]
+        return result
+
+    is_sharing = is_in_ramp & (own <= 2 * shares(is_in_ramp))
+    is_unknown = is_in_ramp & (np.bincount(chain, periods == UNKNOWN) > 0)[chain]
+    return np.where(is_unknown, UNKNOWN, np.where(is_sharing, shares(is_sharing), periods))

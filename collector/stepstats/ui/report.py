@@ -1,0 +1,111 @@
+"""One HTML page that holds its own data, script and style, and whose policy lets it ask for nothing else."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from stepstats.analysis.reading import Progress, Reading
+from stepstats.analysis.summary import summary_of
+from stepstats.analysis.totals import Totals
+from stepstats.errors import InputError
+from stepstats.formats.files import write_bytes
+from stepstats.formats.inputs import AnyPath
+from stepstats.formats.outputs import spare_inputs
+from stepstats.text import printable
+from stepstats.trace.memory_report import MemoryReport
+from stepstats.trace.model import Trace
+from stepstats.ui.report_series import StepSeries
+from stepstats.ui.report_steps import Candidates, memory_over_step, step_timeline
+from stepstats.ui.report_tables import flame_nodes, tables
+from stepstats.ui.summary import PART_NAMES, summary_caveats, summary_facts
+
+_SCRIPTS = "report_parts.js", "report_flame.js", "report_timeline.js", "report.js"
+_MAX_TEXT = 1000  # Templates make some kernels' names many times as long.
+_NAMED_INPUTS = 3
+_ALERTS = 20
+
+
+def write_report(
+    *inputs: AnyPath | Trace,
+    output: AnyPath,
+    steps: Sequence[int] = (),
+    ranks: Sequence[int] = (),
+    title: str | None = None,
+    graph: AnyPath | None = None,
+    op_log: AnyPath | None = None,
+    progress: Progress | None = None,
+) -> int:
+    """Writes the page for some files, folders or traces, and returns its size in bytes.
+
+    `steps` and `ranks` choose whose timelines it has. The figures are always those of the whole input.
+    """
+    paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
+    if not inputs:
+        raise InputError("a report needs at least one input")
+    reading = Reading(inputs, graph=graph, op_log=op_log, progress=progress)
+    spare_inputs(output, reading.files)
+    page = _page(_contents(reading, _title(paths) if title is None else title, steps, ranks)).encode()
+    write_bytes(output, page)
+    return len(page)
+
+
+def _title(paths: list[Path]) -> str:
+    """The page is for sharing, and the folders above an input say who and where its user is."""
+    names = [Path(os.path.abspath(path)).name for path in paths[:_NAMED_INPUTS]]
+    return ", ".join(names) + f" and {len(paths) - _NAMED_INPUTS:,} more" * (len(paths) > _NAMED_INPUTS)
+
+
+def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
+    totals, series, candidates = Totals(), StepSeries(), Candidates(steps)
+    for process, batch in reading:
+        totals.merge(Totals.of(batch, process))
+        series.add(process, batch)
+        candidates.add(process, batch)
+    summary, reading.progress = summary_of(totals), None
+    chosen = candidates.chosen(reading, ranks, summary.late_rank.rank if summary.late_rank else None)
+    reports = [str(MemoryReport.from_json(each)).replace("\n", ";") for each in summary.memory_reports[-1:]]
+    alerts = [f"Alert, {alert['kind']}: {alert['message']}" for alert in summary.alerts[-_ALERTS:]]
+    return {
+        "title": title,
+        "verdict": summary.verdict,
+        "split": [(PART_NAMES.get(part, part), time) for part, time in (summary.split or {}).items()],
+        "split_of": summary.split_of,
+        "advice": list(map(vars, summary.advice)),
+        "facts": [fact for fact in summary_facts(summary) if not fact[0].startswith(("Verdict", "Split"))],
+        "notes": [*reports, *alerts, *summary_caveats(summary)],
+        "steps": series.points(),
+        "flame": flame_nodes(summary),
+        "timelines": [step_timeline(each) for each in chosen],
+        "memory": [view for each in chosen for view in memory_over_step(each)],
+        "tables": tables(summary),
+    }
+
+
+def _page(contents: dict[str, Any]) -> str:
+    folder = resources.files(__package__)
+    script = "".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
+    style = (folder / "report.css").read_text("utf-8")
+    # With no "<" in it, nothing in the data can end its element or open a comment.
+    data = json.dumps(_as_shown(contents), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return Template((folder / "report.html").read_text("utf-8")).substitute(
+        script=script, script_hash=_hash(script), style=style, style_hash=_hash(style), data=data
+    )
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _as_shown(value: Any) -> Any:
+    if isinstance(value, str):
+        short = value if len(value) <= _MAX_TEXT else f"{value[: _MAX_TEXT // 2]}...{value[-_MAX_TEXT // 2 :]}"
+        return short if short.isprintable() else printable(short)
+    if isinstance(value, dict):
+        return {key: _as_shown(each) for key, each in value.items()}
+    return list(map(_as_shown, value)) if isinstance(value, list | tuple) else value
