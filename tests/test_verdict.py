@@ -129,7 +129,7 @@ def test_a_real_run_that_waits_for_its_input(tmp_path):
                 pass
     summary = json.loads(stepstats("summary", tmp_path, "--json").stdout)
     assert (summary["bound"], summary["split_of"], summary["advice"][0]["kind"]) == ("input", "host", "input")
-    assert summary["split"]["input"] == summary["input_wait"]["mean_ns"] >= 5 * MS
+    assert summary["split"]["input"] == round(load(tmp_path)[0].steps["input_wait_ns"][:-1].mean()) >= 5 * MS
     assert "Input-bound: a step waits" in stepstats("summary", tmp_path).stdout
 
 

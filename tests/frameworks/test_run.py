@@ -36,7 +36,7 @@ LOOPS = {  # The steps, and the forward products in step 2.
     ),
     "a break, and a teacher": (
         4,
-        1,
+        2,
         """
         optimizer = torch.optim.SGD(model.parameters())
         for index, batch in enumerate(loader):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from stepstats import text
 from stepstats.analysis.lateness import LateRank
 from stepstats.analysis.machine import GpuSummary
-from stepstats.analysis.split import GPU_PARTS, host_split
+from stepstats.analysis.split import BUSY_PARTS, gpu_split, host_split
 from stepstats.analysis.totals import ProcessTotals, Totals
 
 _BOUND_SHARE = 0.2
 _WORTH_SHARE = 0.02
+_NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so do we.
 _MANY_UPDATES = 20
 _LAUNCH_NS = 20_000  # At most, with its Python.
 # What is taken to go, of the time of the kernels in question.
@@ -34,15 +35,13 @@ class Findings:
     ) -> None:
         self._totals, self._processes, self._gpus, self._late = totals, processes, gpus, late_rank
         self._has_gpu = bool(totals.sums.gpu.steps) or any(each.note("gpu_name") for each in processes)
-        host, _, _, timeline = totals.sums
+        host, timeline = totals.turns, totals.sums.timeline
         self._evidence = timeline.means("evidence")
         self._host = host_split(host) if host.steps else {}
-        self._gpu = {part: round(time) for part in GPU_PARTS if (time := timeline.means("split").get(part)) is not None}
+        self._gpu = gpu_split(timeline, host)
         # Watching ops leaves the GPU idle for longer, so plain steps say more, if there are any.
         self._is_slowed = bool(self._evidence.get("inflated"))
-        is_on_gpu = bool(self._gpu) and not (
-            self._is_slowed and not totals.sums.host["step"]["inflated"] and self._host
-        )
+        is_on_gpu = bool(self._gpu) and not (self._is_slowed and not host["step"]["inflated"] and self._host)
         self.split = (self._gpu if is_on_gpu else self._host) or None
         self.split_of = None if self.split is None else "gpu" if is_on_gpu else "host"
         self._step_ns = sum((self.split or {}).values()) or 1
@@ -52,9 +51,11 @@ class Findings:
         if self.split is None:
             return "unknown", "no step has finished"
         split = self.split
+        between = split["between_steps"]
+        launching = 0 if self._is_slowed else split.get("idle_launch", 0) + split.get("idle_sync", 0)
         waste = {
             "input": self._input_ns(),
-            "host": 0 if self._is_slowed else split.get("idle_launch", 0) + split.get("idle_sync", 0),
+            "host": launching + between,
             "communication": max(split.get("exposed_communication", 0), self._late.delay_ns if self._late else 0),
             "copy": split.get("copies", 0),
         }
@@ -66,7 +67,9 @@ class Findings:
             share = self._share(waste[bound])
             reasons = {
                 "input": f"{share} of a step is spent waiting for its batch",
-                "host": f"the GPU waits for the host for {share} of a step",
+                "host": f"{self._share(between)} of the loop's time is spent between steps"
+                if between > launching
+                else f"the GPU waits for the host for {share} of a step",
                 "communication": f"{share} of a step is spent "
                 + (
                     f"waiting for other ranks, and rank {self._late.rank} is late"
@@ -109,15 +112,17 @@ class Findings:
         waited = self._host.get("input", 0)
         if not self._gpu:
             return waited
-        busy = sum(time for part, time in self._gpu.items() if not part.startswith("idle"))
+        busy = sum(time for part, time in self._gpu.items() if part in BUSY_PARTS)
         is_sampled = self._totals.sums.host.steps > self._totals.sums.timeline.steps
         return max(self._gpu["idle_input"], min(waited, sum(self._host.values()) - busy) if is_sampled else 0)
 
     def _waiting(self) -> Iterator[Advice]:
         evidence = f"a step waits {text.duration(self._host.get('input', 0))} for its batch"
-        options = "persistent_workers" + " and pin_memory" * self._has_gpu
-        remedy = f"Give the loader more workers, with {options}, or prepare the data ahead."
-        yield Advice("input", "Input-bound", self._input_ns(), evidence, remedy)
+        yield Advice("input", "Input-bound", self._input_ns(), evidence, self._input_remedy())
+        if self.split and (between := self.split["between_steps"]) >= _NOTICEABLE_GAP_NS:
+            evidence = f"the loop spends {text.duration(between)} between the end of a step and the start of the next"
+            remedy = "Look at what runs there, such as making a batch by hand, logging, evaluating or saving."
+            yield Advice("between_steps", "Time between steps", between, evidence, remedy)
         late_ns = self._late.delay_ns if self._late else 0
         if self._late:
             evidence = f"the others wait {text.duration(late_ns)} a step for it"
@@ -134,6 +139,20 @@ class Findings:
             remedy = "Overlap them with backward, skip them while accumulating (no_sync), or send 16-bit gradients."
             yield Advice("collectives", "Exposed collectives", max(exposed - late_ns, 0), evidence, remedy)
 
+    def _input_remedy(self) -> str:
+        loaders = [options for each in self._processes if (options := each.note("loader"))]
+        useful = ["persistent_workers", "pin_memory"] if self._has_gpu else ["persistent_workers"]
+        unused = [option for option in useful if not any(loader[option] for loader in loaders)]
+        options = f", with {' and '.join(unused)}" if unused else ""
+        return f"Give the loader more workers{options}, or prepare the data ahead."
+
+    def _launch_remedy(self) -> str:
+        if self._evidence["replayed"]:
+            return "Move more of the step into the part that is replayed, or use a larger batch or less Python."
+        if self._evidence["compiled"]:
+            return 'Compile with mode="reduce-overhead", or use a larger batch or less Python in the step.'
+        return 'Use CUDA graphs or torch.compile(mode="reduce-overhead"), a larger batch, or less Python in the step.'
+
     def _launching(self) -> Iterator[Advice]:
         if not self._gpu:
             return
@@ -143,10 +162,7 @@ class Findings:
             idle = text.duration(self._gpu["idle_launch"])
             evidence = f"the GPU waits {idle} a step for the host, which launches {figures['launches']:,.0f} kernels"
             evidence += f" of {each} on average"
-            remedy = (
-                'Use CUDA graphs or torch.compile(mode="reduce-overhead"), a larger batch, or less Python in the step.'
-            )
-            yield Advice("launch", "Launch-bound", self._gpu["idle_launch"], evidence, remedy)
+            yield Advice("launch", "Launch-bound", self._gpu["idle_launch"], evidence, self._launch_remedy())
         if not self._is_slowed and (places := self._totals.sums.timeline.means("syncs")):
             place = max(places, key=places.__getitem__)
             blocked = text.duration(sum(places.values()))
@@ -171,7 +187,9 @@ class Findings:
                 f"{text.duration(time)} in {name}" for name, time in times.items()
             )
             remedy = "Run the model under torch.autocast with bfloat16 or float16"
-            remedy += ', or set torch.set_float32_matmul_precision("high").' if "float32" in times else "."
+            if figures["16-bit"]:
+                remedy = "Run these in 16 bits too, like the rest of the model"
+            remedy += ', or set torch.set_float32_matmul_precision("high").' if "tf32" not in times else "."
             saving = round(sum(time * _SAVED_BY_16_BITS[name] for name, time in times.items()))
             yield Advice("float32", "Matmuls in float32", min(saving, self._gpu["compute"]), evidence, remedy)
 

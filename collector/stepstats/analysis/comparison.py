@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import is_inflated, measured_steps
+from stepstats.analysis.measured_steps import is_inflated, measured_steps, whole_turns
 from stepstats.analysis.reading import Progress, Reading
 from stepstats.analysis.split import gpu_step_times
 from stepstats.analysis.step_records import module_host_times
@@ -19,7 +19,7 @@ from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
 from stepstats.trace.model import LINE_OP, NodeInfo, Phase, Trace
-from stepstats.trace.steps import step_periods
+from stepstats.trace.steps import step_periods, times_between_steps
 from stepstats.trace.table import Array, Groups, position_of
 
 _STRETCHES = 8  # Neighbouring steps share their noise, so more of them would prove no more.
@@ -101,7 +101,8 @@ class _Moments:
         for sums, chosen in zip(self.sums, (host, ops, gpu), strict=False):
             sums["step"]["stretches"] = len(_stretches(chosen))
         steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
-        is_timed = np.isin(steps["number"], host)
+        turns = whole_turns(trace, measured.host)
+        self._grade, is_timed = turns.grade, np.isin(steps["number"], turns.numbers[0])
         # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
         times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
         self.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
@@ -110,6 +111,8 @@ class _Moments:
 
         waits = steps["input_wait_ns"].clip(0)
         _add(self.sums.host, "phases", ["input"], host, steps["number"], np.zeros(len(steps), int), waits)
+        gaps = times_between_steps(trace)
+        _add(self.sums.host, "phases", ["between steps"], host, steps["number"], np.zeros(len(steps), int), gaps)
         phases = phases.take((phases["phase"] != Phase.INPUT) & (phases["phase"] != Phase.CATCHING_UP))
         _add(self.sums.host, "phases", PHASE_LABELS, host, phases["step"], phases["phase"], phases["own_ns"])
         owners, owner_of = np.unique(np.array(list(map(_owner, trace.names.nodes)), object), return_inverse=True)
@@ -132,7 +135,8 @@ class _Moments:
             _add(self.sums.gpu, table, names, gpu, events["step"], ids, durations)
 
     def merge(self, later: Self) -> None:
-        ours, theirs = self.sums.host.grade, later.sums.host.grade
+        ours, theirs = self._grade, later._grade
+        self._grade = max(ours, theirs)
         self.medians = self.medians * (ours >= theirs) + later.medians * (theirs >= ours)
         self.means = self.means * (ours >= theirs) + later.means * (theirs >= ours)
         self.sums.merge(later.sums)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, GpuSource, Level, Phase, Trace
+from stepstats.trace.model import MOST_WARM_UP_STEPS, UNKNOWN, WARM_UP_STEPS, DeviceKind, GpuSource, Level, Phase, Trace
 from stepstats.trace.table import Array, Table
 
 _Criterion = Callable[[Table], Array]
@@ -40,7 +40,8 @@ def measured_steps(traces: Sequence[Trace]) -> MeasuredSteps:
     ]
     traced = [steps.take(steps["gpu_source"] != GpuSource.NONE) for steps in every]
     # A framework's first steps compile and allocate, and can take longer than all the rest.
-    first = WARM_UP_STEPS if any(map(_has_framework, traces)) else 0
+    first_after_captures = max(map(_first_step_after_early_captures, traces), default=0)
+    first = max(WARM_UP_STEPS if any(map(_has_framework, traces)) else 0, first_after_captures)
     with_kernels = [
         trace.steps.take(np.isin(trace.steps["number"], events["step"][events["kind"] != DeviceKind.INTERVAL]))
         for trace, events in ((trace, trace.device_events) for trace in traces)
@@ -50,17 +51,38 @@ def measured_steps(traces: Sequence[Trace]) -> MeasuredSteps:
         result: Array = steps["number"] >= first
         return result
 
+    def is_settled(steps: Table) -> Array:
+        """A step that captures a graph runs only part of its kernels, and those before it run others."""
+        result: Array = ~steps["captured_graph"] & (steps["number"] >= first_after_captures)
+        return result
+
     return MeasuredSteps(
         _best(every, _is_whole, _is_plain, is_warm),
         _best(with_ops, _is_whole),
-        _best(traced, _is_complete, lambda steps: steps["gpu_source"] != GpuSource.CUDA_EVENTS, _is_whole),
-        _best(with_kernels, _is_plain, _is_complete, _is_whole, is_warm),
+        _best(traced, _is_complete, lambda steps: steps["gpu_source"] != GpuSource.CUDA_EVENTS, _is_whole, is_settled),
+        _best(with_kernels, _is_plain, _is_complete, _is_whole, is_warm, is_settled, _has_whole_turn),
     )
+
+
+def whole_turns(trace: Trace, host: Chosen) -> Chosen:
+    """Those of `host` for the period and its split. The last step's turn has no known end, so it is left out."""
+    chosen = _best([trace.steps.take(np.isin(trace.steps["number"], host.numbers[0]))], _has_whole_turn)
+    return Chosen(chosen.numbers, 4 * host.grade + chosen.grade)
 
 
 def _has_framework(trace: Trace) -> bool:
     has_forward = (trace.phases["phase"] == Phase.FORWARD).any()
     return bool(has_forward or trace.bodies("compiling") or trace.names.of_nodes("is_op").any())
+
+
+def _first_step_after_early_captures(trace: Trace) -> int:
+    numbers = trace.steps["number"]
+    return int(numbers[trace.steps["captured_graph"] & (numbers < MOST_WARM_UP_STEPS)].max(initial=-1)) + 1
+
+
+def _has_whole_turn(steps: Table) -> Array:
+    result: Array = steps["turn_end"] > 0
+    return result
 
 
 def _is_whole(steps: Table) -> Array:

@@ -9,18 +9,22 @@ from stepstats.analysis.devices import named_like
 from stepstats.analysis.measured_steps import is_inflated
 from stepstats.analysis.sums import Sums
 from stepstats.trace.intervals import covered_within, merged
-from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
-from stepstats.trace.steps import step_periods, waits_before_steps
+from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, GpuSource, Phase, Trace
+from stepstats.trace.steps import step_periods, time_in_phase, times_between_steps, waits_before_steps
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
-GPU_PARTS = "compute", "exposed_communication", "copies", "idle_input", "idle_launch", "idle_sync", "idle_other"
+BUSY_PARTS = "compute", "exposed_communication", "copies"
+GPU_PARTS = *BUSY_PARTS, "idle_input", "between_steps", "idle_launch", "idle_sync", "idle_other"
 
+_HOST_PHASES = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "optimizer": Phase.OPTIMIZER}
 _LAUNCH_LATENCY_NS = 30_000
 _QUEUED_NS = 1_000_000
 _SIDE_DEVICE_SHARE = 0.05
 _NEVER = 1 << 62
 _PAGEABLE = re.compile("Pageable")
 _FUSED = re.compile("fused|triton", re.IGNORECASE)
+_COMPILED = re.compile("^triton_.*fused")
+_SIXTEEN_BITS = re.compile(r"^(?=.*(gemm|conv|fprop|cutlass|xmma)).*(f16|fp16|half)", re.IGNORECASE)
 _MATMULS = {
     "float32": re.compile(
         r"^(?!.*(f16|fp16|tf32|half))(.*(sgemm|scudnn|f32f32_f32f32)|Cijk_\w{4}_\w{4}_SB?_)", re.IGNORECASE
@@ -34,14 +38,37 @@ def add_host_split(sums: Sums, trace: Trace, numbers: Array) -> None:
     waits = trace.steps["input_wait_ns"][is_chosen]
     sums["step"]["period"] += int(step_periods(trace)[is_chosen].sum())
     sums["step"]["inflated"] += int(is_inflated(trace.steps)[is_chosen].sum())
+    sums["step"]["untraced"] += int((trace.steps["gpu_source"][is_chosen] == GpuSource.NONE).sum())
+    sums["step"]["between_steps"] += int(times_between_steps(trace)[is_chosen].sum())
     sums["step"]["input"] += int(waits[waits != UNKNOWN].sum())
+    for name, phase in _HOST_PHASES.items():
+        sums["step"][name] += int(time_in_phase(trace.steps, trace.phases, phase)[is_chosen].sum())
 
 
 def host_split(sums: Sums) -> dict[str, int]:
-    step, phases = sums.means("step"), sums.means("phases")
-    parts = {"input": step["input"]} | {name: phases.get(name, 0) for name in ("forward", "backward", "optimizer")}
-    rounded = {name: round(time) for name, time in parts.items()}
+    step = sums.means("step")
+    rounded = {name: round(step[name]) for name in ("input", *_HOST_PHASES, "between_steps")}
     return rounded | {"other": max(round(step["period"]) - sum(rounded.values()), 0)}
+
+
+def gpu_split(timeline: Sums, host: Sums) -> dict[str, int]:
+    """The mean of the traced steps, with its idle time fitted to the length of the steps that were not traced.
+
+    Tracing slows the host but not the kernels, and a few traced steps can miss a stall that comes now and then.
+    """
+    parts = timeline.means("split")
+    if parts and host.steps and host["step"]["untraced"]:
+        usual = host.means("step")
+        missing = usual["period"] - sum(parts.values())
+        if missing > 0:
+            for part, on_host in (("idle_input", usual["input"]), ("between_steps", usual["between_steps"])):
+                added = min(max(on_host - parts[part], 0), missing)
+                parts[part], missing = parts[part] + added, missing - added
+            parts["idle_other"] += missing
+        elif idle := sum(time for part, time in parts.items() if part not in BUSY_PARTS):
+            kept = max(1 + missing / idle, 0)
+            parts = {part: time if part in BUSY_PARTS else time * kept for part, time in parts.items()}
+    return {part: round(time) for part, time in parts.items()}
 
 
 def add_gpu_split(sums: Sums, trace: Trace, numbers: Array, devices: Sequence[Table]) -> None:
@@ -72,7 +99,7 @@ def gpu_step_times(trace: Trace) -> Array:
 
 
 def _windows(trace: Trace, events: Table) -> Table:
-    """Each step's share of the GPU's timeline: from its wait for input until the host and the GPU are both done."""
+    """Each step's share of the GPU's timeline: from its wait for input until its turn and its work have ended."""
     steps, groups = trace.steps, Groups(events["step"])
     rows = position_of(steps["number"], groups.first(events["step"]))
     first_start, first_launch = (lookup(groups.first(events[name]), rows, 0) for name in ("start", "launch"))
@@ -85,7 +112,8 @@ def _windows(trace: Trace, events: Table) -> Table:
     stepless = events.take(events["step"] == NO_STEP)  # As those launched before a profiler started.
     backlog = np.append(0, np.maximum.accumulate(stepless["end"]))[np.searchsorted(stepless["start"], first_start)]
     starts = np.maximum(starts, np.where(is_behind, first_start, np.minimum(backlog, first_start)))
-    ends = np.maximum.accumulate(np.maximum(steps["end"], lookup(groups.max(events["end"]), rows, 0)))
+    host_ends = np.maximum(steps["end"], steps["turn_end"])
+    ends = np.maximum.accumulate(np.maximum(host_ends, lookup(groups.max(events["end"]), rows, 0)))
     starts[1:] = np.maximum(starts[1:], ends[:-1])
     return Table(
         {"number": steps["number"], "is_inflated": is_inflated(steps), "start": np.minimum(starts, ends), "end": ends}
@@ -99,13 +127,13 @@ def _add_parts(sums: Sums, trace: Trace, events: Table, windows: Table) -> None:
     is_kernel = events["is_compute"] | events["is_collective"]
     compute, kernels, busy = covered(events["is_compute"]), covered(is_kernel), covered(np.ones(len(events), bool))
     idle = int((windows["end"] - windows["start"]).sum()) - busy
-    for_input, for_host = _idle_by_cause(trace, events, windows)
+    for_input, between, for_host = _idle_by_cause(trace, events, windows)
     waits = _waits(trace, events)
     waits = waits.take(np.isin(waits["step"], windows["number"]))
     # Had the host not been blocked, it would have launched that much further ahead.
     for_sync = min(int((waits["end"] - waits["start"]).sum()), for_host)
-    parts = compute, kernels - compute, busy - kernels, for_input, for_host - for_sync, for_sync
-    for name, time in zip(GPU_PARTS, (*parts, idle - for_input - for_host), strict=True):
+    parts = compute, kernels - compute, busy - kernels, for_input, between, for_host - for_sync, for_sync
+    for name, time in zip(GPU_PARTS, (*parts, idle - for_input - between - for_host), strict=True):
         sums["split"][name] += time
 
     sums["evidence"]["syncs"] += len(waits)
@@ -115,8 +143,11 @@ def _add_parts(sums: Sums, trace: Trace, events: Table, windows: Table) -> None:
     sums["evidence"]["pageable"] += covered(is_kernel | is_pageable) - kernels
 
 
-def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int]:
-    """The time in which the GPU's next work had yet to be launched: while the host waited for input, and otherwise."""
+def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int, int]:
+    """The time in which the GPU's next work had yet to be launched.
+
+    It has three parts: while the host waited for input, while the host was between steps, and the rest.
+    """
     taken_starts, taken_ends = merged(
         np.concatenate(([0], windows["end"], events["start"])),
         np.concatenate((windows["start"], [_NEVER], events["end"])),
@@ -125,8 +156,17 @@ def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, in
     launches = np.append(events["launch"], _NEVER)[np.searchsorted(events["start"], ends)]
     is_known = (launches > 0) & bool(events["launch"].any())
     late_until = np.where(is_known, np.clip(launches + _LAUNCH_LATENCY_NS, starts, ends), ends)
-    for_input = covered_within(*_input_waits(trace), starts, late_until)
-    return int(for_input.sum()), int((late_until - starts - for_input)[is_known].sum())
+    input_starts, input_ends = _input_waits(trace)
+    for_input = covered_within(input_starts, input_ends, starts, late_until)
+    turn_ends = np.maximum(trace.steps["turn_end"], trace.steps["end"])
+    elsewhere = covered_within(
+        np.append(input_starts, trace.steps["end"]), np.append(input_ends, turn_ends), starts, late_until
+    )
+    return (
+        int(for_input.sum()),
+        int((elsewhere - for_input).sum()),
+        int((late_until - starts - elsewhere)[is_known].sum()),
+    )
 
 
 def _input_waits(trace: Trace) -> tuple[Array, Array]:
@@ -145,7 +185,8 @@ def _waits(trace: Trace, events: Table) -> Table:
     launches = np.sort(np.append(events["launch"], _NEVER))
     next_launch = launches[np.searchsorted(launches, copies["launch"], "right")]
     copies = copies.take((next_launch >= copies["end"]) & (copies["end"] > copies["launch"]))
-    is_in_step = copies["end"] <= trace.of_steps("end", copies["step"], 0)
+    traced_until = np.maximum(*(trace.of_steps(name, copies["step"], 0) for name in ("end", "traced_until")))
+    is_in_step = copies["end"] <= traced_until
     return Table(copies.columns | {"start": copies["launch"]}).take(is_in_step)
 
 
@@ -159,6 +200,9 @@ def _add_kernel_evidence(sums: Sums, trace: Trace, events: Table) -> None:
     evidence, durations = sums["evidence"], events["end"] - events["start"]
     is_launched = events["graph_node"] == 0
     evidence["launches"] += int(is_launched.sum())
+    evidence["replayed"] += int((~is_launched).sum())
+    evidence["compiled"] += int(named_like(trace, events, _COMPILED).sum())
+    evidence["16-bit"] += int(named_like(trace, events, _SIXTEEN_BITS).sum())
     evidence["launched time"] += int(durations[is_launched].sum())
     evidence["pageable bytes"] += int(events["bytes"][named_like(trace, events, _PAGEABLE)].clip(0).sum())
     for name, pattern in _MATMULS.items():

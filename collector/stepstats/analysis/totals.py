@@ -11,7 +11,7 @@ import numpy as np
 from stepstats.analysis.devices import DeviceSummary, activities_by_device, device_summary
 from stepstats.analysis.lateness import lateness_signs
 from stepstats.analysis.machine import GpuUse, gpu_uses
-from stepstats.analysis.measured_steps import is_inflated, measured_steps
+from stepstats.analysis.measured_steps import is_inflated, measured_steps, whole_turns
 from stepstats.analysis.node_summary import NodeTotals
 from stepstats.analysis.op_summary import add_ops, add_phases
 from stepstats.analysis.split import add_gpu_split, add_host_split
@@ -22,7 +22,7 @@ from stepstats.trace.steps import step_periods, step_times
 from stepstats.trace.table import Array, Table
 
 _KEPT_SIGNS = 256
-_LATEST_NOTES = "model", "world_size", "gpu_name", "peaks", "collectives"
+_LATEST_NOTES = "model", "world_size", "gpu_name", "peaks", "collectives", "loader"
 _COMPILING = re.compile(r"(compile_inner|entire_frame_compile)[^/]*$")  # Regions of PyTorch's traces.
 
 
@@ -66,7 +66,8 @@ class Totals:
         self.nodes, self.outside = NodeTotals(), NodeTotals()
         self.whole_run = Sums()
         self.series: defaultdict[tuple[str, bool], Series] = defaultdict(Series)  # By figure, and whether at `ops`.
-        self.periods = 0, Series()  # Of the steps of `sums.host`, with their grade.
+        self.turns = Sums()  # The host's split of whole turns of the loop.
+        self.periods = 0, Series()  # Of those turns, with their grade.
         self.peaks = {"host_peak_bytes": UNKNOWN, "device_peak_bytes": UNKNOWN}
         self.parameters: dict[str, int] = {}
         self.messages: dict[str, None] = {}
@@ -83,20 +84,22 @@ class Totals:
         add_phases(sums, trace, measured)
         add_ops(sums, trace, measured)
         known, longest = step_times(trace)
-        add_host_split(sums.host, trace, measured.host.numbers[0])
+        turns = whole_turns(trace, measured.host)
+        totals.turns = Sums(turns)
+        add_host_split(totals.turns, trace, turns.numbers[0])
         devices = dict(activities_by_device(trace))
         add_gpu_split(sums.timeline, trace, measured.timeline.numbers[0], list(devices.values()))
         totals._add_steps(trace, Table(trace.steps.columns | {"time": known, "longest_time": longest}))
         totals._add_kernels(trace)
         totals._add_notes(trace)
 
-        means, communication = Sums(measured.host), Sums(measured.timeline)
-        means["step"].update(sums.host["step"])
+        means, communication = Sums(turns), Sums(measured.timeline)
+        means["step"].update(totals.turns["step"])
         for events in devices.values():
             is_counted = events["is_collective"] & np.isin(events["step"], measured.timeline.numbers[0])
             communication["step"]["time"] += int((events["end"] - events["start"])[is_counted].sum())
         numbers, is_timed = trace.steps["number"], np.isin(trace.steps["number"], measured.host.numbers[0])
-        totals.periods = measured.host.grade, Series(step_periods(trace)[is_timed])
+        totals.periods = turns.grade, Series(step_periods(trace)[np.isin(numbers, turns.numbers[0])])
         totals.processes[source] = ProcessTotals(
             trace.process,
             int(trace.steps["start"][:1].sum()),
@@ -117,6 +120,7 @@ class Totals:
             if self.processes.setdefault(source, process) is not process:
                 self.processes[source].merge(process)
         self.sums.merge(later.sums)
+        self.turns.merge(later.turns)
         self.nodes.merge(later.nodes)
         self.outside.merge(later.outside)
         self.whole_run.merge(later.whole_run)

@@ -12,8 +12,12 @@ from stepstats.record.step import Step
 class StepDriver:
     """Makes its collector at the first step, by when a trainer has started its processes and chosen its devices."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, options: dict[str, Any], *, follows_turns: bool = False
+    ) -> None:
+        """With `follows_turns`, GPU work after a step's end still counts towards it, until `end_turn()`."""
         check_options(**options)
+        self._follows_turns = follows_turns
         self.collector: StepStatsCollector | None = None
         self._folder, self._options = folder, options
         self._step: Step | None = None
@@ -26,6 +30,7 @@ class StepDriver:
     def start(self, model: object = None) -> StepStatsCollector:
         if self.collector is None or not self._is_recording:
             self.collector = StepStatsCollector(self._folder, **{"model": model, **self._options})
+            self.collector._recorder.follows_turns = self._follows_turns
             self._is_recording = True
         return self.collector
 
@@ -41,6 +46,10 @@ class StepDriver:
         step, self._step = self._step, None
         if step is not None:
             step.__exit__(None if error is None else type(error), error, None)
+
+    def end_turn(self, *, only_if_overdue: bool = False) -> None:
+        if self.collector is not None:
+            self.collector._recorder.end_turn(only_if_overdue=only_if_overdue)
 
     def withdraw(self) -> None:
         """End the step, which was not one after all."""

@@ -1,7 +1,9 @@
 """Finds the steps of an unchanged PyTorch script.
 
-A step opens with the first forward that needs gradients, counts from the arrival of that forward's batch,
-and ends with the optimizer. So micro-batches are in one step, and evaluation is in none.
+A step begins when its batch arrives, and ends with the optimizer. So micro-batches are in one step, and evaluation
+is in none. Only a forward that needs gradients shows that a batch is for training, so the step opens then and is
+dated back, unless the batch comes from where the last step's did. What follows the optimizer, such as `loss.item()`,
+is the rest of the step's turn.
 """
 
 import atexit
@@ -34,7 +36,7 @@ class FoundSteps:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._driver = StepDriver(self._folder, self._options)
+        self._driver = StepDriver(self._folder, self._options, follows_turns=True)
         self._trainer: int | None = None  # The first thread to run backward.
         self._opener: int | None = None  # The thread that began the step.
         self._graphs: weakref.WeakKeyDictionary[Any, set[Event]] = weakref.WeakKeyDictionary()  # What each captured.
@@ -42,6 +44,10 @@ class FoundSteps:
         self._calls = _Calls()
         self._has_run_backward = self._has_updated = self._has_optimizer = self._is_in_backward = False
         self._batch_came_at: int | None = None
+        # The ids of the loaders' iterators that gave batches to the last step, and of those that have since.
+        self._training_sources: set[int] = set()
+        self._sources: set[int] = set()
+        self._has_trained = False  # In the open step.
         self._optimizers: list[int] = []  # That have stepped since the latest batch, or since one of them repeated.
         self._followed: set[int] = set()  # By another of those, as in a GAN.
 
@@ -56,6 +62,11 @@ class FoundSteps:
             if self._has_updated or self._has_updated_by_hand():
                 self._end()
             self._batch_came_at = None
+            self._driver.end_turn()
+            if event is events.LOADER:  # A new pass, which may be for evaluation.
+                self._training_sources, self._sources = set(), set()
+                if not self._has_trained:
+                    self._withdraw()
         elif event is events.CAPTURE_BEGIN:
             self._capture = self._graphs[subject] = set()
         elif _is_training(event, subject) or (
@@ -64,7 +75,9 @@ class FoundSteps:
             if event is not events.BACKWARD and self._has_updated_by_hand():
                 self._end()
             self._begin()
-            self._is_in_backward = event is events.BACKWARD
+            self._has_trained, self._is_in_backward = self._driver.is_in_step, event is events.BACKWARD
+        else:
+            self._driver.end_turn(only_if_overdue=True)
 
     def leave(self, event: Event, subject: Any, result: Any) -> None:
         if self._trainer not in (None, threading.get_ident()) or not self._calls.depth:
@@ -78,7 +91,7 @@ class FoundSteps:
             return
         was_in_backward, self._is_in_backward = self._is_in_backward, False
         if event is events.BATCH:
-            self._leave_batch(has_run_out=result is FAILED)
+            self._leave_batch(id(subject), has_run_out=result is FAILED)
         elif event is events.CAPTURE_END:
             self._capture = set()
         elif result is FAILED:
@@ -101,7 +114,7 @@ class FoundSteps:
 
     def _begin(self) -> None:
         if self._opener != threading.get_ident():
-            self._driver.withdraw()
+            self._withdraw()
         if self._driver.is_in_step or torch.utils.data.get_worker_info() is not None:
             return
         if count_open_recorders() > (self._driver.collector is not None):
@@ -117,14 +130,24 @@ class FoundSteps:
 
     def _end(self) -> None:
         self._has_run_backward, self._has_updated, self._batch_came_at = False, False, None
+        if self._sources:
+            self._training_sources, self._sources = self._sources, set()
+        self._has_trained = False
         self._driver.end()
 
-    def _leave_batch(self, *, has_run_out: bool) -> None:
+    def _withdraw(self) -> None:
+        self._has_trained = False
+        self._driver.withdraw()
+
+    def _leave_batch(self, source: int, *, has_run_out: bool) -> None:
         if not has_run_out:
             self._batch_came_at = clock.now()
             self._optimizers.clear()
+            self._sources.add(source)
+            if source in self._training_sources:
+                self._begin()  # Now, so that the batch's upload is traced with the step.
         elif not self._has_run_backward:
-            self._driver.withdraw()  # It was evaluation, without no_grad.
+            self._withdraw()  # It was evaluation, without no_grad.
 
     def _on_scaler_update(self, *_: object) -> None:
         """If the gradients overflowed, the scaler has skipped the optimizer."""
@@ -150,7 +173,7 @@ class FoundSteps:
     def _close(self) -> None:
         error = getattr(sys, "last_value", None)  # That is set if nothing caught an exception.
         if error is None and not self._has_run_backward:
-            self._driver.withdraw()
+            self._withdraw()
         self._stand_down(error)
 
     def _stand_down(self, error: BaseException | None = None) -> None:

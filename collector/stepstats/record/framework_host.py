@@ -75,6 +75,7 @@ class FrameworkHost:
 
     def begin_capture(self) -> bool:
         with self._lock:
+            self._recorder.has_captured_graph = True
             if self._recorder.is_closed or not self._recorder.may_trace:
                 return False
             if self._gpu.driver is None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
+from time import thread_time_ns
 
 from stepstats import clock
 from stepstats.cuda.options import Options
@@ -14,7 +15,17 @@ from stepstats.cuda.tasks import current_task
 from stepstats.formats.runlog import board
 from stepstats.formats.runlog.journal import Journal, logger
 from stepstats.formats.runlog.records import encode_line, encode_saved
-from stepstats.formats.runlog.rows import AWAITS_GPU, DTYPES, INCOMPLETE, PACKERS, Section
+from stepstats.formats.runlog.rows import (
+    AWAITS_GPU,
+    CAPTURED_GRAPH,
+    DTYPES,
+    INCOMPLETE,
+    PACKERS,
+    PREPARING,
+    TRACING_AFTER_STEP,
+    WITHDRAWN,
+    Section,
+)
 from stepstats.frameworks.watchers import Watchers
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame, root_frame
 from stepstats.record.framework_host import FrameworkHost
@@ -31,6 +42,8 @@ _HOUSEKEEPING_PERIOD_NS = 20_000_000
 _GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
 _SPILL_ROWS = 4096
 _STEPLESS_COMMIT_NS = 500_000_000
+_LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not count towards the turn before it.
+_LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
 _MAX_STEPS = (1 << 31) - 1
 _SPAN_BYTES = DTYPES[Section.SPANS].itemsize
 
@@ -61,6 +74,9 @@ class Recorder:
         self.step_count = 0
         self.raised_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
         self.late_records = 0
+        self.follows_turns = False  # The caller will say, with end_turn(), when the loop goes on to the next step.
+        self.has_captured_graph = False  # Since the last step ended.
+        self._unfinished_turn: tuple[StepState, int] | None = None  # A step, and its end.
         self.is_closed = False
         self._is_silent = False
 
@@ -123,7 +139,7 @@ class Recorder:
     # Steps
 
     def begin_step(self, frame: Frame, level: Level | None) -> None:
-        called_at = clock.now()
+        called_at, cpu_at = clock.now(), thread_time_ns()
         with self.lock:
             if self.step_count == _MAX_STEPS:
                 self.close()
@@ -136,11 +152,16 @@ class Recorder:
             self.latest_step, self.guards = step, 0
             step.input_wait_ns, self.local.input_wait_ns = self.local.input_wait_ns, UNKNOWN
             try:
+                self.end_turn()
                 self._begin_measuring(step, frame._parent, level, called_at)
             except Exception as error:
                 self.report_failure(error)
             step.start = clock.now()
-            step.overhead_ns = step.start - called_at
+            # Time in which the system ran another process is the job's own loss, and no cost of ours.
+            step.overhead_ns = min(step.start - called_at, thread_time_ns() - cpu_at)
+            if step.start - called_at > _LONG_PREPARATION_NS:
+                row = _pack_phase(called_at, step.start, step.start - called_at, step.number, PREPARING)
+                self.journal.add(Section.PHASES, row)
 
     def _begin_measuring(self, step: StepState, parent: Frame, level: Level | None, now: int) -> None:
         gpu = self.gpu
@@ -180,6 +201,7 @@ class Recorder:
                     self.report_failure(failure)
 
     def _end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None, flags: int = 0) -> None:
+        cpu_at = thread_time_ns()
         if step in self._open_steps:  # Unless this is a second try, after an interrupt.
             self._open_steps.remove(step)
         if self._open_steps:
@@ -191,9 +213,15 @@ class Recorder:
             self.journal.add(Section.PHASES, _pack_phase(*pauses, step.number, Phase.GARBAGE_COLLECTION))
         self._watchers.end_step(step, end, has_failed=error is not None)
         flags |= step.flags
+        if self.has_captured_graph:
+            flags, self.has_captured_graph = flags | CAPTURED_GRAPH, False
+            if self._schedule:
+                self._schedule.graph_captured(step.number)
         if step.gpu:
             flags |= AWAITS_GPU
-            if gpu.monitor:
+            if self.follows_turns and not flags & (WITHDRAWN | INCOMPLETE) and error is None:
+                self._unfinished_turn = step, end
+            elif gpu.monitor:
                 gpu.guarded(gpu.monitor.end_step, step.gpu)
         try:
             self.memory.end_step(step, frame, end, error)
@@ -206,7 +234,8 @@ class Recorder:
 
         # The cost of a commit is known only after it, so it counts towards the next step.
         committing_at = clock.now()
-        overhead = step.overhead_ns + committing_at - end + self._commit_ns
+        committing_cpu_at = thread_time_ns()
+        overhead = step.overhead_ns + min(committing_at - end, committing_cpu_at - cpu_at) + self._commit_ns
         # The error's type alone: a message can hold anything, a token included.
         has_failed = error is not None and not isinstance(error, GeneratorExit)
         failure_id = self.journal.string_id(type(error).__name__) if has_failed else 0
@@ -221,7 +250,24 @@ class Recorder:
             launches = gpu.monitor.launches_seen if gpu.monitor else 0
             usage = sizes[Section.SPANS] // _SPAN_BYTES, launches, sum(sizes), sizes[Section.DEVICE_EVENTS]
             self._schedule.step_ended(step.level, end - step.start, overhead, usage, end)
-        self._commit_ns = clock.now() - committing_at
+        self._commit_ns = min(clock.now() - committing_at, thread_time_ns() - committing_cpu_at)
+
+    def end_turn(self, *, only_if_overdue: bool = False) -> None:
+        """With `follows_turns`, the GPU's work counts towards a step until this is called."""
+        if self._unfinished_turn is None:
+            return
+        with self.lock:
+            if self._unfinished_turn is None:
+                return
+            (step, end), now = self._unfinished_turn, clock.now()
+            if only_if_overdue and now - end < max(_LONGEST_TRACED_GAP_NS, end - step.start):
+                return
+            self._unfinished_turn = None
+            if step.level:
+                self.journal.add(Section.PHASES, _pack_phase(end, now, now - end, step.number, TRACING_AFTER_STEP))
+            if self.gpu.monitor and step.gpu:
+                self.gpu.guarded(self.gpu.monitor.end_step, step.gpu)
+            self._update_attention()
 
     def waited_for_input(self, nanoseconds: int) -> None:
         step = open_frame(self.current)._step
@@ -331,6 +377,7 @@ class Recorder:
             self.is_closed = True
             self._update_attention()
             try:
+                self.end_turn()
                 while self._open_steps:
                     self._end_step(self._open_steps[-1], open_frame(self.current), clock.now(), None, INCOMPLETE)
                 self.memory.close(open_frame(self.current))
@@ -350,7 +397,7 @@ class Recorder:
     def silence(self) -> None:
         """For a copy in another process, which must record nothing and leave the parent's files and GPU alone."""
         self.is_closed = self._is_silent = True
-        self.latest_step = OUTSIDE_STEPS
+        self.latest_step, self._unfinished_turn = OUTSIDE_STEPS, None
         self._update_attention()
         for step in self._open_steps:
             step.is_open = False

@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Callable
 
-from stepstats.trace.model import WARM_UP_STEPS, Level
+from stepstats.trace.model import MOST_WARM_UP_STEPS, WARM_UP_STEPS, Level
 
 _FIRST_KERNELS_STEPS = 2
 _KERNELS_STEPS_PER_OPS_STEP = 8
@@ -55,6 +55,11 @@ class Schedule:
         """That step's kernels were unlike those of any `ops` step."""
         self._novel_steps.append(novel_step)
         self._wants_lesson |= novel_step >= self._relearn_from
+
+    def graph_captured(self, step: int) -> None:
+        """The steps that were traced so far do not show how the job runs from here on."""
+        if step < MOST_WARM_UP_STEPS:
+            self._kernels_steps = self._kernels_steps_at_ops = 0
 
     def level_of(self, step: int, has_gpu: bool, can_name_ops: Callable[[], bool] = bool) -> Level:
         if step < WARM_UP_STEPS:

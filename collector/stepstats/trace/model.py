@@ -15,6 +15,7 @@ UNKNOWN = -1
 MAX_RANK = 8
 LATEST_TIME = 1 << 62  # In the year 2116. Two times can be added.
 WARM_UP_STEPS = 2
+MOST_WARM_UP_STEPS = 32  # Among this many steps, warm-up lasts until the last one that captures a CUDA graph.
 IMPORTED = "imported"
 # The ops of nodes that stand for a tensor from before the step.
 SOURCE_OPS = PARAMETER_OP, BUFFER_OP, INPUT_OP = "Parameter", "Buffer", "Input"
@@ -158,6 +159,9 @@ STEP = np.dtype(
         ("number", "i8"),
         ("start", "i8"),
         ("end", "i8"),
+        # When the loop went on to the next step, or to that step's batch. 0 if unknown, as for the last step.
+        ("turn_end", "i8"),
+        ("traced_until", "i8"),  # If GPU tracing went on after the step's end, when it stopped. Otherwise 0.
         ("level", "u1"),
         ("error", "i8"),  # String: the type of the exception that left the step, or 0.
         ("input_wait_ns", "i8"),  # UNKNOWN without iterate().
@@ -168,6 +172,7 @@ STEP = np.dtype(
         ("gpu_source", "u1"),
         ("dropped", "i8"),  # Device records that found no room.
         ("incomplete", "?"),  # Some of its records are, or may be, missing.
+        ("captured_graph", "?"),  # A CUDA graph was captured during the step, or since the one before it.
         ("began_behind", "?"),  # JAX was still running what it had been given earlier.
         ("ended_behind", "?"),
     ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstats.trace.model import UNKNOWN, Phase, Trace
-from stepstats.trace.table import Array, lookup, position_of
+from stepstats.trace.table import Array, Table, lookup, position_of
 
 _MAX_CALLS_IN_FLIGHT = 32  # JAX makes the host wait only beyond this.
 
@@ -34,20 +34,44 @@ def step_times(trace: Trace) -> StepTimes:
 
 
 def step_periods(trace: Trace) -> Array:
-    """With the wait for input, and with as much of JAX's work as may have outlasted the step."""
-    longest = step_times(trace).at_most
-    periods: Array = np.where(longest == UNKNOWN, trace.steps["end"] - trace.steps["start"], longest)
+    """Each step's whole turn of the loop: the wait for its input, the step, and what follows until the next turn.
+
+    Where the end of the turn is not known, this stops at the end of the step.
+    """
+    steps, longest = trace.steps, step_times(trace).at_most
+    own = np.where(longest == UNKNOWN, steps["end"] - steps["start"], longest)
+    # While JAX is still busy at the next step's start, it sets the pace, and the host's turns say nothing.
+    is_paced_by_jax = steps["ended_behind"] & (steps["began_behind"] | np.append(steps["began_behind"][1:], False))
+    periods: Array = np.where(is_paced_by_jax, own, np.maximum(own, steps["turn_end"] - steps["start"]))
     return periods + waits_before_steps(trace)
+
+
+def times_between_steps(trace: Trace) -> Array:
+    """The part of each turn that came after the step, and after any work that the step left to JAX."""
+    steps = trace.steps
+    after = (steps["turn_end"] - steps["end"]).clip(0) - time_in_phase(steps, trace.phases, Phase.CATCHING_UP)
+    has_caught_up = np.isin(steps["number"], trace.phases["step"][trace.phases["phase"] == Phase.CATCHING_UP])
+    return np.where(steps["ended_behind"] & ~has_caught_up, 0, after.clip(0))
 
 
 def waits_before_steps(trace: Trace) -> Array:
     """The part of each step's wait for input that came before its start."""
-    steps, inputs = trace.steps, trace.phases.take(trace.phases["phase"] == Phase.INPUT)
-    rows = position_of(inputs["step"], steps["number"])
-    inside = np.bincount(rows[rows >= 0], inputs["own_ns"][rows >= 0], len(steps)).astype(np.int64)
+    steps = trace.steps
     since_previous = steps["start"] - np.append(0, steps["end"][:-1])[: len(steps)]
-    result: Array = np.minimum(steps["input_wait_ns"] - inside, since_previous).clip(0)
+    result: Array = np.minimum(waits_before(steps, trace.phases), since_previous).clip(0)
     return result
+
+
+def waits_before(steps: Table, phases: Table) -> Array:
+    """The same for steps in any order, so it may overlap another thread's step."""
+    result: Array = (steps["input_wait_ns"] - time_in_phase(steps, phases, Phase.INPUT)).clip(0)
+    return result
+
+
+def time_in_phase(steps: Table, phases: Table, phase: int) -> Array:
+    phases = phases.take(phases["phase"] == phase)
+    rows = position_of(phases["step"], steps["number"])
+    return np.bincount(rows[rows >= 0], phases["own_ns"][rows >= 0], len(steps)).astype(np.int64)
 
 
 def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Array) -> Array:

@@ -28,6 +28,7 @@ PART_NAMES = {
     "idle_input": "idle for input",
     "idle_launch": "idle for launches",
     "idle_sync": "idle after syncs",
+    "between_steps": "between steps",
     "idle_other": "otherwise idle",
     "input": "input wait",
 }

@@ -9,6 +9,7 @@ from stepstats.formats.runlog.frames import Bytes, section_parts
 from stepstats.formats.runlog.reader import build_trace
 from stepstats.formats.runlog.records import Records, encode_saved
 from stepstats.formats.runlog.rows import AWAITS_GPU, Section
+from stepstats.formats.runlog.turns import launch_windows, turn_starts
 from stepstats.trace.attribution import attribute
 from stepstats.trace.intervals import innermost
 from stepstats.trace.model import NO_STEP, Names, Process, Trace
@@ -28,8 +29,9 @@ _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch", Section.
 class Batches:
     """A step's rows are spread over frames, mixed with those of other steps. This holds them until all are in."""
 
-    def __init__(self, process: Process, names: Names) -> None:
-        self.process = process
+    def __init__(self, process: Process, names: Names, *, waits_for_turn_ends: bool = False) -> None:
+        """With `waits_for_turn_ends`, a step is held until the next one is in, so that its `turn_end` is known."""
+        self.process, self._waits_for_turn_ends = process, waits_for_turn_ends
         self.may_align = True  # That can take a second, for a long step that is unlike the lessons.
         self._names = names
         self._payloads: list[bytes] = []
@@ -59,10 +61,11 @@ class Batches:
         """The steps whose records are all in. If `final`, everything."""
         payloads, self._payloads, self._new_bytes = self._payloads, [], 0
         records = Records.decode(payloads)
+        starts = turn_starts(records)
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)
-        trace = build_trace(records, self.process, self._names, may_align=self.may_align)
+        trace = build_trace(records, self.process, self._names, may_align=self.may_align, starts=starts)
         # A span is written when it ends, so an event with no span may belong to a node that is still open.
         trace.orphans_until = self._orphans_until
         orphans = trace.device_events["launch"][trace.device_events["span"] < 0]
@@ -72,6 +75,8 @@ class Batches:
     def _release_finished_steps(self, records: Records) -> None:
         steps, settled = records.rows[Section.STEPS], records.rows[Section.GPU_STEPS]["step"]
         is_finished = (steps["flags"] & AWAITS_GPU == 0) | np.isin(steps["number"], settled)
+        if self._waits_for_turn_ends:
+            is_finished &= steps["number"] < steps["number"].max(initial=NO_STEP)
         finished = steps["number"][is_finished]
         self._released_until = int(steps["end"][is_finished].max(initial=self._released_until))
         highest = int(finished.max(initial=self._highest_released))
@@ -115,15 +120,15 @@ class Batches:
 
         The writer keeps device events back until their step's row is written, so that row is here.
         """
-        events, steps = records.rows[Section.DEVICE_EVENTS], records.rows[Section.STEPS]
+        events, steps = records.rows[Section.DEVICE_EVENTS], launch_windows(records)
         times = np.where(events["launch"] > 0, events["launch"], events["start"])
         is_waiting = self._is_waiting(steps["number"])
 
-        def is_during(rows: Array) -> Array:
+        def is_during(rows: Table) -> Array:
             return innermost(np.zeros(len(rows)), rows["start"], rows["end"], np.zeros(len(times)), times) >= 0
 
         numbers = np.full(len(events), _RELEASED)
-        unsure = np.flatnonzero(is_during(steps[is_waiting]) | ~is_during(steps))
-        tables = records.table(Section.SPANS), records.table(Section.STEPS)
+        unsure = np.flatnonzero(is_during(steps.take(is_waiting)) | ~is_during(steps))
+        tables = records.table(Section.SPANS), steps
         numbers[unsure] = attribute(Table.view_of(events.take(unsure)), *tables, self._names.threads).step
         return numbers

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import msgspec
 
-from stepstats.formats.runlog.rows import MAX_NAMES, Section
+from stepstats.formats.runlog.rows import MAX_NAMES, TRACING_AFTER_STEP, Section
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import (
     LATEST_TIME,
@@ -45,7 +45,7 @@ _COLUMNS = {
     Section.OUTPUTS: {"rank": range(UNKNOWN, MAX_RANK + 1), "slot": range(1 << 31)},
     Section.ALLOCATIONS: {"step": _STEP, "time": _TIME},
     Section.DEVICE_EVENTS: {"kind": range(len(DeviceKind))},
-    Section.PHASES: _INTERVAL | {"step": _STEP, "phase": _PHASE, "own_ns": _DURATION},
+    Section.PHASES: _INTERVAL | {"step": _STEP, "phase": range(TRACING_AFTER_STEP + 1), "own_ns": _DURATION},
     Section.GPU_SAMPLES: {"time": _TIME},
     Section.HOST_SAMPLES: {"time": _TIME},
 }
@@ -83,6 +83,11 @@ class _Collective(TypedDict):
     bytes: _Count
 
 
+class _Loader(TypedDict):
+    persistent_workers: bool
+    pin_memory: bool
+
+
 class _Gpu(TypedDict):
     uuid: str
     name: str
@@ -103,6 +108,7 @@ class _Alert(TypedDict):
 _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
     **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), _Count),
+    "loader": _Loader,
     "memory_report": MemoryReport,
     "parameters": dict[str, _Count],
     "unused": dict[str, list[str]],

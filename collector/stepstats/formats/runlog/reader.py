@@ -11,7 +11,17 @@ import numpy as np
 from stepstats.errors import InputError
 from stepstats.formats.runlog.frames import FrameReader
 from stepstats.formats.runlog.records import Records
-from stepstats.formats.runlog.rows import AWAITS_GPU, BEGAN_BEHIND, ENDED_BEHIND, INCOMPLETE, WITHDRAWN, Section
+from stepstats.formats.runlog.rows import (
+    AWAITS_GPU,
+    BEGAN_BEHIND,
+    CAPTURED_GRAPH,
+    ENDED_BEHIND,
+    INCOMPLETE,
+    PREPARING,
+    WITHDRAWN,
+    Section,
+)
+from stepstats.formats.runlog.turns import launch_windows, traced_until, turn_ends, turn_starts
 from stepstats.trace.attribution import attribute
 from stepstats.trace.intervals import innermost
 from stepstats.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
@@ -67,8 +77,13 @@ def note_damage(trace: Trace, frames: FrameReader, path: Path) -> None:
         trace.notes.append(Note("message", NO_STEP, message))
 
 
-def build_trace(records: Records, process: Process, names: Names, *, may_align: bool = True) -> Trace:
-    """Link the rows of a log to the spans and steps that they belong to."""
+def build_trace(
+    records: Records, process: Process, names: Names, *, may_align: bool = True, starts: Table | None = None
+) -> Trace:
+    """Link the rows of a log to the spans and steps that they belong to.
+
+    `starts` are the `turn_starts()` of these records and of later ones, for a part of a longer log.
+    """
     tables = {section: records.table(section) for section in records.rows}
     trace = Trace(process, names, notes=records.notes)
     trace.spans = _spans(tables[Section.SPANS], tables[Section.FLOPS])
@@ -78,11 +93,14 @@ def build_trace(records: Records, process: Process, names: Names, *, may_align: 
         trace.outputs = outputs.take(outputs["span"] >= 0)
     if len(tables[Section.ALLOCATIONS]):
         _add_memory(trace, tables[Section.ALLOCATIONS])
-    if len(tables[Section.PHASES]):
-        trace.phases = _as(PHASE, tables[Section.PHASES])
+    if len(phases := tables[Section.PHASES]):
+        is_ours = phases["phase"] >= PREPARING
+        trace.phases = _as(PHASE, phases.take(~is_ours) if is_ours.any() else phases)
     if len(tables[Section.DEVICE_EVENTS]):
-        trace.device_events = _device_events(tables, names)
+        trace.device_events = _device_events(tables, launch_windows(records), names)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
+    trace.steps["turn_end"] = turn_ends(trace.steps, turn_starts(records) if starts is None else starts)
+    trace.steps["traced_until"] = traced_until(trace.steps, phases)
     if len(trace.device_events):
         name_events(
             trace, _captures_replayed(tables[Section.DEVICE_EVENTS], tables[Section.REPLAYS]), may_align=may_align
@@ -140,9 +158,9 @@ def _add_memory(trace: Trace, rows: Table) -> None:
     spans["persistent_bytes"] = persistent_bytes(trace.allocations.take(rows["is_block"] > 0), spans["step"])
 
 
-def _device_events(tables: dict[Section, Table], names: Names) -> Table:
+def _device_events(tables: dict[Section, Table], steps: Table, names: Names) -> Table:
     rows, spans = tables[Section.DEVICE_EVENTS], tables[Section.SPANS]
-    owners = attribute(rows, spans, tables[Section.STEPS], names.threads)
+    owners = attribute(rows, spans, steps, names.threads)
     is_timed = (rows["start"] > 0) & (rows["end"] >= rows["start"]) & (rows["end"] < LATEST_TIME)
     return _as(
         DEVICE_EVENT,
@@ -173,6 +191,7 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
         rows,
         # The events are on CuPy's stream, which does not wait for JAX's.
         gpu_ns=np.where(flags & ENDED_BEHIND, UNKNOWN, lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN)),
+        captured_graph=flags & CAPTURED_GRAPH,
         began_behind=flags & BEGAN_BEHIND,
         ended_behind=flags & ENDED_BEHIND,
         gpu_source=lookup(gpu_rows["source"], gpu, GpuSource.NONE),

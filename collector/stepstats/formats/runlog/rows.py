@@ -30,6 +30,11 @@ INCOMPLETE = 1
 AWAITS_GPU = 2  # A GPU_STEPS row will follow, once the step's device events have all been written.
 BEGAN_BEHIND, ENDED_BEHIND = 4, 8
 WITHDRAWN = 16  # It turned out to be no training step.
+CAPTURED_GRAPH = 32
+
+# Two values of a PHASES row's `phase` that stand for stepstats' own work, and are no phase of the program.
+PREPARING = 8  # Getting ready to record the step.
+TRACING_AFTER_STEP = 9
 
 # No name's id reaches this, which bounds the memory of both the writer and the reader.
 MAX_NAMES = 1 << 20

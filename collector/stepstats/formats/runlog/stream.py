@@ -17,7 +17,7 @@ _LASTING_NOTES = "gpu", "gpu_name"
 def read_log_in_batches(path: Path, batch_bytes: int = BATCH_BYTES) -> Iterator[Trace]:
     """The Traces share their `names`, so be done with each before asking for the next."""
     frames, names = FrameReader(path), Names()
-    batches, payloads = Batches(Process(), names), frames.payloads()
+    batches, payloads = Batches(Process(), names, waits_for_turn_ends=True), frames.payloads()
     lasting: dict[str, Note] = {}
     is_last = False
     while not is_last:
