@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepstats import StepStatsCollector, summarize
-from stepstats.analysis.summary import Summary
+from stepstats.analysis.summary.build import Summary
 
 DETACH_SECONDS = 60
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stepstats.analysis.alerts import Alert, StepAlerts, across_ranks, late_rank
-from stepstats.analysis.step_records import StepRecord, step_records
+from stepstats.analysis.steps.records import StepRecord, step_records
 from stepstats.trace.model import PHASE, STEP, Phase, Trace
 from stepstats.trace.table import Table
 from tests.helpers import MIB, MS

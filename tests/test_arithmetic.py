@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepstats.analysis.distributions import Distributions
+from stepstats.analysis.totals.distributions import Distributions
 from stepstats.trace.intervals import innermost, union_length
 
 seeded = settings(derandomize=True, database=None, deadline=None)

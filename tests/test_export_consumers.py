@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from stepstats import InputError, load
-from stepstats.analysis.exports import export
+from stepstats.exports import export
 from stepstats.formats.parquet import open_tables
 from stepstats.trace.model import DeviceKind
 from tests.drawn_traces import ORIGIN

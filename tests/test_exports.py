@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepstats import InputError, StepStatsCollector, load
-from stepstats.analysis.exports import FORMATS, export, single_files
 from stepstats.cli.export import FORMATS as COMMAND_FORMATS
+from stepstats.exports import FORMATS, export, single_files
 from stepstats.formats.column_encoding import integers, messages
-from stepstats.formats.event_files import events_in, framed, is_event_file, run_metadata_in
 from stepstats.formats.runlog.rows import DTYPES, Section
+from stepstats.formats.tensorflow.event_files import events_in, framed, is_event_file, run_metadata_in
 from stepstats.formats.timeline.lanes import assign_lanes
 from stepstats.protos import Event, GraphDef, PerfettoTrace, PprofProfile, RunMetadata
 from stepstats.trace.model import DeviceKind, Level, Note, Phase, Process, Samples

@@ -14,7 +14,7 @@ import pytest
 
 from stepstats import load
 from stepstats.cli import stepstats as command_line
-from stepstats.formats.tensorflow_files import read_graph, write_message
+from stepstats.formats.tensorflow.files import read_graph, write_message
 from stepstats.trace.model import Level
 from tests import kineto_traces
 from tests.helpers import DATA, ROOT, environment, run_code, stepstats

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stepstats import CostModel, InputError, load
-from stepstats.formats.tensorflow_files import read_graph
+from stepstats.formats.tensorflow.files import read_graph
 from stepstats.graph import DeadlineExceeded, MetaOptimizer, Node, Pass, PassError, optimize, register_pass
 from stepstats.graph.optimizer import passes as registry
 from stepstats.protos import RunMetadata

@@ -4,7 +4,7 @@ import pytest
 from google.protobuf import text_format
 
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow_files import read_graph
+from stepstats.formats.tensorflow.files import read_graph
 from stepstats.graph.model import Graph
 from stepstats.graph.partition import partition
 from stepstats.protos import GraphDef, RunMetadata

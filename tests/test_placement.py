@@ -7,7 +7,7 @@ import pytest
 
 from stepstats import StepStatsCollector, load
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow_files import read_graph
+from stepstats.formats.tensorflow.files import read_graph
 from stepstats.graph.model import Graph
 from stepstats.graph.partition import partition
 from stepstats.graph.placement import Cluster, Device, Link, place_run, predict_placement

@@ -14,6 +14,7 @@ LAYERS = [
     "trace",
     "formats",
     "analysis",
+    "exports",
     "graph",
     "cuda",
     "frameworks",
@@ -32,7 +33,7 @@ def imported_packages(source):
             assert not getattr(node, "level", 0), f"{source} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for name in (prefix + alias.name for alias in node.names):
-                if name.startswith("collector."):
+                if name.startswith("stepstats."):
                     # A name that the top level exports counts as an import of the package that it comes from.
                     first = name.split(".")[1]
                     yield stepstats._MODULES.get(first, first).split(".")[0]

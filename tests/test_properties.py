@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepstats import load, summarize
-from stepstats.analysis.summary import summary_of
-from stepstats.analysis.totals import Totals
+from stepstats.analysis.summary.build import summary_of
+from stepstats.analysis.totals.run import Totals
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.log_file import LogFile
 from stepstats.formats.runlog.records import encode_line

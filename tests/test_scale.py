@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, load, summarize, summarize_files
-from stepstats.analysis import spreads
-from stepstats.analysis.summary import summary_of
-from stepstats.analysis.totals import Totals
+from stepstats.analysis.summary.build import summary_of
+from stepstats.analysis.totals import spreads
+from stepstats.analysis.totals.run import Totals
 from stepstats.formats.runlog.stream import read_log_in_batches
 from tests.helpers import run_code
 from tests.standins.gpu import COPY

@@ -10,7 +10,7 @@ import pytest
 
 from stepstats import Profile, StepStatsCollector, export, load, write_report
 from stepstats.analysis import reading
-from stepstats.analysis.exports import single_files
+from stepstats.exports import single_files
 from stepstats.protos import NodeExecStats, PprofProfile
 from stepstats.ui import report_series
 from tests.helpers import DATA

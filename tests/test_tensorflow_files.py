@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepstats import InputError, load
-from stepstats.formats import step_stats_reader, step_stats_records
-from stepstats.formats.message_columns import Columns
-from stepstats.formats.tensorflow_files import read_graph, read_op_log, write_message
+from stepstats.formats.tensorflow import step_stats_reader, step_stats_records
+from stepstats.formats.tensorflow.files import read_graph, read_op_log, write_message
+from stepstats.formats.tensorflow.message_columns import Columns
 from stepstats.protos import GraphDef, NodeExecStats, OpLogProto, ProfileProto, RunMetadata
 from tests.fuzz.targets import command
 from tests.helpers import DATA, node_names, stepstats

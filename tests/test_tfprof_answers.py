@@ -9,7 +9,7 @@ import pytest
 
 from stepstats import load
 from stepstats.analysis.profile import Profile, to_profile_proto
-from stepstats.formats.tensorflow_files import read_graph
+from stepstats.formats.tensorflow.files import read_graph
 from stepstats.protos import ProfileProto, RunMetadata
 from tests.helpers import DATA, ROOT, run_python
 

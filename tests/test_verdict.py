@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepstats import StepStatsCollector, load, summarize
-from stepstats.analysis.peaks import peak_flops
+from stepstats.analysis.summary.peak_flops import peak_flops
 from stepstats.trace.model import Level, Phase
 from tests.helpers import DATA, MS, ROOT, spin, stepstats
 from tests.kineto_traces import training

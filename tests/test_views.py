@@ -12,7 +12,7 @@ from stepstats import InputError, StepStatsCollector, load
 from stepstats.analysis.profile import Profile, options, to_profile_proto
 from stepstats.cli.view import FIGURES
 from stepstats.cli.view import view as view_command
-from stepstats.formats.tensorflow_files import write_message
+from stepstats.formats.tensorflow.files import write_message
 from stepstats.protos import GraphDef, GraphNodeProto, ProfileProto, RunMetadata
 from stepstats.trace import model
 from stepstats.trace.model import CodeLine, GpuSource, Level, NodeInfo, Phase, Process, Trace

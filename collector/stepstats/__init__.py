@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stepstats.analysis.comparison import compare
-    from stepstats.analysis.cost_model import CostModel, CostModelManager
-    from stepstats.analysis.exports import export
-    from stepstats.analysis.node_cost import NodeCost, TimeSource
+    from stepstats.analysis.costs.model import CostModel, CostModelManager
+    from stepstats.analysis.costs.node_cost import NodeCost, TimeSource
     from stepstats.analysis.prediction import predict, predict_files
     from stepstats.analysis.profile import Profile
-    from stepstats.analysis.scan import summarize_files
-    from stepstats.analysis.summary import summarize
+    from stepstats.analysis.summary.build import summarize
+    from stepstats.analysis.summary.scan import summarize_files
     from stepstats.errors import InputError
+    from stepstats.exports import export
     from stepstats.formats.inputs import load
     from stepstats.formats.parquet import open_tables
     from stepstats.record.collector import StepStatsCollector
@@ -45,25 +45,25 @@ __all__ = [
 
 # Loaded on first use, so that neither a training process nor `stepstats --help` pays for the other's imports.
 _MODULES = {
-    "CostModel": "analysis.cost_model",
-    "CostModelManager": "analysis.cost_model",
+    "CostModel": "analysis.costs.model",
+    "CostModelManager": "analysis.costs.model",
     "InputError": "errors",
     "MemoryReport": "trace.memory_report",
-    "NodeCost": "analysis.node_cost",
+    "NodeCost": "analysis.costs.node_cost",
     "Output": "record.outputs",
     "StepStatsCollector": "record.collector",
-    "TimeSource": "analysis.node_cost",
+    "TimeSource": "analysis.costs.node_cost",
     "Trace": "trace.model",
     "compare": "analysis.comparison",
-    "export": "analysis.exports",
+    "export": "exports",
     "predict": "analysis.prediction",
     "predict_files": "analysis.prediction",
     "open_tables": "formats.parquet",
     "Profile": "analysis.profile",
     "write_report": "ui.report",
     "load": "formats.inputs",
-    "summarize": "analysis.summary",
-    "summarize_files": "analysis.scan",
+    "summarize": "analysis.summary.build",
+    "summarize_files": "analysis.summary.scan",
 }
 
 if not TYPE_CHECKING:

@@ -14,9 +14,9 @@ import psutil
 
 from stepstats import InputError
 from stepstats.cli import stepstats
-from stepstats.formats.event_files import framed
 from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, frame_header
-from stepstats.formats.tensorflow_files import write_message
+from stepstats.formats.tensorflow.event_files import framed
+from stepstats.formats.tensorflow.files import write_message
 from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.pytorch.inductor_code import GeneratedCode
 from stepstats.protos import Event, GraphDef, OpLogProto, ProfileProto, RunMetadata

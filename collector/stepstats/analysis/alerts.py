@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstats import text
-from stepstats.analysis.lateness import last_to_arrive
-from stepstats.analysis.step_records import INPUT_WAIT, NODE_PREFIX, StepRecord
+from stepstats.analysis.steps.lateness import last_to_arrive
+from stepstats.analysis.steps.records import INPUT_WAIT, NODE_PREFIX, StepRecord
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS
 
 KINDS = "regression", "outlier", "leak", "throttling", "late rank", "hang", "dead process"

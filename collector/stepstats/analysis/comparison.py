@@ -9,12 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import is_inflated, measured_steps, whole_turns
 from stepstats.analysis.reading import Progress, Reading
-from stepstats.analysis.split import gpu_step_times
-from stepstats.analysis.step_records import module_host_times
-from stepstats.analysis.sums import StepSums, Sums
-from stepstats.analysis.totals import compiling_times
+from stepstats.analysis.steps.records import module_host_times
+from stepstats.analysis.steps.selection import is_inflated, measured_steps, whole_turns
+from stepstats.analysis.totals.run import compiling_times
+from stepstats.analysis.totals.split import gpu_step_times
+from stepstats.analysis.totals.sums import StepSums, Sums
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels

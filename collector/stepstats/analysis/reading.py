@@ -20,7 +20,7 @@ from stepstats.trace.model import Samples, Trace
 from stepstats.trace.table import Array, Table, stacked
 
 if TYPE_CHECKING:
-    from stepstats.formats.run_metadata import Outline
+    from stepstats.formats.tensorflow.run_metadata import Outline
 
 Progress = Callable[[float], object]  # Is told the share that is done.
 
@@ -51,7 +51,7 @@ class Reading:
         self._latest: dict[int, Trace] = {}  # Another tool's file, which would be slow to parse again.
         self._additions = {}
         if graph is not None or op_log is not None:
-            from stepstats.formats.tensorflow_files import read_graph, read_op_log
+            from stepstats.formats.tensorflow.files import read_graph, read_op_log
 
             for field, path, read in (("source_graph", graph, read_graph), ("op_log", op_log, read_op_log)):
                 if path is not None:
@@ -119,7 +119,7 @@ class Reading:
 
         Also the outlines of the processes that have steps. `notice` is shown every batch.
         """
-        from stepstats.formats.run_metadata import find_step, outline_of
+        from stepstats.formats.tensorflow.run_metadata import find_step, outline_of
 
         outlines, guesses = {}, {}
         for process, batches in itertools.groupby(self, key=lambda each: each[0]):
@@ -209,7 +209,7 @@ def joined(batches: Sequence[Trace]) -> Trace:
     for name, tables in parts.items():
         setattr(whole, name, stacked(tables))
     if saved := [each for batch in batches for each in batch.saved]:
-        from stepstats.formats.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
+        from stepstats.formats.tensorflow.step_stats_reader import add_saved  # Loads protobuf, so only when needed.
 
         add_saved(whole, saved)
     return whole

@@ -48,7 +48,7 @@ def export(
     INPUT is a run folder, TensorFlow's files, or PyTorch traces. A file whose name ends in .gz is gzipped,
     and TensorFlow's messages are text if it ends in .pbtxt.
     """
-    from stepstats.analysis import exports
+    from stepstats import exports
     from stepstats.ui.progress import progress_line
 
     gc.set_threshold(1_000_000)  # Names are many and live to the end, so looking through them is wasted.

@@ -11,7 +11,7 @@ from stepstats import text
 from stepstats.errors import InputError
 
 if TYPE_CHECKING:
-    from stepstats.analysis.cost_model import CostModel
+    from stepstats.analysis.costs.model import CostModel
     from stepstats.graph.optimizer.meta import MetaOptimizer
     from stepstats.protos import GraphDef
 
@@ -73,7 +73,7 @@ def optimize(
 
     from stepstats.formats.inputs import sources
     from stepstats.formats.outputs import spare_inputs
-    from stepstats.formats.tensorflow_files import read_graph
+    from stepstats.formats.tensorflow.files import read_graph
 
     optimizer = _optimizer(**options)
     spare_inputs(output, [graph, *sources(*costs)])
@@ -106,8 +106,8 @@ def _optimizer(passes: list[str], disable: list[str], **options: Any) -> "MetaOp
 
 def _write(message: "GraphDef", output: Path) -> None:
     from stepstats.formats.files import format_suffix
-    from stepstats.formats.messages import TEXT_SUFFIXES
-    from stepstats.formats.tensorflow_files import write_message
+    from stepstats.formats.tensorflow.files import write_message
+    from stepstats.formats.tensorflow.messages import TEXT_SUFFIXES
 
     if format_suffix(output) in TEXT_SUFFIXES:
         size = len(serialized := message.SerializeToString())
@@ -119,7 +119,7 @@ def _write(message: "GraphDef", output: Path) -> None:
 
 
 def _cost_model(inputs: Sequence[Path], names: set[str], graph: Path) -> "CostModel":
-    from stepstats.analysis.cost_model import CostModel
+    from stepstats.analysis.costs.model import CostModel
     from stepstats.analysis.prediction.excerpt import read_excerpts
     from stepstats.formats.inputs import sources
 

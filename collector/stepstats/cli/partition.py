@@ -37,7 +37,7 @@ def partition(
 
     from stepstats.formats.files import write_bytes
     from stepstats.formats.outputs import spare_inputs
-    from stepstats.formats.tensorflow_files import read_graph, write_message
+    from stepstats.formats.tensorflow.files import read_graph, write_message
     from stepstats.graph.partition import partition as split
 
     gc.disable()  # A large graph is millions of objects, and none is garbage.

@@ -55,7 +55,7 @@ def place(
 
     from stepstats.formats.inputs import sources
     from stepstats.formats.outputs import spare_inputs
-    from stepstats.formats.tensorflow_files import read_graph, write_message
+    from stepstats.formats.tensorflow.files import read_graph, write_message
     from stepstats.graph.placement import Placement, load_first_rank, place_pipeline, place_run
     from stepstats.graph.placement.layers import is_pytorch_run
     from stepstats.graph.placement.plans import naming

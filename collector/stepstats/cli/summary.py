@@ -29,7 +29,7 @@ def summary(inputs: Sequence[Path], as_json: bool, rows: int, **options: Any) ->
 
 
 def show_summary(inputs: Sequence[Path], *, as_json: bool = False, rows: int = DEFAULT_ROWS, **options: Any) -> None:
-    from stepstats.analysis.scan import summarize_files
+    from stepstats.analysis.summary.scan import summarize_files
     from stepstats.ui.progress import progress_line
 
     with progress_line("Reading") as progress:

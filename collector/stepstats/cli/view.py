@@ -84,7 +84,7 @@ def view(
     that have less of that figure.
     """
     from stepstats.analysis.profile import Options, Profile
-    from stepstats.formats.tensorflow_files import paused_gc
+    from stepstats.formats.tensorflow.files import paused_gc
     from stepstats.ui.progress import progress_line
 
     try:

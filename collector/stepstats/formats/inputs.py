@@ -68,7 +68,7 @@ class Source(NamedTuple):
             from stepstats.formats.torch_trace.reader import read_torch_trace
 
             return read_torch_trace(self.paths[0])
-        from stepstats.formats.tensorflow_files import read_tensorflow_files
+        from stepstats.formats.tensorflow.files import read_tensorflow_files
 
         return read_tensorflow_files(self.paths)
 
@@ -123,7 +123,7 @@ def nothing_readable(first: Source) -> InputError:
 
 
 def _add_graph(traces: list[Trace], graph: AnyPath | None, op_log: AnyPath | None) -> None:
-    from stepstats.formats.tensorflow_files import read_graph, read_op_log
+    from stepstats.formats.tensorflow.files import read_graph, read_op_log
 
     graph_bytes = b"" if graph is None else read_graph(Path(graph)).SerializeToString()
     op_log_bytes = b"" if op_log is None else read_op_log(Path(op_log)).SerializeToString()

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepstats.analysis.node_cost import parse_input
+from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
 from stepstats.protos import AttrValue, FunctionDefLibrary, GraphDef, NodeDef
 from stepstats.text import printable

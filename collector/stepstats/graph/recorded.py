@@ -1,8 +1,8 @@
 """The graph of a recorded step."""
 
-from stepstats.analysis.cost_model import CostModel
-from stepstats.formats import op_graph
-from stepstats.formats.run_metadata import step_with_graph
+from stepstats.analysis.costs.model import CostModel
+from stepstats.formats.tensorflow import op_graph
+from stepstats.formats.tensorflow.run_metadata import step_with_graph
 from stepstats.graph.model import Graph
 from stepstats.trace.model import Trace
 

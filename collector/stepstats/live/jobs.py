@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.analysis.alerts import Alert, StepAlerts
-from stepstats.analysis.step_records import StepRecord, step_records
+from stepstats.analysis.steps.records import StepRecord, step_records
 from stepstats.errors import InputError
 from stepstats.formats.runlog import board
 from stepstats.formats.runlog.batches import Batches

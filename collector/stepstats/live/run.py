@@ -12,8 +12,8 @@ from typing import Any
 
 from stepstats import clock
 from stepstats.analysis.alerts import Alert, late_rank
-from stepstats.analysis.machine import THROTTLE_REASONS, is_throttled
-from stepstats.analysis.step_records import StepRecord
+from stepstats.analysis.steps.records import StepRecord
+from stepstats.analysis.totals.gpus import THROTTLE_REASONS, is_throttled
 from stepstats.errors import InputError
 from stepstats.formats.runlog.board import SAMPLES_SUFFIX
 from stepstats.formats.runlog.frames import SUFFIX

@@ -8,9 +8,9 @@ from typing import Any
 
 from stepstats import clock
 from stepstats.analysis.alerts import across_ranks
-from stepstats.analysis.machine import THROTTLE_REASONS
-from stepstats.analysis.step_records import NODE_PREFIX, StepRecord, module_host_times
-from stepstats.analysis.summary import Summary, summarize
+from stepstats.analysis.steps.records import NODE_PREFIX, StepRecord, module_host_times
+from stepstats.analysis.summary.build import Summary, summarize
+from stepstats.analysis.totals.gpus import THROTTLE_REASONS
 from stepstats.live.addresses import daemon_address
 from stepstats.live.jobs import Job
 from stepstats.live.run import Run

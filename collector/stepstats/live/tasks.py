@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from stepstats.analysis.step_records import StepRecord
+from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
 from stepstats.formats.runlog import board
 from stepstats.formats.runlog.frames import SUFFIX

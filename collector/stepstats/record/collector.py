@@ -20,8 +20,8 @@ from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import NO_STEP, Level, Trace
 
 if TYPE_CHECKING:  # Protobuf is loaded on first use, which keeps `import stepstats` quick.
-    from stepstats.analysis.cost_model import CostModel, CostModelManager
-    from stepstats.analysis.op_summary import OpSummary
+    from stepstats.analysis.costs.model import CostModel, CostModelManager
+    from stepstats.analysis.totals.ops import OpSummary
     from stepstats.protos import GraphDef, NodeExecStats, OpLogProto, RunMetadata, StepStats
 
 LevelName = Literal["steps", "kernels", "ops"]
@@ -122,7 +122,7 @@ class StepStatsCollector:
 
     def save(self, device: str, node_exec_stats: "NodeExecStats") -> None:
         """Add a record that an executor timed itself to the current step. TensorFlow's class will do too."""
-        from stepstats.formats.step_stats_reader import check_times
+        from stepstats.formats.tensorflow.step_stats_reader import check_times
         from stepstats.protos import StepStats
 
         if getattr(getattr(node_exec_stats, "DESCRIPTOR", None), "name", None) != "NodeExecStats":
@@ -170,7 +170,7 @@ class StepStatsCollector:
 
     def finalize(self) -> "StepStats":
         """Stop recording, and return the records. Later calls return the same message."""
-        from stepstats.formats.step_stats_writer import StepStatsWriter
+        from stepstats.formats.tensorflow.step_stats_writer import StepStatsWriter
 
         self.close()
         if self._step_stats is None:
@@ -191,7 +191,7 @@ class StepStatsCollector:
 
         If no step was ever opened, the records form one step. This does not stop the recording.
         """
-        from stepstats.formats.run_metadata import select_step, to_run_metadata
+        from stepstats.formats.tensorflow.run_metadata import select_step, to_run_metadata
 
         self._recorder.flush()
         store = self._recorder.store
@@ -206,22 +206,22 @@ class StepStatsCollector:
 
     def graph(self, step: int | None = None) -> "GraphDef":
         """The nodes and edges of one step: by default, the latest that has ops."""
-        from stepstats.formats.op_graph import to_graph
-        from stepstats.formats.run_metadata import step_with_graph
+        from stepstats.formats.tensorflow.op_graph import to_graph
+        from stepstats.formats.tensorflow.run_metadata import step_with_graph
 
         trace = step_with_graph(self.trace(), step)
         return to_graph(trace, self._current_cost_model().gpus(trace.process.rank))
 
     def op_log(self, step: int | None = None) -> "OpLogProto":
         """What tfprof takes beside graph(): each node's FLOPs, phase and call stack."""
-        from stepstats.formats.op_graph import to_op_log
-        from stepstats.formats.run_metadata import step_with_graph
+        from stepstats.formats.tensorflow.op_graph import to_op_log
+        from stepstats.formats.tensorflow.run_metadata import step_with_graph
 
         return to_op_log(step_with_graph(self.trace(), step))
 
     def op_table(self) -> "list[OpSummary]":
         """Time and FLOPs by type of op, heaviest first, in the latest raised step whose records are all in."""
-        from stepstats.analysis.op_summary import summarize_ops
+        from stepstats.analysis.totals.ops import summarize_ops
 
         self._recorder.flush()
         for number, start in reversed(self._recorder.raised_steps.copy()):
@@ -237,7 +237,7 @@ class StepStatsCollector:
 
         With a `manager`, this run is added, once, to the model that it holds for `graph`.
         """
-        from stepstats.analysis.cost_model import CostModel
+        from stepstats.analysis.costs.model import CostModel
 
         self.close()
         own = self._current_cost_model()
@@ -251,7 +251,7 @@ class StepStatsCollector:
         return model
 
     def _current_cost_model(self) -> "CostModel":
-        from stepstats.analysis.cost_model import CostModel
+        from stepstats.analysis.costs.model import CostModel
 
         store = self._recorder.store
         cached, frames = self._cost_model, store.frames

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepstats.analysis.cost_totals import CostTotals
+from stepstats.analysis.costs.totals import CostTotals
 from stepstats.errors import InputError
 from stepstats.formats.runlog.batches import Batches
 from stepstats.formats.runlog.frames import FrameReader

@@ -11,8 +11,8 @@ from string import Template
 from typing import Any
 
 from stepstats.analysis.reading import Progress, Reading
-from stepstats.analysis.summary import summary_of
-from stepstats.analysis.totals import Totals
+from stepstats.analysis.summary.build import summary_of
+from stepstats.analysis.totals.run import Totals
 from stepstats.errors import InputError
 from stepstats.formats.files import write_bytes
 from stepstats.formats.inputs import AnyPath

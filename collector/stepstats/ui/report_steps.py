@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import is_inflated
 from stepstats.analysis.reading import Reading
+from stepstats.analysis.steps.selection import is_inflated
 from stepstats.errors import InputError
 from stepstats.formats.timeline.layout import add_trace
 from stepstats.formats.timeline.model import Timeline

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stepstats.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
-from stepstats.analysis.summary import Summary
+from stepstats.analysis.summary.build import Summary
+from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
 from stepstats.text import duration
 from stepstats.ui.summary import processes_late_first
 

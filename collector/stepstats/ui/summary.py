@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from stepstats import text
-from stepstats.analysis.advice import Advice
-from stepstats.analysis.node_summary import NodeSummary, TimeInNoNode, path_parts
-from stepstats.analysis.spreads import Spread
-from stepstats.analysis.summary import ProcessSummary, Summary
+from stepstats.analysis.advice.findings import Advice
+from stepstats.analysis.summary.build import ProcessSummary, Summary
+from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
+from stepstats.analysis.totals.spreads import Spread
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import LINE_OP
 

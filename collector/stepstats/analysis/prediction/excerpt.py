@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import measured_steps
 from stepstats.analysis.prediction.sample import EXCERPT, MAX_BEHIND, counted_inputs, with_step_times
 from stepstats.analysis.reading import joined
+from stepstats.analysis.steps.selection import measured_steps
 from stepstats.errors import InputError
 from stepstats.formats.inputs import Source, has_records, nothing_readable
 from stepstats.formats.runlog.stream import BATCH_BYTES, read_log_in_batches

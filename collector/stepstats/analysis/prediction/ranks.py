@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepstats.analysis.lateness import lead_times
+from stepstats.analysis.steps.lateness import lead_times
 from stepstats.errors import InputError
 from stepstats.trace.labels import is_collective
 from stepstats.trace.model import Trace

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import measured_steps
 from stepstats.analysis.prediction.build import build_graph, input_waits
 from stepstats.analysis.prediction.calibration import Region, calibrate, region_times
 from stepstats.analysis.prediction.replay import Replay
 from stepstats.analysis.prediction.step_graph import Kind, StepGraph
+from stepstats.analysis.steps.selection import measured_steps
 from stepstats.trace.model import IMPORTED, NO_STEP, STEP, UNKNOWN, Level, Trace
 from stepstats.trace.steps import step_times
 from stepstats.trace.table import Array, Table, position_of

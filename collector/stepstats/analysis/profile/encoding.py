@@ -12,7 +12,7 @@ import numpy as np
 
 from stepstats.analysis.profile.figures import COLUMN, Figures
 from stepstats.analysis.profile.views import View
-from stepstats.formats.profile_proto import shape_as_message
+from stepstats.formats.tensorflow.profile_proto import shape_as_message
 from stepstats.protos import GraphNodeProto, MultiGraphNodeProto
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from stepstats.analysis.distributions import grown
-from stepstats.formats.op_graph import TRAINABLE
-from stepstats.formats.profile_proto import shape_as_list
-from stepstats.formats.step_stats_records import possible_owners
-from stepstats.formats.step_stats_writer import DEFAULT_OP
+from stepstats.analysis.totals.distributions import grown
+from stepstats.formats.tensorflow.op_graph import TRAINABLE
+from stepstats.formats.tensorflow.profile_proto import shape_as_list
+from stepstats.formats.tensorflow.step_stats_records import possible_owners
+from stepstats.formats.tensorflow.step_stats_writer import DEFAULT_OP
 from stepstats.protos import AttrValue, CodeDef, GraphDef, NodeDef, OpLogProto
 from stepstats.trace.model import PARAMETER_OP, CodeLine, Graph, Names, NodeInfo, Phase, Trace
 from stepstats.trace.table import Array, Table, stacked

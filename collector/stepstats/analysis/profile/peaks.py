@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.distributions import grown
 from stepstats.analysis.profile.nodes import NONE
 from stepstats.analysis.profile.records import Records
 from stepstats.analysis.profile.steps import Graded
+from stepstats.analysis.totals.distributions import grown
 from stepstats.trace.model import NO_STEP, Phase
 from stepstats.trace.table import Array
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepstats.analysis.profile.nodes import NONE, Nodes
-from stepstats.formats.step_stats_activities import Activities, Activity, is_transfer
-from stepstats.formats.step_stats_records import HARDWARE_AND_OTHER, batches, decode
+from stepstats.formats.tensorflow.step_stats_activities import Activities, Activity, is_transfer
+from stepstats.formats.tensorflow.step_stats_records import HARDWARE_AND_OTHER, batches, decode
 from stepstats.trace.devices import Row, device_name, parse_device, task_name
 from stepstats.trace.labels import device_event_labels
 from stepstats.trace.model import NO_NODE, DeviceKind, Phase, Trace

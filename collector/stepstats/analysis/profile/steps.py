@@ -5,8 +5,8 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import measured_steps
 from stepstats.analysis.reading import Reading
+from stepstats.analysis.steps.selection import measured_steps
 from stepstats.formats.inputs import Format, Source
 from stepstats.trace.model import IMPORTED, NO_STEP, GpuSource, Level, Trace
 from stepstats.trace.table import Array

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from stepstats.analysis.distributions import grown
+from stepstats.analysis.totals.distributions import grown
 from stepstats.trace.table import Array
 
 

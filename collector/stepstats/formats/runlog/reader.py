@@ -116,7 +116,7 @@ def build_trace(
 def _add_saved(trace: Trace, saved: list[Saved]) -> None:
     from google.protobuf.message import DecodeError  # Protobuf is loaded only when needed.
 
-    from stepstats.formats.step_stats_reader import add_saved
+    from stepstats.formats.tensorflow.step_stats_reader import add_saved
 
     try:
         add_saved(trace, saved)

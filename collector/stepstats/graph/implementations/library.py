@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from stepstats.analysis.cost_model import CostModel
-from stepstats.analysis.node_cost import NodeCost, parse_input
+from stepstats.analysis.costs.model import CostModel
+from stepstats.analysis.costs.node_cost import NodeCost, parse_input
 from stepstats.errors import InputError
 from stepstats.graph.functions import BACKWARD_OF, FORWARD_OF, INTERFACE, FunctionLibrary, text_attr
 from stepstats.graph.graphdef.inlining import called_function

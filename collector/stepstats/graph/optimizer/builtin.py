@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from stepstats.analysis.cost_model import CostModel
+from stepstats.analysis.costs.model import CostModel
 from stepstats.graph.graphdef import arithmetic, dependencies, folding, inlining, selection, subexpressions
 from stepstats.graph.implementations.library import ImplementationLibrary
 from stepstats.graph.model import Graph

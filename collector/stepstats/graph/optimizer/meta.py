@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from stepstats.analysis.cost_model import CostModel
-from stepstats.analysis.node_cost import parse_input
+from stepstats.analysis.costs.model import CostModel
+from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow_files import paused_gc
+from stepstats.formats.tensorflow.files import paused_gc
 from stepstats.graph.functions import INTERFACE, FunctionLibrary
 from stepstats.graph.graphdef.facts import SOURCES
 from stepstats.graph.implementations.library import device_type

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from stepstats.analysis.cost_model import CostModel
+from stepstats.analysis.costs.model import CostModel
 from stepstats.errors import InputError
 from stepstats.graph.graphdef.facts import Facts
 from stepstats.graph.model import Graph

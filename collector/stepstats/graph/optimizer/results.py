@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepstats import text
-from stepstats.analysis.cost_model import CostModel
+from stepstats.analysis.costs.model import CostModel
 from stepstats.graph.model import Graph, Node
 from stepstats.protos import GraphDef
 

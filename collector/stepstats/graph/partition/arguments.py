@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from stepstats.analysis.node_cost import parse_input
+from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
 from stepstats.graph.model import FreshNames, Graph, Node, Port, spell
 from stepstats.graph.partition.signatures import Signatures, is_on_host

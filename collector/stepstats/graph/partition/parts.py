@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow_files import paused_gc
+from stepstats.formats.tensorflow.files import paused_gc
 from stepstats.graph.functions import FunctionLibrary
 from stepstats.graph.model import FreshNames, Graph, Port
 from stepstats.graph.partition.arguments import ARGUMENT_OPS, RESULT_OPS, Position, for_run, renumber

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.node_cost import parse_input
+from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
-from stepstats.formats.run_metadata import step_with_graph
+from stepstats.formats.tensorflow.run_metadata import step_with_graph
 from stepstats.graph.placement.chain import Chain, Layer, Weight
 from stepstats.graph.placement.cuts import Cut, Op, Tensor, find_cuts
 from stepstats.graph.placement.op_costs import StepMemory, op_times

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stepstats.analysis.cost_model import CostModel
-from stepstats.analysis.cost_totals import CostTotals
-from stepstats.analysis.node_cost import NodeCost, TimeSource
+from stepstats.analysis.costs.model import CostModel
+from stepstats.analysis.costs.node_cost import NodeCost, TimeSource
+from stepstats.analysis.costs.totals import CostTotals
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow_files import paused_gc
+from stepstats.formats.tensorflow.files import paused_gc
 from stepstats.graph.model import Graph
 from stepstats.graph.partition.devices import (
     colocations,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.measured_steps import measured_steps
-from stepstats.analysis.node_cost import TimeSource
+from stepstats.analysis.costs.node_cost import TimeSource
+from stepstats.analysis.steps.selection import measured_steps
 from stepstats.errors import InputError
 from stepstats.graph.placement.nodes import cost_model_of, costs_by_name
 from stepstats.trace.model import Level, NodeInfo, Phase, Trace

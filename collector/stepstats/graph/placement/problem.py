@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
-from stepstats.analysis.node_cost import NodeCost, OutputCost
+from stepstats.analysis.costs.node_cost import NodeCost, OutputCost
 from stepstats.graph.model import Graph, Node
 from stepstats.graph.partition.signatures import Signatures
 from stepstats.trace.dtypes import DTYPES

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stepstats.analysis.cost_model import CostModel
+from stepstats.analysis.costs.model import CostModel
 from stepstats.graph import fx
 from stepstats.graph.implementations.interface import Interface
 from stepstats.graph.model import Graph, Node

@@ -1,0 +1,1 @@
+"""The verdict on what limits a step, and advice on what to change."""

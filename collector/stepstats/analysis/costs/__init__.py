@@ -1,0 +1,1 @@
+"""Cost models: the measured time and memory of each node."""

@@ -1,0 +1,78 @@
+"""What a cost model says about one node."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepstats.analysis.totals.distributions import Timing
+
+
+class TimeSource(enum.StrEnum):
+    """Where a time was measured, best first."""
+
+    HARDWARE = "stream:all"
+    CUDA_EVENTS = "cuda_events"  # Includes the gaps between kernels.
+    PARTIAL_HARDWARE = "stream:all, incomplete"  # From steps that lost records: a lower bound.
+    HOST = "host"
+    INFLATED_HOST = "host, inflated"  # From `ops` steps, which tracking slows down.
+
+
+class AllocatorUse(NamedTuple):
+    """The largest of each figure over the node's executions."""
+
+    total_bytes: int
+    peak_bytes: int
+    live_bytes: int
+    in_use_bytes: int
+
+
+class OutputCost(NamedTuple):
+    """An output at its largest."""
+
+    bytes: int
+    dtype: int  # TensorFlow's DataType.
+    shape: tuple[int, ...] | None
+    persistent: bool
+    allocation_id: int  # The latest one; 0 or less if unknown.
+    alias_of_input: int | None = None  # The data input whose memory it reuses.
+
+
+@dataclass(frozen=True)
+class NodeCost:
+    """A node's own cost, without the nodes nested in it."""
+
+    name: str
+    device: str
+    op: str
+    inputs: tuple[str, ...]
+    count: int  # Executions.
+    # A sample is the node's total in one step, or one execution if it ran outside any step.
+    times: Mapping[TimeSource, Timing]
+    # As TensorFlow defines it: the slowest step on a GPU, but the slowest single execution on the host.
+    compute_cost_micros: int
+    may_lack_gpu_time: bool  # The job used a GPU, but this node never ran while kernels were being traced.
+    transfer_ns: int  # All its copies and memsets, which `times` leaves out.
+    flops: int | None  # The most in one execution, if declared.
+    temporary_bytes: int
+    persistent_bytes: int
+    memory: Mapping[str, AllocatorUse]
+    outputs: Mapping[int, OutputCost]  # By slot.
+
+    @property
+    def source(self) -> TimeSource:
+        return next(iter(self.times))
+
+    @property
+    def time(self) -> Timing:
+        """From the hardware if there is any record of it, and else from the host."""
+        return self.times[self.source]
+
+
+def parse_input(reference: str) -> tuple[str, int]:
+    """The producer and its port in "node", "node:port" or "^node". A control edge has port -1."""
+    if reference.startswith("^"):
+        return reference[1:], -1
+    name, colon, port = reference.rpartition(":")
+    is_port = colon and port.isascii() and port.isdigit() and len(port) <= 5
+    return (name, int(port)) if is_port else (reference, 0)

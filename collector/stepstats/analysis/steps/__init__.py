@@ -1,0 +1,1 @@
+"""What is known of each single step, and which steps a figure is taken from."""

@@ -1,0 +1,1 @@
+"""The summary of a run: where its time and memory went."""

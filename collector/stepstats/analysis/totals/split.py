@@ -1,0 +1,213 @@
+"""Splits steps into parts that add up, and gathers the evidence for advice. docs/analysis.md defines each part."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepstats.analysis.steps.selection import is_inflated
+from stepstats.analysis.totals.devices import named_like
+from stepstats.analysis.totals.sums import Sums
+from stepstats.trace.intervals import covered_within, merged
+from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, GpuSource, Phase, Trace
+from stepstats.trace.steps import step_periods, time_in_phase, times_between_steps, waits_before_steps
+from stepstats.trace.table import Array, Groups, Table, lookup, position_of
+
+BUSY_PARTS = "compute", "exposed_communication", "copies"
+GPU_PARTS = *BUSY_PARTS, "idle_input", "between_steps", "idle_launch", "idle_sync", "idle_other"
+
+_HOST_PHASES = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "optimizer": Phase.OPTIMIZER}
+_LAUNCH_LATENCY_NS = 30_000
+_QUEUED_NS = 1_000_000
+_SIDE_DEVICE_SHARE = 0.05
+_NEVER = 1 << 62
+_PAGEABLE = re.compile("Pageable")
+_FUSED = re.compile("fused|triton", re.IGNORECASE)
+_COMPILED = re.compile("^triton_.*fused")
+_SIXTEEN_BITS = re.compile(r"^(?=.*(gemm|conv|fprop|cutlass|xmma)).*(f16|fp16|half)", re.IGNORECASE)
+_MATMULS = {
+    "float32": re.compile(
+        r"^(?!.*(f16|fp16|tf32|half))(.*(sgemm|scudnn|f32f32_f32f32)|Cijk_\w{4}_\w{4}_SB?_)", re.IGNORECASE
+    ),
+    "tf32": re.compile(r"^(?!.*(f16|fp16|half)).*(tf32|tensorop_s1688(gemm|fprop|dgrad|wgrad))"),
+}
+
+
+def add_host_split(sums: Sums, trace: Trace, numbers: Array) -> None:
+    is_chosen = np.isin(trace.steps["number"], numbers)
+    waits = trace.steps["input_wait_ns"][is_chosen]
+    sums["step"]["period"] += int(step_periods(trace)[is_chosen].sum())
+    sums["step"]["inflated"] += int(is_inflated(trace.steps)[is_chosen].sum())
+    sums["step"]["untraced"] += int((trace.steps["gpu_source"][is_chosen] == GpuSource.NONE).sum())
+    sums["step"]["between_steps"] += int(times_between_steps(trace)[is_chosen].sum())
+    sums["step"]["input"] += int(waits[waits != UNKNOWN].sum())
+    for name, phase in _HOST_PHASES.items():
+        sums["step"][name] += int(time_in_phase(trace.steps, trace.phases, phase)[is_chosen].sum())
+
+
+def host_split(sums: Sums) -> dict[str, int]:
+    step = sums.means("step")
+    rounded = {name: round(step[name]) for name in ("input", *_HOST_PHASES, "between_steps")}
+    return rounded | {"other": max(round(step["period"]) - sum(rounded.values()), 0)}
+
+
+def gpu_split(timeline: Sums, host: Sums) -> dict[str, int]:
+    """The mean of the traced steps, with its idle time fitted to the length of the steps that were not traced.
+
+    Tracing slows the host but not the kernels, and a few traced steps can miss a stall that comes now and then.
+    """
+    parts = timeline.means("split")
+    if parts and host.steps and host["step"]["untraced"]:
+        usual = host.means("step")
+        missing = usual["period"] - sum(parts.values())
+        if missing > 0:
+            for part, on_host in (("idle_input", usual["input"]), ("between_steps", usual["between_steps"])):
+                added = min(max(on_host - parts[part], 0), missing)
+                parts[part], missing = parts[part] + added, missing - added
+            parts["idle_other"] += missing
+        elif idle := sum(time for part, time in parts.items() if part not in BUSY_PARTS):
+            kept = max(1 + missing / idle, 0)
+            parts = {part: time if part in BUSY_PARTS else time * kept for part, time in parts.items()}
+    return {part: round(time) for part, time in parts.items()}
+
+
+def add_gpu_split(sums: Sums, trace: Trace, numbers: Array, devices: Sequence[Table]) -> None:
+    """Each step of each GPU counts as one, apart from GPUs that the process hardly used."""
+    timed = [events.take(events["start"] > 0) for events in devices]
+    loads = [int((events["end"] - events["start"]).sum()) for events in timed]
+    sums.steps = 0
+    for events, load in zip(timed, loads, strict=True):
+        if len(events) and load >= _SIDE_DEVICE_SHARE * max(loads):
+            events = events.take(np.argsort(events["start"], kind="stable"))
+            windows = _windows(trace, events)
+            windows = windows.take(np.isin(windows["number"], numbers))
+            if len(windows):
+                sums.steps += len(windows)
+                sums["evidence"]["inflated"] += int(windows["is_inflated"].sum())
+                _add_parts(sums, trace, events, windows)
+                _add_kernel_evidence(sums, trace, events.take(np.isin(events["step"], windows["number"])))
+
+
+def gpu_step_times(trace: Trace) -> Array:
+    """How long the GPU took over each step, with its idle time: by its kernels, or else by CUDA events. Or 0."""
+    times, events = trace.steps["gpu_ns"].clip(0), trace.device_events
+    if len(events := events.take(events["start"] > 0)):
+        windows = _windows(trace, events.take(np.argsort(events["start"], kind="stable")))
+        times = np.where(np.isin(windows["number"], events["step"]), windows["end"] - windows["start"], times)
+    result: Array = times
+    return result
+
+
+def _windows(trace: Trace, events: Table) -> Table:
+    """Each step's share of the GPU's timeline: from its wait for input until its turn and its work have ended."""
+    steps, groups = trace.steps, Groups(events["step"])
+    rows = position_of(steps["number"], groups.first(events["step"]))
+    first_start, first_launch = (lookup(groups.first(events[name]), rows, 0) for name in ("start", "launch"))
+    starts = steps["start"] - waits_before_steps(trace)
+    # A first kernel that had to queue was behind work of the step before, which we may not have traced.
+    is_behind = (
+        np.append(True, rows[:-1] < 0)[: len(rows)] & (first_launch > 0) & (first_start - first_launch > _QUEUED_NS)
+    )
+    is_behind &= steps["overhead_ns"] != UNKNOWN  # Other profilers trace without a break.
+    stepless = events.take(events["step"] == NO_STEP)  # As those launched before a profiler started.
+    backlog = np.append(0, np.maximum.accumulate(stepless["end"]))[np.searchsorted(stepless["start"], first_start)]
+    starts = np.maximum(starts, np.where(is_behind, first_start, np.minimum(backlog, first_start)))
+    host_ends = np.maximum(steps["end"], steps["turn_end"])
+    ends = np.maximum.accumulate(np.maximum(host_ends, lookup(groups.max(events["end"]), rows, 0)))
+    starts[1:] = np.maximum(starts[1:], ends[:-1])
+    return Table(
+        {"number": steps["number"], "is_inflated": is_inflated(steps), "start": np.minimum(starts, ends), "end": ends}
+    )
+
+
+def _add_parts(sums: Sums, trace: Trace, events: Table, windows: Table) -> None:
+    def covered(mask: Array) -> int:
+        return int(covered_within(events["start"][mask], events["end"][mask], windows["start"], windows["end"]).sum())
+
+    is_kernel = events["is_compute"] | events["is_collective"]
+    compute, kernels, busy = covered(events["is_compute"]), covered(is_kernel), covered(np.ones(len(events), bool))
+    idle = int((windows["end"] - windows["start"]).sum()) - busy
+    for_input, between, for_host = _idle_by_cause(trace, events, windows)
+    waits = _waits(trace, events)
+    waits = waits.take(np.isin(waits["step"], windows["number"]))
+    # Had the host not been blocked, it would have launched that much further ahead.
+    for_sync = min(int((waits["end"] - waits["start"]).sum()), for_host)
+    parts = compute, kernels - compute, busy - kernels, for_input, between, for_host - for_sync, for_sync
+    for name, time in zip(GPU_PARTS, (*parts, idle - for_input - between - for_host), strict=True):
+        sums["split"][name] += time
+
+    sums["evidence"]["syncs"] += len(waits)
+    nodes = {node: _place(trace, node) for node in np.unique(waits["node"]).tolist()}
+    sums.add_up("syncs", nodes, waits["node"], waits["end"] - waits["start"])
+    is_pageable = named_like(trace, events, _PAGEABLE)
+    sums["evidence"]["pageable"] += covered(is_kernel | is_pageable) - kernels
+
+
+def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int, int]:
+    """The time in which the GPU's next work had yet to be launched.
+
+    It has three parts: while the host waited for input, while the host was between steps, and the rest.
+    """
+    taken_starts, taken_ends = merged(
+        np.concatenate(([0], windows["end"], events["start"])),
+        np.concatenate((windows["start"], [_NEVER], events["end"])),
+    )
+    starts, ends = taken_ends[:-1], taken_starts[1:]
+    launches = np.append(events["launch"], _NEVER)[np.searchsorted(events["start"], ends)]
+    is_known = (launches > 0) & bool(events["launch"].any())
+    late_until = np.where(is_known, np.clip(launches + _LAUNCH_LATENCY_NS, starts, ends), ends)
+    input_starts, input_ends = _input_waits(trace)
+    for_input = covered_within(input_starts, input_ends, starts, late_until)
+    turn_ends = np.maximum(trace.steps["turn_end"], trace.steps["end"])
+    elsewhere = covered_within(
+        np.append(input_starts, trace.steps["end"]), np.append(input_ends, turn_ends), starts, late_until
+    )
+    return (
+        int(for_input.sum()),
+        int((elsewhere - for_input).sum()),
+        int((late_until - starts - elsewhere)[is_known].sum()),
+    )
+
+
+def _input_waits(trace: Trace) -> tuple[Array, Array]:
+    steps, inside = trace.steps, trace.phases.take(trace.phases["phase"] == Phase.INPUT)
+    starts = steps["start"] - waits_before_steps(trace)
+    # Without phases, a wait within a step is taken to be at its start.
+    ends = np.where(np.isin(steps["number"], inside["step"]), steps["start"], starts + steps["input_wait_ns"].clip(0))
+    return np.append(starts, inside["start"]), np.append(ends, inside["start"] + inside["own_ns"])
+
+
+def _waits(trace: Trace, events: Table) -> Table:
+    """Our own runs record no waits. But the host has waited for a copy to it if it launched nothing meanwhile."""
+    if len(waits := trace.waits):
+        return Table(waits.columns | {"node": lookup(trace.spans["node"], waits["span"], NO_NODE)})
+    copies = events.take((events["copy_kind"] == COPY_KINDS.index("DtoH")) & (events["launch"] > 0))
+    launches = np.sort(np.append(events["launch"], _NEVER))
+    next_launch = launches[np.searchsorted(launches, copies["launch"], "right")]
+    copies = copies.take((next_launch >= copies["end"]) & (copies["end"] > copies["launch"]))
+    traced_until = np.maximum(*(trace.of_steps(name, copies["step"], 0) for name in ("end", "traced_until")))
+    is_in_step = copies["end"] <= traced_until
+    return Table(copies.columns | {"start": copies["launch"]}).take(is_in_step)
+
+
+def _place(trace: Trace, node: int) -> str:
+    info = trace.names.nodes[node]
+    lines = [f"{line.file.rpartition('/')[2]}:{line.line}" for line in trace.names.stacks.get(info.stack, ())[-1:]]
+    return " at ".join(filter(None, (info.name, *lines)))
+
+
+def _add_kernel_evidence(sums: Sums, trace: Trace, events: Table) -> None:
+    evidence, durations = sums["evidence"], events["end"] - events["start"]
+    is_launched = events["graph_node"] == 0
+    evidence["launches"] += int(is_launched.sum())
+    evidence["replayed"] += int((~is_launched).sum())
+    evidence["compiled"] += int(named_like(trace, events, _COMPILED).sum())
+    evidence["16-bit"] += int(named_like(trace, events, _SIXTEEN_BITS).sum())
+    evidence["launched time"] += int(durations[is_launched].sum())
+    evidence["pageable bytes"] += int(events["bytes"][named_like(trace, events, _PAGEABLE)].clip(0).sum())
+    for name, pattern in _MATMULS.items():
+        evidence[name] += int(durations[named_like(trace, events, pattern)].sum())
+    is_update = (events["phase"] == Phase.OPTIMIZER) & events["is_compute"] & (events["kind"] == DeviceKind.KERNEL)
+    evidence["optimizer kernels"] += int(is_update.sum())
+    evidence["optimizer time"] += int(durations[is_update].sum())
+    evidence["fused kernels"] += int((is_update & named_like(trace, events, _FUSED)).sum())

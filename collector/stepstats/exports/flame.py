@@ -1,0 +1,125 @@
+"""A mean step as pprof's stacks: modules, then the node, then its kernels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from stepstats.analysis.steps.selection import measured_steps
+from stepstats.analysis.totals.nodes import NodeTotals, path_parts
+from stepstats.formats.pprof import Frame, PprofWriter
+from stepstats.protos import PprofProfile
+from stepstats.trace.labels import PHASE_LABELS, device_event_labels
+from stepstats.trace.model import NO_STEP, UNKNOWN, Trace
+from stepstats.trace.table import Array, Groups, Table
+
+_UNITS = {"gpu": "nanoseconds", "host": "nanoseconds", "calls": "count", "flops": "count", "allocated": "bytes"}
+_IN_NO_NODE = "(in no node)"
+
+_Key = tuple[str, str, int]  # A node or "", a kernel or "", and a phase.
+
+
+def to_pprof(processes: Iterable[Iterable[Trace]], remarks: list[str]) -> PprofProfile:
+    """Each process comes in batches. Ranks add up; of one that was restarted, the process with most steps counts."""
+    frames: dict[str, Frame] = {}
+    keys: dict[_Key, int] = {}
+    chosen: dict[int, tuple[int, Array]] = {}  # By rank: its steps, and rows of a key's number and the values.
+    for batches in processes:
+        samples = _Samples(frames)
+        for batch in batches:
+            samples.add(batch)
+        if samples.rank in chosen:
+            remarks.append(f"rank {samples.rank} has several processes: the profile is of the one with the most steps")
+        if samples.rank not in chosen or samples.steps >= chosen[samples.rank][0]:
+            rows = [
+                (keys.setdefault(key, len(keys)), *(min(values.get(unit, 0), 2**63 - 1) for unit in _UNITS))
+                for key, values in samples.means().items()
+            ]
+            chosen[samples.rank] = samples.steps, np.array(rows, np.int64).reshape(-1, 1 + len(_UNITS))
+
+    is_measured = np.sum([table[:, 1:].any(axis=0) for _, table in chosen.values()], axis=0) > 0
+    is_measured[0] |= not is_measured.any()
+    writer = PprofWriter({unit: name for (unit, name), used in zip(_UNITS.items(), is_measured, strict=True) if used})
+    stacks = [writer.locations(list(_stack(node, kernel, frames))) for node, kernel, _ in keys]
+    phases = [PHASE_LABELS[phase] for _, _, phase in keys]
+    for rank, (_, table) in sorted(chosen.items()):
+        for key, *values in table[:, np.append(True, is_measured)].tolist():
+            writer.add(stacks[key], values, {"rank": str(rank), "phase": phases[key]})
+    return writer.finish("stepstats: a mean step of each rank")
+
+
+def _stack(node: str, kernel: str, frames: dict[str, Frame]) -> Iterator[Frame]:
+    """pprof merges frames of one name, so each has its whole path."""
+    for path in accumulate(path_parts(node or _IN_NO_NODE), "{}/{}".format):
+        yield frames.get(path) or Frame(path)
+    if kernel:
+        yield Frame(kernel)
+
+
+class _Samples:
+    """Of one process. If it has no steps, what ran outside them is one."""
+
+    def __init__(self, frames: dict[str, Frame]) -> None:
+        self.rank = self.steps = self._gpu_grade = 0
+        self._frames, self._phases = frames, dict[str, int]()
+        self._inside, self._outside = NodeTotals(), NodeTotals()
+        # By unit, and by whether they are of steps.
+        self._totals: defaultdict[tuple[str, bool], Counter[_Key]] = defaultdict(Counter)
+        self._counts: Counter[str] = Counter()  # Only some steps record each unit, so its mean is over those.
+
+    def add(self, trace: Trace) -> None:
+        self.rank, self.steps = trace.process.rank, self.steps + len(trace.steps)
+        for node in trace.names.nodes:
+            self._phases[node.name] = node.phase
+            if node.name not in self._frames and (lines := trace.names.stacks.get(node.stack)):
+                self._frames[node.name] = Frame(node.name, lines[-1].file, lines[-1].line)
+        measured = measured_steps([trace])
+        if self.steps:
+            self._inside.merge(NodeTotals.in_steps(trace, measured))
+        else:
+            self._outside.merge(NodeTotals.outside_steps(trace))
+
+        counted = trace.steps["number"] if self.steps else np.array([NO_STEP])
+        if measured.gpu.grade > self._gpu_grade:
+            self._gpu_grade, self._totals["gpu", True], self._counts["gpu"] = measured.gpu.grade, Counter(), 0
+        if measured.gpu.grade == self._gpu_grade:
+            self._add_kernels(trace, measured.gpu.numbers[0] if self.steps else counted)
+        spans, memory = trace.spans, trace.memory
+        self._add_amounts(trace, "flops", np.arange(len(spans)), spans["flops"], counted)
+        self._add_amounts(trace, "allocated", memory["span"], memory["total_bytes"], counted)
+
+    def means(self) -> dict[_Key, dict[str, int]]:
+        means: defaultdict[_Key, dict[str, int]] = defaultdict(dict)
+        nodes, rest = self._inside.means() if self.steps else (self._outside.totals(), None)
+        for node in nodes:
+            means[node.name, "", self._phases.get(node.name, 0)] = {
+                "host": node.self_host_ns or 0,
+                "calls": round(node.calls),
+            }
+        if rest:
+            means["", "", 0]["host"] = rest.host_ns
+        for unit in ("gpu", "flops", "allocated"):
+            for key, total in self._totals[unit, bool(self.steps)].items():
+                means[key][unit] = round(total / (self._counts[unit] or 1))
+        return means
+
+    def _add_kernels(self, trace: Trace, steps: Array) -> None:
+        labels, label_of = device_event_labels(trace)
+        events = Table(trace.device_events.columns | {"label": label_of})
+        events = events.take(np.isin(events["step"], steps))
+        groups = Groups(events["node"], events["label"], events["phase"])
+        firsts = events.take(groups.first(np.arange(len(events))))
+        firsts["total"] = groups.sum(events["end"] - events["start"])
+        self._counts["gpu"] += int((steps != NO_STEP).sum())
+        for node, label, phase, total in firsts.rows("node", "label", "phase", "total"):
+            self._totals["gpu", bool(self.steps)][trace.names.nodes[node].name, labels[label], phase] += total
+
+    def _add_amounts(self, trace: Trace, unit: str, span_rows: Array, amounts: Array, steps: Array) -> None:
+        is_counted = (amounts != UNKNOWN) & np.isin(trace.spans["step"][span_rows], steps)
+        nodes, in_steps = (trace.spans[column][span_rows[is_counted]] for column in ("node", "step"))
+        self._counts[unit] += len(np.unique(in_steps[in_steps != NO_STEP]))
+        totals = np.bincount(nodes, amounts[is_counted])
+        for node in np.flatnonzero(totals).tolist():
+            info = trace.names.nodes[node]
+            self._totals[unit, bool(self.steps)][info.name, "", info.phase] += int(totals[node])

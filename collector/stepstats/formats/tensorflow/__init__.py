@@ -1,0 +1,1 @@
+"""TensorFlow's and TensorBoard's file formats."""

@@ -1,0 +1,70 @@
+"""The GraphDef and the OpLogProto of one step."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from stepstats.formats.tensorflow.step_stats_writer import DEFAULT_OP
+from stepstats.protos import GraphDef, OpLogProto
+from stepstats.trace.devices import device_name, task_name
+from stepstats.trace.model import PARAMETER_OP, NodeInfo, Phase, Trace
+from stepstats.trace.table import Groups
+
+TRAINABLE = "_trainable_variables"  # The type by which tfprof finds parameters.
+
+
+def has_ops(trace: Trace) -> bool:
+    return bool(trace.names.of_nodes("is_op")[trace.spans["node"]].any())
+
+
+def to_graph(trace: Trace, gpus: Mapping[str, int]) -> GraphDef:
+    """A node for each name, in the order in which they first ran. An input that never ran is left out."""
+    graph, task, first_spans = GraphDef(), task_name(trace.process.rank), _first_spans(trace)
+    names = {info.name for info in first_spans.values()}
+    by_span = {}
+    for span, info in first_spans.items():
+        inputs = (each for each in info.inputs if each.lstrip("^") in names or each.rpartition(":")[0] in names)
+        by_span[span] = graph.node.add(
+            name=info.name,
+            op=info.op or DEFAULT_OP,
+            input=inputs,
+            device=info.device or device_name(task, gpus.get(info.name, -1)),
+        )
+    for span, dtype, rank, dims in trace.outputs.rows("span", "dtype", "rank", "dims"):
+        if (node := by_span.get(span)) is not None:
+            shape = node.attr["_output_shapes"].list.shape.add(unknown_rank=rank < 0)
+            for size in dims[: max(rank, 0)]:
+                shape.dim.add(size=size)
+            if node.op == PARAMETER_OP:
+                node.attr["shape"].shape.CopyFrom(shape)
+                node.attr["dtype"].type = dtype
+    return graph
+
+
+def to_op_log(trace: Trace) -> OpLogProto:
+    """Each node's FLOPs in one execution, its call stack, and its phase as a type. Source text is left out."""
+    log, string_ids = OpLogProto(), {"": 0}
+    for span, info in _first_spans(trace).items():
+        entry = log.log_entries.add(name=info.name, float_ops=max(int(trace.spans["flops"][span]), 0))
+        if info.phase:
+            entry.types.append(Phase(info.phase).name.lower())
+        if info.op == PARAMETER_OP:
+            entry.types.append(TRAINABLE)
+        for line in trace.names.stacks.get(info.stack, ()):
+            entry.code_def.traces.add(
+                lineno=line.line,
+                func_start_line=line.function_line,
+                file_id=string_ids.setdefault(line.file, len(string_ids)),
+                function_id=string_ids.setdefault(line.function, len(string_ids)),
+            )
+    log.id_to_string.update({number: text for text, number in string_ids.items()})
+    return log
+
+
+def _first_spans(trace: Trace) -> dict[int, NodeInfo]:
+    order = np.argsort(trace.spans["start"], kind="stable")
+    rows = order[np.sort(Groups(trace.spans["node"][order]).first(np.arange(len(order))))]
+    by_name: dict[str, tuple[int, NodeInfo]] = {}
+    for row, node in zip(rows.tolist(), trace.spans["node"][rows].tolist(), strict=True):
+        by_name.setdefault(trace.names.nodes[node].name, (row, trace.names.nodes[node]))
+    return dict(by_name.values())
