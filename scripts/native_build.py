@@ -1,18 +1,21 @@
 """Builds the C library in place, so that tests and scripts run from a bare checkout."""
 
+import os
 import subprocess
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def ensure_built() -> None:
-    library = ROOT / "collector/stepstats/cuda/_native.abi3.so"
-    if library.exists() and library.stat().st_mtime >= (ROOT / "cuda/cupti_bridge.c").stat().st_mtime:
+    """It calls the compiler itself, because a bare environment may have no setuptools, or too old a one."""
+    source, library = ROOT / "cuda/cupti_bridge.c", ROOT / "collector/stepstats/cuda/_native.abi3.so"
+    if library.exists() and library.stat().st_mtime >= source.stat().st_mtime:
         return
     library.unlink(missing_ok=True)
-    command = [sys.executable, "setup.py", "build_ext", "--inplace", "--force"]
-    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    if not library.exists():  # The extension is optional, so a failed build still exits with 0.
-        raise RuntimeError(f"could not build {library.name}:\n{build.stdout}{build.stderr}")
+    partial = library.with_name(f"partial-{os.getpid()}.so")
+    command = ["cc", "-shared", "-fPIC", "-O3", "-pthread", "-o", str(partial), str(source)]
+    build = subprocess.run(command, capture_output=True, text=True, check=False)
+    if build.returncode:
+        raise RuntimeError(f"could not build {library.name}:\n{build.stderr}")
+    partial.replace(library)

@@ -6,26 +6,32 @@ steps with a process to which nothing was ever attached, and a second such proce
 
 import argparse
 import importlib.util
-import multiprocessing
+import math
 import os
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from scripts.benchmark import row
 from scripts.contenders import contender, seconds
 from scripts.native_build import ensure_built
+from scripts.racers import Racers
 from stepstats import StepStatsCollector
 
-ON_GPU = "gpt_tiny", "resnet50", "cupy_jacobi", "gpt_tiny_graph", "gpt_124m", "recurrent", "convnet"
+# The most important come first.
+ON_GPU = "gpt_tiny", "gpt_124m", "gpt_tiny_graph", "resnet50", "cupy_jacobi", "recurrent", "convnet"
 ON_CPU = "gpt_tiny", "recurrent", "convnet"
 LAUNCH_BOUND = "gpt_tiny", "resnet50", "cupy_jacobi", "recurrent", "convnet"
 BASELINE, CONTROL = "never attached", "never attached, again"
 WARM_UP_STEPS = 6  # They include the first raised steps, whose cost is reported apart.
 BLOCK_SECONDS = 0.1
+WITHOUT_TABLES = "cupy_jacobi", "gpt_tiny_graph"  # Their steps call no op of PyTorch's.
+START_PATIENCE_SECONDS, BLOCK_PATIENCE_SECONDS = 90, 20  # A contender that takes longer has hung.
+CLOSING_SECONDS, SHORTEST_RACE_SECONDS = 10, 30
 
 
 def builder(workload: str) -> Callable[[], Any]:
@@ -49,72 +55,97 @@ def serve(pipe: Connection, name: str, workload: str) -> None:
     pipe.send(time.perf_counter() - closing_at)
 
 
-def race(workload: str, names: list[str], duration: float) -> tuple[float, dict[str, float]]:
-    """The plain step's seconds, and the percentage that each contender adds to the whole run."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in (BASELINE, *names):
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, name, workload), daemon=True).start()
-        theirs.close()
-
-    def ask(name: str, count: int) -> float:
-        pipes[name].send(count)
-        answer: float = pipes[name].recv()
-        return answer
-
-    for name in pipes:
-        ask(name, 2)
-    warm_up = {name: ask(name, WARM_UP_STEPS - 2) for name in pipes}
-    if "auto" in names:
-        row(f"{workload}: the first raised steps of auto, once", f"{warm_up['auto'] - warm_up[BASELINE]:.2f} s")
-    count, rounds, totals = max(round(BLOCK_SECONDS / ask(BASELINE, 1)), 1), 0, dict.fromkeys(pipes, 0.0)
-    while totals[BASELINE] < duration:
-        order = list(pipes)
-        for name in order[rounds % len(order) :] + order[: rounds % len(order)]:
-            totals[name] += ask(name, count)
-        rounds += 1
-    closing = {name: ask(name, 0) for name in pipes}
-    added = {name: 100 * ((totals[name] + closing[name]) / totals[BASELINE] - 1) for name in names}
-    return totals[BASELINE] / rounds / count, added
+class Race(NamedTuple):
+    step_seconds: float  # Of the plain step.
+    measured_seconds: float  # Of plain steps in all.
+    added: dict[str, float]  # The percentage that each contender adds to the whole run.
+    lost: dict[str, str]  # What became of those that have no figure.
 
 
-def overheads(workload: str, has_gpu: bool, duration: float) -> None:
-    names = [CONTROL, "steps", "auto", "torch.profiler"]
-    if has_gpu:
-        names += [
-            "auto, detach",
-            "kernels",
-            "floor",
-            "idle floor",
-            *["Proton"] * bool(importlib.util.find_spec("triton")),
-        ]
-    added: dict[str, float] = {}
-    together = 2 if workload == "gpt_124m" else len(names)  # It takes a quarter of a GPU's memory.
-    for first in range(0, len(names), together):
-        step, more = race(workload, names[first : first + together], duration)
-        added |= more
+def race(workload: str, names: list[str], duration: float, deadline: float) -> Race:
+    """Near the deadline it stops early, and gives what it has measured by then."""
 
-    limits: dict[str, list[tuple[str, float]]] = {name: [] for name in names}
-    if step >= 0.025 and workload != "cupy_jacobi":
-        limits["steps"].append(("at most 0.5%", 0.5))
-    if has_gpu and workload in LAUNCH_BOUND:
-        limits["auto"].append(("idle floor + 1", added["idle floor"] + 1))
-        limits["auto, detach"].append(("at most 1%", 1))
-        if workload in ("gpt_tiny", "resnet50") and "Proton" in added:
-            limits["auto"].append(("half of Proton", added["Proton"] / 2))
-    else:
-        limits["auto"].append(("at most 1%", 1))
-    if has_gpu:
-        limits["kernels"].append(("floor + 3", added["floor"] + 3))
+    def patience(most: float) -> float:
+        return min(most, deadline - time.monotonic())
+
+    def in_turns(order: list[str], count: int) -> dict[str, float]:
+        answers: dict[str, float] = {}
+        for name in order:
+            answers |= racers.ask([name], count, patience(BLOCK_PATIENCE_SECONDS))
+        return answers
+
+    with Racers(serve, (BASELINE, *names), workload) as racers:
+        racers.ask(racers.names, 2, patience(START_PATIENCE_SECONDS))
+        warm_up = in_turns(racers.names, WARM_UP_STEPS - 2)
+        if {"auto", BASELINE} <= warm_up.keys():
+            row(f"{workload}: the first raised steps of auto, once", f"{warm_up['auto'] - warm_up[BASELINE]:.2f} s")
+        count = max(round(BLOCK_SECONDS / in_turns([BASELINE], 1).get(BASELINE, 1)), 1)
+        rounds, totals = 0, dict.fromkeys((BASELINE, *names), 0.0)
+        while BASELINE in racers.names and totals[BASELINE] < duration:
+            order = racers.names
+            for name, taken in in_turns(order[rounds % len(order) :] + order[: rounds % len(order)], count).items():
+                totals[name] += taken
+            rounds += 1
+            if time.monotonic() > deadline - CLOSING_SECONDS:
+                break
+        if BASELINE not in racers.names:
+            return Race(0, 0, {}, racers.lost)
+        closing = in_turns([name for name in racers.names if name != BASELINE], 0)
+    added = {name: 100 * ((totals[name] + closing[name]) / totals[BASELINE] - 1) for name in closing}
+    return Race(totals[BASELINE] / rounds / count, totals[BASELINE], added, racers.lost)
+
+
+def targets(name: str, workload: str, has_gpu: bool, result: Race) -> list[tuple[str, float]]:
+    """Each with its limit, which is NaN if it depends on a contender that has no figure."""
+
+    def added(other: str) -> float:
+        return result.added.get(other, math.nan)
+
+    is_launch_bound, found = has_gpu and workload in LAUNCH_BOUND, []
+    if name == "steps" and result.step_seconds >= 0.025 and workload != "cupy_jacobi":
+        found.append(("at most 0.5%", 0.5))
+    if name == ("auto, detach" if is_launch_bound else "auto"):
+        found.append(("at most 1%", 1))
+    if name == "auto" and is_launch_bound:
+        found.append(("idle floor + 1", added("idle floor") + 1))
+        if workload in ("gpt_tiny", "resnet50"):
+            found.append(("half of Proton", added("Proton") / 2))
+    if name == "kernels":
+        found.append(("floor + 3", added("floor") + 3))
         if workload == "gpt_tiny":
-            limits["kernels"].append(("torch.profiler / 4", added["torch.profiler"] / 4))
+            found.append(("torch.profiler / 4", added("torch.profiler") / 4))
+    return found
 
-    row(f"{workload}: {BASELINE}", f"{step * 1000:.1f} ms")
-    for name, percent in added.items():
-        for target, limit in limits[name]:
-            row(f"  {name}", f"{percent:+.2f}%", target, percent <= limit)
-        if not limits[name]:
-            row(f"  {name}", f"{percent:+.2f}%")
+
+def overheads(workload: str, names: list[str], has_gpu: bool, duration: float, deadline: float) -> bool:
+    """Returns whether every contender has a figure."""
+    result = race(workload, names, duration, deadline)
+    if BASELINE in result.lost:
+        row(f"{workload}: {BASELINE}", result.lost[BASELINE], "so nothing could be compared")
+        return False
+    row(f"{workload}: {BASELINE}", f"{result.step_seconds * 1000:.1f} ms", f"over {result.measured_seconds:.1f} s")
+    for name in names:
+        if name in result.lost:
+            row(f"  {name}", result.lost[name])
+            continue
+        percent, limits = result.added[name], targets(name, workload, has_gpu, result)
+        for target, limit in limits or [("", math.nan)]:
+            row(f"  {name}", f"{percent:+.2f}%", target, None if math.isnan(limit) else percent <= limit)
+    return not result.lost
+
+
+def serve_tables(pipe: Connection, workload: str, has_gpu: bool) -> None:
+    pipe.recv()
+    tables(workload, has_gpu)
+    pipe.send(0)
+
+
+def tables_apart(workload: str, has_gpu: bool, deadline: float) -> bool:
+    with Racers(serve_tables, [workload], has_gpu) as racers:
+        racers.ask([workload], 1, min(START_PATIENCE_SECONDS, deadline - time.monotonic()))
+    if racers.lost:
+        row(f"{workload}: tables by op", racers.lost[workload])
+    return not racers.lost
 
 
 def tables(workload: str, has_gpu: bool) -> None:
@@ -170,13 +201,28 @@ def _device_time_by_op(profile: Any, our_ops: set[str]) -> Counter[str]:
     return totals
 
 
-def main() -> None:
-    import torch
+def plan(workloads: list[str], has_gpu: bool) -> list[tuple[str, list[str]]]:
+    """Each workload with its contenders, the most important first. With no contenders, its tables are compared."""
+    names = [CONTROL, "auto", "steps", "torch.profiler"]
+    if has_gpu:
+        names += ["kernels", "floor", "auto, detach", "idle floor"]
+        if importlib.util.find_spec("triton"):
+            names.append("Proton")
+    first, later = [], []
+    for workload in workloads:
+        together = 2 if workload == "gpt_124m" else len(names)  # It takes a quarter of a GPU's memory.
+        first.append((workload, names[:together]))
+        later += [(workload, names[start : start + together]) for start in range(together, len(names), together)]
+    by_op: list[tuple[str, list[str]]] = [(each, []) for each in workloads if each not in WITHOUT_TABLES]
+    return first[:3] + by_op[:1] + first[3:] + later + by_op[1:]
 
-    has_gpu = bool(torch.cuda.device_count())
+
+def main() -> None:
+    started_at = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(ON_GPU)}; by default, all")
     parser.add_argument("--seconds", type=float, default=10, help="of steps for each contender")
+    parser.add_argument("--deadline", type=float, default=math.inf, help="in seconds; what is left then is not run")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(ON_GPU):
         parser.error(f"no workload is called {', '.join(unknown)}")
@@ -187,14 +233,20 @@ def main() -> None:
         "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
         "PYTHONHASHSEED": "0",
     }
+    import torch
+
+    has_gpu, deadline, outcomes = bool(torch.cuda.device_count()), started_at + options.deadline, []
     if not has_gpu:
         row("Rows for the GPU, Proton and the floors", "no GPU")
-    for workload in options.workloads or (ON_GPU if has_gpu else ON_CPU):
-        overheads(workload, has_gpu, options.seconds)
-        if workload not in ("cupy_jacobi", "gpt_tiny_graph"):
-            process = multiprocessing.get_context("spawn").Process(target=tables, args=(workload, has_gpu))
-            process.start()
-            process.join()
+    for workload, names in plan(options.workloads or list(ON_GPU if has_gpu else ON_CPU), has_gpu):
+        if deadline - time.monotonic() < SHORTEST_RACE_SECONDS:
+            row(f"{workload}: {'overheads' if names else 'tables by op'}", "not run", "the deadline was near")
+            outcomes.append(False)
+        elif names:
+            outcomes.append(overheads(workload, names, has_gpu, options.seconds, deadline))
+        else:
+            outcomes.append(tables_apart(workload, has_gpu, deadline))
+    sys.exit(0 if all(outcomes) else 1)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trio
 
-from scripts import gpu_check
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.cuda import cupti, monitor, tracer
 from stepstats.trace.model import GpuSource, Level
@@ -511,11 +510,3 @@ def test_libcupti_is_found_in_its_wheel_if_no_copy_is_loaded(tmp_path):
     """
     found = run_code(code, tmp_path, f"{built}/libcupti.so.13").stdout.split()
     assert found == [f"{wheel}/libcupti.so.13", f"{built}/libcupti.so.13"]
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["spin_kernels_on_two_threads_and_streams", "events_take_over_without_cupti", "full_buffers_lose_a_known_count"],
-)
-def test_the_gpu_checks_that_need_only_spin_kernels_pass_on_the_stand_in(cupy, name):
-    gpu_check.CHECKS[name]()

@@ -22,6 +22,7 @@ LAYERS = [
     "integrations",
     "ui",
     "live",
+    "doctor",
     "cli",
 ]
 RECORDING = ["cuda", "frameworks", "record"]  # What runs inside the job has no use for the graph tools.

@@ -8,6 +8,7 @@ from stepstats import text
 from stepstats.cli.daemon import daemon
 from stepstats.cli.demo import demo
 from stepstats.cli.diff import diff
+from stepstats.cli.doctor import doctor
 from stepstats.cli.export import export
 from stepstats.cli.optimize import optimize
 from stepstats.cli.partition import partition
@@ -25,7 +26,23 @@ BAD_INPUT = 2
 
 
 @click.group(
-    commands=[demo, run, top, daemon, trace, summary, view, diff, report, export, optimize, partition, place, predict],
+    commands=[
+        demo,
+        doctor,
+        run,
+        top,
+        daemon,
+        trace,
+        summary,
+        view,
+        diff,
+        report,
+        export,
+        optimize,
+        partition,
+        place,
+        predict,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="stepstats")
