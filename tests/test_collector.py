@@ -440,7 +440,7 @@ def test_ctrl_c_at_the_end_of_a_block_closes_its_frames():
 def test_an_interrupted_write_costs_later_steps_no_names(tmp_path, monkeypatch):
     with StepStatsCollector(tmp_path) as stats:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), stats.step(), stats.node("n"):
-            patch.setattr("os.writev", lambda *_: signal.default_int_handler(2, None))
+            patch.setattr("zlib.crc32", lambda *_: signal.default_int_handler(2, None))
         with stats.step(), stats.node("n"):
             pass
     assert set(span_counts(load(tmp_path)[0])) == {"n"}

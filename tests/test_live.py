@@ -7,7 +7,6 @@ import signal
 import subprocess
 import time
 import urllib.error
-from types import SimpleNamespace
 
 import anyio
 import psutil
@@ -18,7 +17,6 @@ from rich.console import Console
 from stepstats import InputError, StepStatsCollector, live, load, summarize
 from stepstats.formats.runlog import board
 from stepstats.live import viewer
-from stepstats.live.run import Run
 from stepstats.live.status import status
 from stepstats.ui.top import screen
 from tests.helpers import DATA, MS, spin, stepstats
@@ -306,21 +304,6 @@ def test_scenario_18_a_full_disk_does_not_stop_the_sampler(tmp_path, monkeypatch
     nvml.install(monkeypatch.setattr)
     sample_briefly(tmp_path, lambda: monkeypatch.setattr(os, "writev", full))
     assert caplog.text.count("samples are not saved") == 1
-
-
-def test_a_job_that_gave_up_its_log_is_not_simply_called_dead(tmp_path, monkeypatch):
-    with StepStatsCollector(tmp_path, level="steps") as stats:
-        with stats.step():
-            pass
-        with monkeypatch.context() as disk:
-            disk.setattr(os, "writev", lambda *_: os.write(-1, b""))
-            with stats.step():
-                pass
-        run = Run(tmp_path)
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-        run.poll()
-        run.poll()  # A log that has not grown since.
-        assert "the disk is full" in run.alerts[0].message
 
 
 def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp_path):

@@ -1,12 +1,16 @@
 """`stepstats trace`."""
 
 import os
+import time
 from pathlib import Path
 
 import click
 
 from stepstats.errors import InputError
 from stepstats.formats.runlog import board
+from stepstats.formats.runlog.spool import REQUEST_COUNT
+
+_PATIENCE_SECONDS = 2
 
 
 @click.command()
@@ -22,8 +26,16 @@ def trace(folder: Path, steps: int, level: str | None) -> None:
         raise InputError(f"{folder}: no job is running there")
     draft = folder / f"{board.TRACE_REQUEST}.{os.getpid()}"
     try:
+        counts = {log: board.spool_counter(log, REQUEST_COUNT) for log in running}
         draft.write_text(f"{steps} {level or 'auto'}\n")
         draft.replace(folder / board.TRACE_REQUEST)
+        # The jobs on this machine show when they have heard, so their very next step is then a detailed one.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for log, count in counts.items():
+            while (
+                count is not None and board.spool_counter(log, REQUEST_COUNT) == count and time.monotonic() < deadline
+            ):
+                time.sleep(0.02)
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from error
     click.echo(f"stepstats: asked {len(running)} running {'job' if len(running) == 1 else 'jobs'}", err=True)

@@ -27,6 +27,11 @@ class StepDriver:
     def is_in_step(self) -> bool:
         return self._step is not None
 
+    @property
+    def has_unsaved_records(self) -> bool:
+        log = self.collector._recorder.store.log if self.collector else None
+        return log is not None and log.unsaved_bytes > 0
+
     def start(self, model: object = None) -> StepStatsCollector:
         if self.collector is None or not self._is_recording:
             self.collector = StepStatsCollector(self._folder, **{"model": model, **self._options})

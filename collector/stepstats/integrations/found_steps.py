@@ -28,7 +28,7 @@ from stepstats.record.recorder import count_open_recorders
 class FoundSteps:
     def __init__(self, folder: str, options: dict[str, Any]) -> None:
         self._folder, self._options = folder, options
-        self.has_stood_down = False  # For the script's own collector.
+        self.leaves_no_summary = False  # The script has its own collector, or our log could not be saved.
         self._reset()
         hooks.add(self, first=True)
         hooks.search()
@@ -119,7 +119,7 @@ class FoundSteps:
             return
         if count_open_recorders() > (self._driver.collector is not None):
             logger.warning("stepstats: the script has a collector of its own, so `stepstats run` leaves it to that")
-            self.has_stood_down = True
+            self.leaves_no_summary = True
             self._stand_down()
             return
         self._opener = threading.get_ident()
@@ -175,6 +175,7 @@ class FoundSteps:
         if error is None and not self._has_run_backward:
             self._withdraw()
         self._stand_down(error)
+        self.leaves_no_summary |= self._driver.has_unsaved_records
 
     def _stand_down(self, error: BaseException | None = None) -> None:
         hooks.remove(self)

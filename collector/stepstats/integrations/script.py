@@ -15,6 +15,8 @@ SETTINGS_VARIABLE = "STEPSTATS_RUN"
 PREFIX_VARIABLE = "STEPSTATS_PREFIX"
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 
+_FOLDER_SECONDS = 5
+
 
 def start() -> None:
     settings = json.loads(os.environ[SETTINGS_VARIABLE])
@@ -26,7 +28,7 @@ def start() -> None:
         found.append(FoundSteps(settings["folder"], settings["options"]))
 
     def finish() -> None:
-        if os.getpid() == settings["summary_pid"] and not any(each.has_stood_down for each in found):
+        if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
             _show_summary(settings["folder"])
 
     sys.meta_path.insert(0, _ImportWatch("torch", find_steps))
@@ -35,6 +37,9 @@ def start() -> None:
 
 def _show_summary(folder: str) -> None:
     """In a process of its own, since this one is shutting down, and may be short of memory."""
+    if not _answers(folder):
+        print(f"stepstats: {folder} does not answer, so there is no summary", file=sys.stderr)
+        return
     if not (os.path.isdir(folder) and os.listdir(folder)):
         print("stepstats: no PyTorch training step was found; see StepStatsCollector for other loops", file=sys.stderr)
         return
@@ -47,6 +52,21 @@ def _show_summary(folder: str) -> None:
     subprocess.run(
         [sys.executable, "-m", "stepstats", "summary", folder], cwd=root, env=environment, stdout=2, check=False
     )
+
+
+def _answers(folder: str) -> bool:
+    """A folder that hangs must not keep the job from exiting, so another process finds that out."""
+    probe = subprocess.Popen(
+        [sys.executable, "-S", "-c", "import os, sys; os.stat(sys.argv[1]); os.listdir(sys.argv[1])", folder],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        probe.wait(_FOLDER_SECONDS)
+    except subprocess.TimeoutExpired:
+        probe.kill()
+        return False
+    return True
 
 
 class _ImportWatch:

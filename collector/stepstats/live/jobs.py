@@ -75,7 +75,7 @@ class Job:
         if self.state != "running":
             return [], []
         try:
-            size = os.stat(self.path).st_size
+            size = board.log_size(self.path)
             if size == self._size and not self.is_behind:
                 self.is_running = board.is_locked(self.path)
                 if self.is_running is not False:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from stepstats.formats.runlog import spool
 from stepstats.trace.model import UNKNOWN
 
 
@@ -19,7 +20,7 @@ class JobProcess:
         """A job in a container records a process id that may be someone else's here."""
         try:
             with os.scandir(f"/proc/{pid}/fd") as files:
-                return any(log.samefile(file.path) for file in files if file.is_file())
+                return any(spool.PREFIX + log.name in _target(file.path) for file in files)
         except OSError:
             return False
 
@@ -51,6 +52,13 @@ def _transfers(process: psutil.Process) -> tuple[int, int]:
     except (psutil.AccessDenied, AttributeError):  # Not every kernel keeps them.
         return UNKNOWN, UNKNOWN
     return counters.read_chars, counters.write_chars
+
+
+def _target(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except OSError:  # The file was closed meanwhile.
+        return ""
 
 
 def _descendants(pid: int) -> list[psutil.Process]:

@@ -1,9 +1,7 @@
 """A run as it stands: its jobs, the latest samples, and its alerts."""
 
-import contextlib
 import itertools
 import os
-import shutil
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -29,7 +27,6 @@ _LATE_PERIOD_NS = 2_000_000_000
 _THROTTLED_SAMPLES = 10
 _THROTTLING_QUIET_NS = 600_000_000_000
 _SAMPLE_FRAMES_AT_ONCE = 2000
-_FULL_DISK_BYTES = 1 << 20
 
 
 class Run:
@@ -177,7 +174,4 @@ def _death(job: Job) -> Alert:
     message = f"rank {rank} ended without closing its log, " + (
         "in its first step" if last is None else f"after step {last}"
     )
-    with contextlib.suppress(OSError):
-        if shutil.disk_usage(job.path).free < _FULL_DISK_BYTES:
-            message += "; or it runs on, and has given up its log because the disk is full"
     return Alert("dead process", rank, last, f"process {job.process.pid}", message, clock.now())

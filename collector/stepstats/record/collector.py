@@ -149,8 +149,12 @@ class StepStatsCollector:
 
     @property
     def log_path(self) -> Path | None:
-        log = self._recorder.store.log
-        return log.path if log else None
+        """This process's log. Asking for it waits, for at most a second, until the file is up to date."""
+        if (log := self._recorder.store.log) is None:
+            return None
+        with self._recorder.lock:
+            log.flush()
+        return log.path
 
     @property
     def late_records(self) -> int:

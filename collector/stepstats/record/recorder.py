@@ -36,7 +36,7 @@ from stepstats.record.schedule import Schedule
 from stepstats.record.settings import Settings, current_rank
 from stepstats.record.store import Store
 from stepstats.record.watched import Watched
-from stepstats.trace.model import NO_STEP, UNKNOWN, GpuSource, Level, Phase, Process, Saved
+from stepstats.trace.model import UNKNOWN, GpuSource, Level, Phase, Process, Saved
 
 _HOUSEKEEPING_PERIOD_NS = 20_000_000
 _GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
@@ -44,6 +44,7 @@ _SPILL_ROWS = 4096
 _STEPLESS_COMMIT_NS = 500_000_000
 _LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not count towards the turn before it.
 _LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
+_CHECK_PERIOD_NS = 500_000_000
 _MAX_STEPS = (1 << 31) - 1
 _SPAN_BYTES = DTYPES[Section.SPANS].itemsize
 
@@ -105,7 +106,8 @@ class Recorder:
         self.store = Store(folder, process, self.journal, self.lock, settings.window)
         self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)
         self.pauses = GcPauses()
-        self.watched = Watched(folder if self.store.log else None, self.journal)
+        self.watched = Watched(self.store.log, self.journal)
+        self._check_at = 0
         self._watchers = Watchers(FrameworkHost(self), model, is_on=settings.frameworks)
         _recorders.add(self)
         with self.lock:
@@ -169,8 +171,10 @@ class Recorder:
             gpu.find(now)
         self._watchers.find()
         watched = self.watched
-        if now >= watched.check_at:
-            watched.check(now)
+        watched.check()
+        if now >= self._check_at:
+            self._check_at = now + _CHECK_PERIOD_NS
+            self.store.check_log()
             gpu.note_device()
         if watched.requested and level is None:
             level = watched.requested.pop() or (Level.KERNELS if gpu.monitor else Level.OPS)
@@ -362,6 +366,7 @@ class Recorder:
         try:
             if payload := self.journal.take():
                 self.store.append(payload, ends_step, now)
+            self.store.trim()
         except Exception as error:
             self.report_failure(error)
         except BaseException:  # An interrupt may cost this frame, but must not cost later ones their names.
@@ -389,10 +394,10 @@ class Recorder:
                 self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
                 self.watched.close()
-                if self.store.log:  # Without one, a frame for this could push the last step out of the window.
-                    self.journal.note("closed", NO_STEP, None)
-                self._commit(clock.now())
-                self.store.close()
+                try:
+                    self.store.close()
+                except Exception as error:
+                    self.report_failure(error)
 
     def silence(self) -> None:
         """For a copy in another process, which must record nothing and leave the parent's files and GPU alone."""

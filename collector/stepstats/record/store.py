@@ -1,26 +1,31 @@
 """Where frames go: the log if there is one, a window of recent steps, and running totals for the rest."""
 
 import itertools
-import os
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
+from stepstats import clock
 from stepstats.analysis.costs.totals import CostTotals
 from stepstats.errors import InputError
+from stepstats.formats.runlog import spool
 from stepstats.formats.runlog.batches import Batches
 from stepstats.formats.runlog.frames import FrameReader
 from stepstats.formats.runlog.journal import Journal
-from stepstats.formats.runlog.log_file import LogFile
 from stepstats.formats.runlog.reader import build_trace
 from stepstats.formats.runlog.records import Records
 from stepstats.formats.runlog.rows import Section
-from stepstats.trace.model import Names, Process, Trace
+from stepstats.record.spooled_log import SpooledLog
+from stepstats.trace.model import NO_STEP, Names, Process, Trace
 
 _WINDOW_BYTES = 48 << 20
 _WINDOW_BYTES_BESIDE_LOG = 4 << 20  # There it only spares recent steps a read of the whole log.
 _FRAME_OVERHEAD_BYTES = 150
+
+_Frame = tuple[bytes, bool, int]  # Its payload, whether it ends a step, and its time.
 
 
 class _Fold:
@@ -50,33 +55,38 @@ class _Fold:
 
 
 class Store:
-    """append() and close() need the caller to hold `lock`. The readers take it, but only briefly."""
+    """The methods that change it need the caller to hold `lock`. The readers take it, but only briefly."""
 
     def __init__(
         self, folder: Path | None, process: Process, journal: Journal, lock: threading.RLock, window_steps: int
     ) -> None:
         self.process, self._journal, self._lock, self._window_steps = process, journal, lock, window_steps
-        self._window: deque[tuple[bytes, bool, int]] = deque()  # Payload, whether it ends a step, time.
+        self._new: list[_Frame] = []  # These join the window many at a time, which is cheaper.
+        self._window: deque[_Frame] = deque()
         self._steps_in_window = self._bytes_in_window = 0
-        self.frames = 0
-        self.evicted_frames = 0
+        self._frames = self.evicted_frames = 0
         self._evicted_until = 0
 
         # The log holds the first `_logged_frames`. Evicted frames that it lacks go to `_unlogged` at once;
         # the others are only read back, into `_logged`, when someone asks.
-        self._logged_frames = 0
+        self._logged_frames: float = 0
         self._logged, self._unlogged = _Fold(process, journal.names), _Fold(process, journal.names)
         self._unlogged.batches.may_align = False  # It works between the program's steps.
         self._reading = threading.RLock()
-        self.log: LogFile | None = None
-        self._is_logging = False
+        self._lost_steps: int | None = None  # In the gap that the log has now, if it has one.
+        self.log: SpooledLog | None = None
         if folder is not None:
             try:
-                self.log = LogFile(folder, f"rank{process.rank}")
-                self._reader = FrameReader(self.log.path)
-                self._is_logging = True
+                self.log = SpooledLog(folder, f"rank{process.rank}", journal.report)
+                self._reader, self._logged_frames = FrameReader(self.log.path), math.inf
             except OSError as error:
-                self._report_disk(folder, error)
+                message = f"cannot write to {folder}: {error.strerror}; records are kept in memory only"
+                journal.report("disk", message)
+        self._open_log = self.log
+
+    @property
+    def frames(self) -> int:
+        return self._frames + len(self._new)
 
     @property
     def has_everything(self) -> bool:
@@ -86,20 +96,23 @@ class Store:
         self.process = self._logged.batches.process = self._unlogged.batches.process = process
 
     def append(self, payload: bytes, ends_step: bool, time: int) -> None:
-        if self._is_logging and self.log:
-            try:
-                self.log.append(payload)
-                self._logged_frames += 1
-            except OSError as error:
-                self._report_disk(self.log.path, error)
-                self.close()
+        """Call `trim()` now and then."""
+        if self._open_log and (self._lost_steps is not None or not self._open_log.append(payload)):
+            self._logged_frames = min(self._logged_frames, self.frames)
+            self._lost_steps = (self._lost_steps or 0) + ends_step
+        self._new.append((payload, ends_step, time))
 
-        window = self._window
-        window.append((payload, ends_step, time))
-        self.frames += 1
-        self._steps_in_window += ends_step
-        self._bytes_in_window += len(payload) + _FRAME_OVERHEAD_BYTES
-        limit = _WINDOW_BYTES_BESIDE_LOG if self._is_logging else _WINDOW_BYTES
+    def trim(self) -> None:
+        """Moves the oldest frames out of the window, until it is within its limits."""
+        window, new, self._new = self._window, self._new, []
+        if not new:
+            return
+        payloads, step_ends, _ = zip(*new, strict=True)
+        window += new
+        self._frames += len(new)
+        self._steps_in_window += sum(step_ends)
+        self._bytes_in_window += sum(map(len, payloads)) + _FRAME_OVERHEAD_BYTES * len(new)
+        limit = _WINDOW_BYTES_BESIDE_LOG if self._logged_frames == math.inf else _WINDOW_BYTES
         while self._steps_in_window > self._window_steps or (self._bytes_in_window > limit and len(window) > 1):
             payload, ends_step, self._evicted_until = window.popleft()
             self._steps_in_window -= ends_step
@@ -108,29 +121,51 @@ class Store:
             if self.evicted_frames > self._logged_frames:
                 self._unlogged.add((payload,))
 
+    def check_log(self) -> None:
+        """Call it now and then. After a gap, the log goes on once its backlog is saved."""
+        if log := self._open_log:
+            log.check()
+            if self._lost_steps is not None and not log.has_backlog:
+                self._end_gap()
+
+    def _end_gap(self) -> None:
+        lost, self._lost_steps = self._lost_steps, None
+        self._journal.repeat_names()  # Some may have been defined in the gap.
+        self._journal.report(f"gap {self.frames}", f"the log lacks {lost:,} steps, because it could not be written")
+
     def abandon(self) -> None:
         """In a forked child, which has no business with the log."""
-        self._is_logging = False
-        if self.log:
-            self.log.close()
+        log, self._open_log = self._open_log, None
+        if log:
+            log.abandon()
 
     def close(self) -> None:
-        if self._is_logging and self.log:
-            self._is_logging = False
-            # If it has been moved or removed, this is the last chance to read it.
-            if not os.path.exists(self.log.path) and self._reading.acquire(blocking=False):
-                try:
-                    self._read_back(self.evicted_frames)
-                finally:
-                    self._reading.release()
-            try:
-                self.log.close()
-            except OSError as error:  # A network file system can report a failed write this late.
-                self._report_disk(self.log.path, error)
+        """Saves what the journal still has, and says that the log is complete."""
+        try:
+            if log := self._open_log:
+                if self._lost_steps is not None:
+                    self._end_gap()
+                self._journal.note("closed", NO_STEP, None)
+            if payload := self._journal.take():
+                self._new.append((payload, False, clock.now()))
+                if log:
+                    log.append(payload, is_last=True)
+            self.trim()
+            if log:
+                log.finish()
+                # If it has been moved or removed, this is the last chance to read it.
+                if log.counters[spool.IS_MOVED] and self._reading.acquire(blocking=False):
+                    try:
+                        self._read_back(self.evicted_frames)
+                    finally:
+                        self._reading.release()
+        finally:
+            self.abandon()
 
     def recent(self) -> Trace:
         """The window. A step that has lost its first records to eviction is marked incomplete."""
         with self._lock:
+            self.trim()
             payloads, evicted_until = [frame[0] for frame in self._window], self._evicted_until
         records = Records.decode(payloads)
         if not evicted_until:
@@ -146,6 +181,7 @@ class Store:
     def since(self, time: int) -> Trace:
         """At least the steps that began after this."""
         with self._lock:
+            self.trim()
             frames = list(itertools.takewhile(lambda frame: frame[2] >= time, reversed(self._window)))
             is_in_window = self._evicted_until < time
         if not is_in_window:
@@ -155,11 +191,12 @@ class Store:
     def whole(self) -> Trace:
         """Every step if the log has all that left the window, and else the window."""
         with self._lock:
+            self.trim()
             payloads, evicted = [frame[0] for frame in self._window], self.evicted_frames
         if not 0 < evicted <= self._logged_frames or self.log is None:
             return self.recent()
         try:
-            earlier = itertools.islice(FrameReader(self.log.readable_path).payloads(), evicted)
+            earlier = FrameReader(self.log.path).payloads(evicted, file=self._open_for_reading(self.log))
             records = Records.decode(itertools.chain(earlier, payloads))
         except (OSError, InputError):
             self._report_lost_log()
@@ -170,6 +207,7 @@ class Store:
         """Over the whole run so far."""
         with self._reading:
             with self._lock:
+                self.trim()
                 payloads, unlogged = [frame[0] for frame in self._window], self._unlogged.copy()
                 evicted = self.evicted_frames
             self._read_back(evicted)
@@ -181,17 +219,17 @@ class Store:
         return totals
 
     def _read_back(self, evicted: int) -> None:
-        unread = min(evicted, self._logged_frames) - self._logged.frames
+        unread = int(min(evicted, self._logged_frames)) - self._logged.frames
         if unread > 0 and self.log:
-            self._reader.path = self.log.readable_path
             try:
-                self._logged.add(itertools.islice(self._reader.payloads(), unread))
+                self._logged.add(self._reader.payloads(unread, file=self._open_for_reading(self.log)))
             except (OSError, InputError):
                 self._report_lost_log()
 
+    def _open_for_reading(self, log: SpooledLog) -> BinaryIO:
+        with self._lock:
+            open_log = log.snapshot()
+        return open_log()
+
     def _report_lost_log(self) -> None:
         self._journal.report("lost log", "the log has been moved or removed, so some results cover recent steps only")
-
-    def _report_disk(self, path: Path, error: OSError) -> None:
-        message = f"cannot write to {path}: {error.strerror}; from here on, records are kept in memory only"
-        self._journal.report("disk", message)

@@ -6,61 +6,45 @@ import faulthandler
 import mmap
 import os
 import signal
-import sys
-from pathlib import Path
 
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import board, spool
 from stepstats.formats.runlog.journal import Journal
+from stepstats.record.background import start_python
+from stepstats.record.spooled_log import SpooledLog
 from stepstats.trace.model import NO_STEP, Level
-
-_CHECK_PERIOD_NS = 500_000_000
-_NEVER = 1 << 63
 
 _dumping: "list[Watched]" = []  # Those that have a board. The last one gets the stacks.
 
 
 class Watched:
-    """Twice a second, this looks in the folder for a daemon and for a request to trace."""
+    """Learns from the log writer whether there is a daemon, and what `stepstats trace` asks for."""
 
-    def __init__(self, folder: Path | None, journal: Journal) -> None:
-        self.check_at = _NEVER if folder is None else 0
+    def __init__(self, log: SpooledLog | None, journal: Journal) -> None:
         self.board: memoryview | None = None  # Once there is a daemon to read it.
         self.requested: list[Level | None] = []  # For the next steps, last first. None is the best that is cheap.
-        self._folder, self._journal = (folder or Path()).absolute(), journal
-        self._request_path = str(self._folder / board.TRACE_REQUEST)
-        self._request = None if folder is None else self._request_id()  # One from before we started is not for us.
         self.named_until = 0  # The highest node id whose name is known to be in the log.
-        self._descriptor = -1
+        self._log, self._journal = log, journal
+        self._request_count, self._descriptor = 0, -1
         self._had_daemon = False
 
     def start_daemon(self) -> None:
         """It leaves by itself if this machine has one for the run, and when the run's jobs here have ended."""
-        if self.check_at == _NEVER:
+        if self._log is None:
             return
-        import subprocess
-
-        command = [sys.executable, "-m", "stepstats", "daemon", "--while-running", str(self._folder)]
         self._open_board()
         try:
-            # Through a shell that exits at once, so that the daemon is no child of the job's.
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", *command],
-                cwd=Path(__file__).parents[2],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                check=False,
-            )
+            start_python("-m", "stepstats", "daemon", "--while-running", str(self._log.path.parent))
         except OSError as error:
             self._journal.report("daemon", f"could not start the daemon: {error}")
 
-    def check(self, now: int) -> None:
-        self.check_at = now + _CHECK_PERIOD_NS
-        if (request := self._request_id()) != self._request:
-            self._request = request
-            self._read_request()
-        has_daemon = bool(board.is_locked(board.daemon_file(self._folder)))
+    def check(self) -> None:
+        if self._log is None:
+            return
+        counters = self._log.counters
+        if counters[spool.REQUEST_COUNT] != self._request_count:
+            self._request_count = counters[spool.REQUEST_COUNT]
+            self._take_request(counters[spool.REQUEST_STEPS], board.REQUEST_LEVELS[counters[spool.REQUEST_LEVEL]])
+        has_daemon = bool(counters[spool.HAS_DAEMON])
         if has_daemon and self.board is None:
             self._open_board()
         elif self._had_daemon and not has_daemon:
@@ -72,22 +56,14 @@ class Watched:
             _dumping.remove(self)
             _answer_signals()
             os.close(self._descriptor)
-        self.board, self.check_at = None, _NEVER
+        self.board = self._log = None
 
-    def _request_id(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self._request_path)
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns
-
-    def _read_request(self) -> None:
-        try:
-            count, level = Path(self._request_path).read_text().split()
-            first, later = (Level.OPS, None) if level == "auto" else (Level[level.upper()],) * 2
-            self.requested = [*[later] * (min(int(count), board.MAX_TRACED_STEPS) - 1), first]
-        except (OSError, ValueError, KeyError) as error:
-            self._journal.report("request", f"could not read {self._request_path}: {error}")
+    def _take_request(self, steps: int, level: str) -> None:
+        if not steps:
+            self._journal.report("request", f"could not read {board.TRACE_REQUEST} in the run folder")
+            return
+        first, later = (Level.OPS, None) if level == "auto" else (Level[level.upper()],) * 2
+        self.requested = [*[later] * (steps - 1), first]
 
     def _open_board(self) -> None:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from stepstats.errors import InputError
+from stepstats.formats.runlog.spool import open_log
 
 Bytes = bytes | bytearray | memoryview
 
@@ -65,9 +66,11 @@ class FrameReader:
         self.tail_bytes = 0  # After the last intact frame: torn, or being written.
         self.is_at_end = False  # A pass has finished.
 
-    def payloads(self, most: int | None = None) -> Iterator[bytes]:
-        with open(self.path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+    def payloads(self, most: int | None = None, *, file: BinaryIO | None = None) -> Iterator[bytes]:
+        """`file` is the log, if the caller has opened it. It is closed afterwards."""
+        with file or open_log(self.path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             if self._position or self._read_file_header(file):
                 file.seek(self._position)
                 yield from itertools.islice(self._read_frames(file, size), most)

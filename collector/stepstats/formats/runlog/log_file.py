@@ -1,4 +1,4 @@
-"""This process's file in the run folder."""
+"""A log that its process writes directly, as a daemon does. A job must not wait, and goes through a spool."""
 
 import os
 import time
@@ -8,14 +8,18 @@ from stepstats.formats.runlog.board import try_lock
 from stepstats.formats.runlog.frames import FILE_HEADER, SUFFIX, frame_header
 
 
+def new_log_path(folder: Path, prefix: str, suffix: str = SUFFIX) -> Path:
+    """Names sort by rank and start. Process ids repeat across containers, hence the random part."""
+    started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    return folder.absolute() / f"{prefix}-{started}-{os.urandom(4).hex()}{suffix}"
+
+
 class LogFile:
     """Raises OSError. Unbuffered, so a frame survives the process as soon as append() returns."""
 
     def __init__(self, folder: Path, prefix: str, suffix: str = SUFFIX) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        # Names sort by rank and start. Process ids repeat across containers, hence the random part.
-        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        self.path = folder.absolute() / f"{prefix}-{started}-{os.urandom(4).hex()}{suffix}"
+        self.path = new_log_path(folder, prefix, suffix)
         self._file = open(self.path, "xb", buffering=0)  # noqa: SIM115
         self.size = 0
         try:
@@ -25,11 +29,6 @@ class LogFile:
         except OSError:
             self._file.close()
             raise
-
-    @property
-    def readable_path(self) -> Path:
-        """While the file is open, this reaches it even if its folder has been moved or removed."""
-        return self.path if self._file.closed or self.path.exists() else Path(f"/proc/self/fd/{self._file.fileno()}")
 
     def append(self, payload: bytes) -> None:
         self._write(frame_header(payload), payload)
