@@ -13,7 +13,8 @@
 
 /* CUPTI withholds a buffer while any of its kernels runs, so small buffers deliver sooner. */
 #define BUFFER_BYTES (256 * 1024)
-#define MAX_BUFFERS 1024
+#define MAX_KEPT_BUFFERS 1024
+#define MAX_BUFFERS (16 * MAX_KEPT_BUFFERS) /* The rest is for surplus buffers that CUPTI has not handed back yet. */
 #define SPARE_BUFFERS 8
 #define MAX_LAUNCHES (1 << 21)
 #define INITIAL_LAUNCHES 4096
@@ -53,12 +54,17 @@ typedef struct {
     size_t valid_bytes;
     int64_t requested_at;
     BufferState state;
+    int is_surplus; /* It was handed out beyond the limit, so its records are only counted. */
 } Buffer;
+
+typedef int (*NextRecord)(uint8_t *, size_t, const uint8_t **); /* cuptiActivityGetNextRecord */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Buffer buffers[MAX_BUFFERS];
 static size_t buffers_used; /* No slot from here on has ever been used. */
 static size_t buffer_limit;
+static NextRecord next_surplus_record; /* NULL if this CUPTI may be declined a buffer. */
+size_t stepstats_discarded_total;      /* The records of surplus buffers. Python reads it without the lock. */
 static Launch *launches;
 static size_t launch_count, launch_capacity;
 size_t stepstats_launch_total; /* Python reads it without the lock, only to see whether it has moved. */
@@ -81,9 +87,16 @@ void stepstats_initialize(int64_t epoch_offset_ns, char *(*thread_state)(void), 
 /* The limit is a whole number of buffers. */
 void stepstats_limit_memory(size_t bytes) {
     size_t count = bytes / BUFFER_BYTES;
-    count = count < 1 ? 1 : count > MAX_BUFFERS ? MAX_BUFFERS : count;
+    count = count < 1 ? 1 : count > MAX_KEPT_BUFFERS ? MAX_KEPT_BUFFERS : count;
     pthread_mutex_lock(&lock);
     buffer_limit = count;
+    pthread_mutex_unlock(&lock);
+}
+
+/* For a CUPTI that can crash when it is declined a buffer. NULL allows declining again. */
+void stepstats_never_decline(NextRecord next_record) {
+    pthread_mutex_lock(&lock);
+    next_surplus_record = next_record;
     pthread_mutex_unlock(&lock);
 }
 
@@ -176,20 +189,27 @@ static Buffer *buffer_at(const uint8_t *data) {
 
 static size_t buffers_in_use(void) {
     size_t count = 0;
-    for (size_t i = 0; i < buffers_used; i++) count += buffers[i].state != FREE && buffers[i].state != ABANDONED;
+    for (size_t i = 0; i < buffers_used; i++)
+        count += buffers[i].state != FREE && buffers[i].state != ABANDONED && !buffers[i].is_surplus;
     return count;
+}
+
+static void release(Buffer *buffer) {
+    buffer->state = FREE;
+    if (buffer - buffers >= SPARE_BUFFERS) free(buffer->data), buffer->data = NULL;
 }
 
 /* Declining makes CUPTI drop the record and count it. */
 void stepstats_on_buffer_requested(uint8_t **data, size_t *size, size_t *max_records) {
     *data = NULL, *size = 0, *max_records = 0;
     pthread_mutex_lock(&lock);
-    if (buffers_in_use() < buffer_limit) {
+    int is_surplus = buffers_in_use() >= buffer_limit;
+    if (!is_surplus || next_surplus_record) {
         Buffer *buffer = buffer_in_state(FREE);
         if (!buffer && buffers_used < MAX_BUFFERS) buffer = &buffers[buffers_used++];
         if (buffer && (buffer->data || (buffer->data = malloc(BUFFER_BYTES)))) {
             memset(buffer->data, 0, sizeof(uint32_t)); /* No record has kind 0: see stepstats_delivered_until. */
-            buffer->state = WITH_CUPTI;
+            buffer->state = WITH_CUPTI, buffer->is_surplus = is_surplus;
             buffer->requested_at = stepstats_clock();
             *data = buffer->data, *size = BUFFER_BYTES;
         }
@@ -202,11 +222,22 @@ void stepstats_on_buffer_completed(void *context, uint32_t stream, uint8_t *data
     (void)context, (void)stream, (void)size;
     pthread_mutex_lock(&lock);
     Buffer *buffer = buffer_at(data);
-    if (buffer) buffer->state = COMPLETED, buffer->valid_bytes = valid_bytes;
+    NextRecord next_record = buffer && buffer->is_surplus ? next_surplus_record : NULL;
+    if (buffer && !next_record) buffer->state = COMPLETED, buffer->valid_bytes = valid_bytes;
+    pthread_mutex_unlock(&lock);
+    if (!next_record) return;
+
+    /* CUPTI is never called under our lock, because it calls us under its own. */
+    size_t count = 0;
+    for (const uint8_t *record = NULL; next_record(data, valid_bytes, &record) == CUPTI_SUCCESS;) count++;
+    pthread_mutex_lock(&lock);
+    stepstats_discarded_total += count;
+    release(buffer);
     pthread_mutex_unlock(&lock);
 }
 
-/* A record takes its place in a buffer at its launch, so all that was launched before this time has come back. */
+/* A record takes its place in a buffer at its launch, so all that was launched before this time has come back,
+ * except for the rest of a launch that was still adding records then, as a graph's does. */
 int64_t stepstats_delivered_until(void) {
     pthread_mutex_lock(&lock);
     int64_t until = stepstats_clock();
@@ -245,10 +276,7 @@ uint8_t *stepstats_take_buffer(size_t *valid_bytes) {
 void stepstats_release_buffer(uint8_t *data) {
     pthread_mutex_lock(&lock);
     Buffer *buffer = buffer_at(data);
-    if (buffer) {
-        buffer->state = FREE;
-        if (buffer - buffers >= SPARE_BUFFERS) free(buffer->data), buffer->data = NULL;
-    }
+    if (buffer) release(buffer);
     pthread_mutex_unlock(&lock);
 }
 
@@ -296,8 +324,8 @@ static const char *pageable_copy_name(const uint8_t *record) {
 /* Decodes a buffer with cuptiActivityGetNextRecord. `name_pointers` runs parallel to `events`. Each output has
  * room for `capacity` rows, and `counts` receives how many events and launches were written.
  * Returns 0 if the whole buffer was read, and else CUPTI's error. */
-int stepstats_walk(int (*next_record)(uint8_t *, size_t, const uint8_t **), uint8_t *data, size_t valid_bytes,
-                   DeviceEvent *events, uint64_t *name_pointers, Launch *calls, size_t capacity, size_t counts[2]) {
+int stepstats_walk(NextRecord next_record, uint8_t *data, size_t valid_bytes, DeviceEvent *events,
+                   uint64_t *name_pointers, Launch *calls, size_t capacity, size_t counts[2]) {
     const uint8_t *record = NULL;
     size_t event_count = 0, call_count = 0;
     int status;

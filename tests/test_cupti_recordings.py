@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, load
+from stepstats.cuda import checks
+from stepstats.cuda.launches import PendingLaunches, joined
 from stepstats.trace.attribution import attribute
 from stepstats.trace.model import ThreadInfo
 from stepstats.trace.table import Table, lookup, position_of
@@ -99,7 +102,21 @@ def test_a_live_replay_puts_every_record_on_its_node(recording, gpu, tmp_path, m
         for record in replayed
     )
     assert len(replayed) > 30
-    assert not trace.steps["incomplete"].any()
+    assert not trace.steps["incomplete"].any() and not trace.bodies("message")
+
+
+def test_each_recorded_step_passes_the_checks_at_its_recorded_times(recording, gpu, monkeypatch):
+    walked = list(recording.walk(gpu.cupti.cuptiActivityGetNextRecord))
+    events, launches = joined([each.events for each in walked]), PendingLaunches()
+    launches.add(joined([each.launches for each in walked]))
+    launches.link(events)
+    for step in recording.host["steps"]:
+        if step["launch_records"]:
+            monkeypatch.setattr(checks, "clock", SimpleNamespace(now=lambda step=step: step["synced"]))
+            own = events[(events["start"] >= step["start"]) & (events["start"] <= step["synced"])]
+            assert own["launch"].all() and checks.check_times(own) is None
+            # Events around the step would be no further apart than this.
+            assert checks.compare_with_events(own, step["synced"] - step["start"], own["stream"][0]) == (True, None)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("cupy_streams")])

@@ -2,10 +2,13 @@
 
 import _thread
 import asyncio
+import builtins
 import shutil
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -14,6 +17,7 @@ from stepstats import StepStatsCollector, load, summarize
 from stepstats.cuda import cupti, monitor, tracer
 from stepstats.trace.model import GpuSource, Level
 from tests.helpers import MS, in_threads, kernel_owners, records_by_device, run_code
+from tests.standins.cupy import make_cupy
 from tests.standins.gpu import COPY, LAUNCH_GRAPH, LAUNCH_KERNEL, MEMSET, PEER_COPY, OtherProfiler, libraries
 
 TASK = "/job:localhost/replica:0/task:0"
@@ -399,6 +403,83 @@ def test_a_graph_capture_is_left_intact(gpu, cupy):
     assert not cupy.standin.capture_is_ruined
     assert gpu.driver.standin_capture_mode() == 0
     assert (stats.trace().steps["gpu_ns"] > 0).tolist() == [True, False, False]
+
+
+def test_plain_steps_share_a_few_events_and_every_one_gets_its_own_time(gpu, cupy):
+    with StepStatsCollector(level="steps") as stats:
+        for number in range(100):
+            with stats.step():
+                gpu.kernel("k", 30 * MS if number % 50 == 49 else 1000)
+            gpu.synchronize()
+    times = stats.trace().steps["gpu_ns"]
+    assert len(cupy.standin.live_events) <= 20
+    assert min(times) > 0 and min(times[49], times[99]) >= 30 * MS
+
+
+@pytest.mark.parametrize("level", ["auto", "kernels"])
+def test_work_on_a_stream_that_the_events_miss_gives_no_gpu_step_time(gpu, cupy, caplog, level):
+    with StepStatsCollector(level=level, budget=0) as stats:
+        for number in range(7):
+            with stats.step():
+                gpu.kernel("fusion", 100 * MS, stream=14)
+                if number == 2:  # One slow step, whose events do span its kernel, proves nothing about the others.
+                    gpu.synchronize()
+            gpu.synchronize()
+    steps = stats.trace().steps
+    assert all(time == -1 or time > 80 * MS for time in steps["gpu_ns"])
+    assert not steps["incomplete"].any() and caplog.messages == []
+
+
+def test_beside_jax_an_idle_cupy_times_nothing(gpu, cupy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", SimpleNamespace(_backends={"cuda": None}))
+    with StepStatsCollector(level="steps") as stats, stats.step():
+        gpu.kernel("fusion", 4 * MS, stream=14)
+    assert (cupy.standin.events, stats.trace().steps["gpu_ns"].tolist()) == (0, [-1])
+
+
+@pytest.mark.parametrize("has_cupti", [True, False])
+def test_cupy_is_imported_only_to_time_nodes_without_cupti(gpu, monkeypatch, tmp_path, has_cupti):
+    (tmp_path / "cupy.py").write_text("import builtins\nglobals().update(vars(builtins.standin_cupy))")
+    monkeypatch.setattr(builtins, "standin_cupy", make_cupy(gpu), raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy")
+    if not has_cupti:
+        gpu.cupti.standin_fail(b"cuptiSubscribe", 35)
+    with StepStatsCollector(level="kernels") as stats, stats.step(), stats.node("work"):
+        gpu.kernel()
+    assert ("cupy" in sys.modules) != has_cupti
+    assert stats.build_cost_model()["work"].source == ("stream:all" if has_cupti else "cuda_events")
+
+
+@pytest.mark.parametrize("has_cupti", [True, False])
+def test_a_forked_child_destroys_none_of_our_events(has_cupti):
+    code = """
+        import gc, os, sys, threading
+        from stepstats import StepStatsCollector
+        from tests.standins.cupy import make_cupy
+        from tests.standins.gpu import Gpu
+        gpu = Gpu()
+        if sys.argv[1] == "False":
+            gpu.cupti.standin_fail(b"cuptiSubscribe", 35)
+        cupy = sys.modules["cupy"] = make_cupy(gpu)
+        gc.disable()
+        with StepStatsCollector(level="kernels") as garbage, garbage.step():
+            pass
+        del garbage
+        stats = StepStatsCollector(level="kernels")
+        for _ in range(3):
+            with stats.step(), stats.node("work"):
+                gpu.kernel("k", 20_000_000)
+        alive = len(cupy.standin.live_events)
+        if os.fork() == 0:
+            del stats
+            gc.collect()
+            print(alive, len(cupy.standin.live_events), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    in_parent, in_child = map(int, run_code(code, str(has_cupti)).stdout.split())
+    assert in_child == in_parent >= 2
 
 
 def test_a_thread_without_a_context_is_not_given_one(gpu, cupy):

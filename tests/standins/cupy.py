@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 _RELAXED = 2
@@ -72,6 +73,7 @@ class MemoryPool:
 def make_cupy(gpu):
     """A module object. Beside CuPy's names, it has `standin`, through which tests look inside."""
     state = SimpleNamespace(thread=_thread, capturing=None, capture_is_ruined=False, events=0, is_broken=False)
+    state.live_events = weakref.WeakSet()  # Freeing a real one calls CUDA.
     numbers = itertools.count(13)
 
     class Stream:
@@ -92,6 +94,9 @@ def make_cupy(gpu):
             return state.capturing is self
 
     class Event:
+        def __init__(self):
+            state.live_events.add(self)
+
         def record(self, stream):
             if state.is_broken:
                 raise CUDARuntimeError("cudaErrorIllegalAddress")

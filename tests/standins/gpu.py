@@ -10,7 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 
 LAUNCH_KERNEL, LAUNCH_COPY, LAUNCH_MEMSET, LAUNCH_GRAPH = 307, 306, 216, 514
-BEGIN_CAPTURE = 539
+BEGIN_CAPTURE, END_CAPTURE = 539, 519
+CORRUPT_AFTER_NEW_CLOCK, WRONG_GRAPH_CORRELATION, OUT_OF_DEVICE_BUFFERS = 1, 2, 4  # For standin_provoke().
 KERNEL, COPY, MEMSET, PEER_COPY = 10, 1, 2, 22
 
 # API version: the sizes of kernel, copy and memset records.
@@ -72,7 +73,12 @@ class Gpu:
         return record
 
     def kernel(self, name="kernel", duration=1000, **options):
-        self.launch(LAUNCH_KERNEL, self.kernel_record(name, duration, **options))
+        """Its `times` may be those of the clock, or small numbers for a kernel that has finished at its launch."""
+        record = self.kernel_record(name, duration, **options)
+        if options.get("times", (0, 0))[0] > 1_000_000:
+            self.cupti.standin_launch_with_exact_times(LAUNCH_KERNEL, bytes(record), ctypes.c_size_t(1))
+        else:
+            self.launch(LAUNCH_KERNEL, record)
 
     def graph(self, kernels):
         """Replays one. `kernels` are (name, duration)."""

@@ -6,6 +6,17 @@
  *  - cuptiFinalize is fatal once a graph has been traced, and here also outside NVIDIA's protocol.
  * It also does what the headers only allow: it keeps an empty buffer until a forced flush, and after cuptiFinalize,
  * which needs the GIL to be free, it counts correlations from the start.
+ * Like CUPTI's own thread, it hands back a full buffer without a flush once its records have finished.
+ *
+ * It has the known faults of each version. The first always strikes. The others need conditions that are slow to
+ * bring about, or are not published, so standin_provoke() supplies those:
+ *  - before API version 27 (CUDA 12.9), it crashes when it is declined a buffer (Kineto's CuptiActivityApi.cpp);
+ *  - CORRUPT_AFTER_NEW_CLOCK: when the clock has been registered k more times, with idle time in between, the first k
+ *    kernels of a session have times from another clock (pytorch/pytorch#192021, which names no version with a fix);
+ *  - WRONG_GRAPH_CORRELATION: before 13.1 Update 1, a graph's kernels do not carry their launch's id in sessions after
+ *    the first (NVIDIA's release notes for that version);
+ *  - OUT_OF_DEVICE_BUFFERS: in any version, kernels come without times when CUPTI lacks device memory for them
+ *    (cupti_activity.h, at cuptiActivityGetNextRecord; parca-dev/parcagpu#23 saw it in a long run of graphs).
  * Tests play the driver through the standin_* functions. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -18,7 +29,8 @@
 #include <unistd.h>
 
 enum { COPY = 1, MEMSET = 2, DRIVER = 4, RUNTIME = 5, KERNEL = 10, MARKER = 12, PEER_COPY = 22, KINDS = 64 };
-enum { IDS = 900, MAX_BUFFERS = 2048 };
+enum { IDS = 900, MAX_BUFFERS = 16384 };
+enum { CORRUPT_AFTER_NEW_CLOCK = 1, WRONG_GRAPH_CORRELATION = 2, OUT_OF_DEVICE_BUFFERS = 4 };
 
 typedef struct {
     int site;
@@ -46,7 +58,8 @@ static struct {
     void (*request)(uint8_t **, size_t *, size_t *);
     void (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
     int64_t (*clock)(void);
-    int ticks_per_ns;
+    int ticks_per_ns, provoked, sessions, clock_registrations, kernels_to_corrupt, skew;
+    size_t buffer_bytes; /* If not 0, no more of a new buffer is used. */
     Buffer buffers[MAX_BUFFERS];
 } state;
 
@@ -82,16 +95,28 @@ static int64_t clock_offset(void) {
     return offset;
 }
 
+static void hand_back_full_buffers(void) {
+    size_t kept = 0;
+    for (size_t i = 0; i < state.buffer_count; i++) {
+        Buffer buffer = state.buffers[i];
+        if (buffer.is_full && buffer.finishes_at <= now()) state.complete(NULL, 0, buffer.data, buffer.size, buffer.used);
+        else state.buffers[kept++] = buffer;
+    }
+    state.buffer_count = kept;
+}
+
 static void append(const uint8_t *record, int64_t finishes_at) {
     size_t size = state.record_size[AT(uint32_t, record, 0)], ignored;
     Buffer *buffer = NULL;
     for (size_t i = 0; i < state.buffer_count; i++)
         if (pthread_equal(state.buffers[i].thread, pthread_self()) && !state.buffers[i].is_full) buffer = &state.buffers[i];
-    if (buffer && buffer->used + size > buffer->size) buffer->is_full = 1, buffer = NULL;
+    if (buffer && buffer->used + size > buffer->size) buffer->is_full = 1, buffer = NULL, hand_back_full_buffers();
     if (!buffer) {
         Buffer fresh = {.thread = pthread_self(), .clock_offset = clock_offset()};
         if (state.request) state.request(&fresh.data, &fresh.size, &ignored);
+        if (state.buffer_bytes) fresh.size = state.buffer_bytes;
         if (!fresh.data) {
+            if (state.request && state.version < 27) abort();
             state.dropped++;
             return;
         }
@@ -117,19 +142,33 @@ static void call_subscriber(int site, uint32_t id, uint32_t correlation) {
 /* A driver call that starts nothing. */
 void standin_call(uint32_t id) { call_subscriber(0, id, 0), call_subscriber(1, id, 0); }
 
-/* One driver call that starts `count` records, laid end to end, whose times are CLOCK_MONOTONIC. */
-void standin_launch(uint32_t id, const uint8_t *records, size_t count) {
+static void add_known_faults(uint32_t id, uint8_t *kernel) {
+    if (state.provoked & CORRUPT_AFTER_NEW_CLOCK && state.kernels_to_corrupt-- > 0)
+        AT(int64_t, kernel, 16) += INT64_C(100000000000000), AT(int64_t, kernel, 24) += INT64_C(100000000000000);
+    if (state.provoked & WRONG_GRAPH_CORRELATION && state.version < 130101 && id == 514 && state.sessions > 1)
+        AT(uint32_t, kernel, 92)++;
+    if (state.provoked & OUT_OF_DEVICE_BUFFERS) memset(kernel + 16, 0, 16);
+}
+
+static void launch(uint32_t id, const uint8_t *records, size_t count, int may_start_early) {
     pthread_mutex_lock(&lock);
     uint32_t correlation = state.correlation += 7;
     int64_t called_at = now();
     state.has_traced_graph |= id == 514 && state.enabled[KERNEL];
     call_subscriber(0, id, correlation);
+    int64_t first_start = count ? AT(int64_t, records, 16) : 0;
+    int64_t delay = !may_start_early && first_start && first_start < now() ? now() - first_start : 0;
+    if (first_start) delay += state.skew;
     for (uint8_t record[256]; count--;) {
         uint32_t kind = AT(uint32_t, records, 0);
         memcpy(record, records, state.record_size[kind]);
         records += state.record_size[kind];
         AT(uint32_t, record, kind == KERNEL ? 92 : kind == PEER_COPY ? 60 : 44) = correlation;
-        if (state.enabled[kind]) append(record, AT(int64_t, record, 24));
+        if (!state.enabled[kind]) continue;
+        int64_t finishes_at = AT(int64_t, record, 24);
+        AT(int64_t, record, 16) += delay, AT(int64_t, record, 24) += delay;
+        if (kind == KERNEL) add_known_faults(id, record);
+        append(record, finishes_at);
     }
     if (state.enabled[DRIVER] && !state.api_off[1][id]) {
         uint64_t thread = state.has_system_thread_ids ? (uint64_t)gettid() : (uint64_t)pthread_self();
@@ -139,6 +178,11 @@ void standin_launch(uint32_t id, const uint8_t *records, size_t count) {
     call_subscriber(1, id, correlation);
     pthread_mutex_unlock(&lock);
 }
+
+/* One driver call that starts `count` records, laid end to end, whose times are CLOCK_MONOTONIC. If the caller was
+ * held up after it chose those times, they are moved to start after the call, but still come back when they were due. */
+void standin_launch(uint32_t id, const uint8_t *records, size_t count) { launch(id, records, count, 0); }
+void standin_launch_with_exact_times(uint32_t id, const uint8_t *records, size_t count) { launch(id, records, count, 1); }
 
 /* `count` calls that each start one kernel, which has finished by the time the call returns. */
 void standin_launch_each(uint32_t id, uint8_t *records, size_t count) {
@@ -165,6 +209,10 @@ void standin_reset(uint32_t version, size_t kernel_size, size_t copy_size, size_
 void standin_fail(const char *function, int status) { snprintf(state.failing, sizeof state.failing, "%s", function), state.failure = status; }
 void standin_set_correlation(uint32_t value) { state.correlation = value; }
 void standin_use_cycle_counter(void) { state.clock = NULL, state.ticks_per_ns = 2; } /* As torch.profiler leaves it. */
+void standin_provoke(int faults) { state.provoked = faults; }
+void standin_set_skew(int nanoseconds) { state.skew = nanoseconds; } /* Of the GPU's clock from the host's. */
+void standin_limit_buffers(size_t bytes) { state.buffer_bytes = bytes; }
+int standin_clock_registrations(void) { return state.clock_registrations; }
 size_t standin_forced_flushes(void) { return state.forced_flushes; }
 size_t standin_calls(void) { return state.calls; }
 size_t standin_buffers_held(void) { return state.buffer_count; }
@@ -185,6 +233,7 @@ int cuptiGetCallbackName(int domain, uint32_t id, const char **name) {
     case 514: return *name = "cuGraphLaunch", 0;
     case 527: return *name = "cuLaunchHostFunc", 0;
     case 304: return *name = "cuCtxGetCurrent", 0;
+    case 519: return *name = "cuStreamEndCapture", 0;
     case 539: return *name = "cuStreamBeginCapture_v2", 0;
     /* The real library has about a hundred calls that start work. */
     default: return *name = id > 800 ? "cuMemcpy2D" : "cuCtxGetDevice", 0;
@@ -213,7 +262,23 @@ int cuptiEnableCallback(uint32_t on, void *handle, int domain, uint32_t id) {
     return 0;
 }
 
-int cuptiActivityRegisterTimestampCallback(void *clock) { ENTER; return state.clock = clock, state.ticks_per_ns = 1, 0; }
+int cuptiActivityRegisterTimestampCallback(void *clock) {
+    ENTER;
+    state.kernels_to_corrupt = state.clock_registrations++;
+    return state.clock = clock, state.ticks_per_ns = 1, 0;
+}
+
+int cuptiGetTimestamp(int64_t *time) { ENTER; return *time = state.clock ? state.clock() : now() * state.ticks_per_ns, 0; }
+
+/* The null GPU knows its streams' numbers. Those of cupy.py are in their handles. */
+int cuptiGetStreamIdEx(void *context, void *stream, uint8_t is_per_thread, uint32_t *id) {
+    ENTER;
+    int (*ask_driver)(void *, unsigned long long *) = dlsym(RTLD_DEFAULT, "cuStreamGetId");
+    unsigned long long number = stream ? (uintptr_t)stream >> 8 : 7;
+    if (ask_driver) ask_driver(stream, &number);
+    return *id = number, 0;
+}
+
 int cuptiActivityRegisterCallbacks(void *request, void *complete) { ENTER; return state.request = request, state.complete = complete, 0; }
 int cuptiActivityDisable(int kind) { ENTER; return state.enabled[kind] = 0, 0; }
 int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { ENTER; return state.api_off[1][id] = !on, 0; }
@@ -237,6 +302,7 @@ int cuptiFinalize(void) {
 
 int cuptiActivityEnable(int kind) {
     ENTER;
+    state.sessions += kind == KERNEL;
     if (kind == DRIVER || kind == RUNTIME) memset(state.api_off[kind - 3], 0, IDS);
     return state.enabled[kind] = 1, 0;
 }

@@ -5,10 +5,12 @@ import functools
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stepstats import clock
 from stepstats.cuda.native import Bridge
 from stepstats.trace.model import DeviceKind
 
@@ -16,6 +18,9 @@ LIBRARY_VARIABLE = "STEPSTATS_CUPTI"
 
 # CUDA 12.4 to 13.x. The next major release may move the fields that we read, one of which is a pointer.
 _KNOWN_VERSIONS = range(22, 140000)
+# Before CUDA 12.9, declining a buffer can crash CUPTI. The source is Kineto's CuptiActivityApi.cpp.
+_FIRST_VERSION_THAT_MAY_BE_DECLINED = 27
+_CLOCK_MARGIN_NS = 1_000_000_000
 _PTHREAD_IDS = 0
 _MULTIPLE_SUBSCRIBERS = 39
 _FLUSH_FORCED = 1
@@ -26,6 +31,7 @@ _MAX_CALLBACK_ID = 1536
 _LAUNCHES_KERNEL = re.compile(rb"_*cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch)")
 _LAUNCHES_OTHER_WORK = re.compile(rb"cu(da)?(Memcpy|Memset)")  # An empty one leaves no record.
 _MAKES_OR_LAUNCHES_GRAPH = re.compile(rb"cu(Graph(Launch|Instantiate)|StreamBeginCapture)")
+_BEGINS_OR_ENDS_CAPTURE = re.compile(rb"cuStream(Begin|End)Capture")
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_cupti/lib"}
 
 
@@ -76,6 +82,8 @@ class Cupti:
         if version.value not in _KNOWN_VERSIONS:
             raise CuptiError(f"CUPTI API version {version.value} is not one of those of CUDA 12.4 to 13")
         self.next_record = library.cuptiActivityGetNextRecord
+        self._may_be_declined = version.value >= _FIRST_VERSION_THAT_MAY_BE_DECLINED
+        self._has_our_clock, self.clock_registered_at = False, 0
 
         # Callback ids are added with each release, so they are chosen by name.
         self._names = {domain: dict(self._callback_names(domain)) for domain in (_DRIVER_DOMAIN, _RUNTIME_DOMAIN)}
@@ -83,6 +91,7 @@ class Cupti:
         self.kernel_launch_ids = [id_ for id_, name in driver_calls if _LAUNCHES_KERNEL.match(name)]
         self._launch_ids = [id_ for id_, name in driver_calls if _launches_work(name)]
         self.graph_call_ids = [id_ for id_, name in driver_calls if _MAKES_OR_LAUNCHES_GRAPH.match(name)]
+        self.capture_call_ids = [id_ for id_, name in driver_calls if _BEGINS_OR_ENDS_CAPTURE.match(name)]
 
     @property
     def is_subscribed(self) -> bool:
@@ -104,15 +113,22 @@ class Cupti:
             return False
         self._check("cuptiSubscribe", status)
         self._subscriber = subscriber
-        for callback_id in self._launch_ids + self.graph_call_ids * watch_graphs:
+        callback_ids = self._launch_ids + self.capture_call_ids
+        if watch_graphs:
+            callback_ids += self.graph_call_ids
+        for callback_id in callback_ids:
             # An id that this driver lacks is refused, and can launch nothing.
             self._library.cuptiEnableCallback(1, subscriber, _DRIVER_DOMAIN, callback_id)
         return True
 
     def enable(self, bridge: Bridge) -> None:
         """Start recording. Without a subscription, launches come as API records, which cost more."""
-        # Another profiler may have replaced both since we last ran. With its clock, durations double.
-        self._call("cuptiActivityRegisterTimestampCallback", bridge.clock)
+        # Each further registration of a clock can corrupt more records (pytorch/pytorch#192021).
+        if not self._has_our_clock or self._tells_another_time():
+            self._call("cuptiActivityRegisterTimestampCallback", bridge.clock)
+            self._has_our_clock, self.clock_registered_at = True, clock.now()
+        bridge.never_decline(None if self._may_be_declined else self.next_record)
+        # Another profiler may have taken the buffers since we last ran.
         self._call("cuptiActivityRegisterCallbacks", bridge.on_buffer_requested, bridge.on_buffer_completed)
         if self._subscriber is None:
             # The slot's holder may have asked for the system's thread ids, which no node has.
@@ -131,6 +147,17 @@ class Cupti:
                 for callback_id, name in self._names[domain].items():
                     if not _launches_work(name):
                         switch(callback_id, 0)
+
+    def doubt_clock(self) -> None:
+        """Another client may have replaced it, so the next enable() registers it again."""
+        self._has_our_clock = False
+
+    def stream_id(self, context: ctypes.c_void_p, handle: int) -> int | None:
+        """The number that the records of this stream carry."""
+        number, get_id = ctypes.c_uint32(), getattr(self._library, "cuptiGetStreamIdEx", None)
+        if get_id is None or get_id(context, ctypes.c_void_p(handle), 0, ctypes.byref(number)):
+            return None
+        return number.value
 
     def disable(self) -> None:
         """Undo whatever part of enable() was done."""
@@ -152,7 +179,7 @@ class Cupti:
         self._call("cuptiEnableCallback", 1, self._subscriber, _DRIVER_DOMAIN, trigger)
         status = bridge.finalize(self._library.cuptiFinalize, get_context, self.graph_call_ids)
         if status == 0:
-            self._subscriber = None  # It went with the rest.
+            self._subscriber, self._has_our_clock = None, False  # They went with the rest.
             return True
         self._call("cuptiEnableCallback", 0, self._subscriber, _DRIVER_DOMAIN, trigger)
         self._check("cuptiFinalize", max(status, 0))
@@ -166,6 +193,14 @@ class Cupti:
         dropped = ctypes.c_size_t()
         self._call("cuptiActivityGetNumDroppedRecords", None, 0, ctypes.byref(dropped))
         return dropped.value
+
+    def _tells_another_time(self) -> bool:
+        """Its own clock is the wall clock, and ours is close to that. torch.profiler's is far from both."""
+        reading, read = ctypes.c_uint64(), getattr(self._library, "cuptiGetTimestamp", None)
+        before = clock.now(), time.time_ns()
+        if read is None or read(ctypes.byref(reading)):
+            return False
+        return not min(before) - _CLOCK_MARGIN_NS < reading.value < max(clock.now(), time.time_ns()) + _CLOCK_MARGIN_NS
 
     def _enable_kind(self, kind: int) -> None:
         self._call("cuptiActivityEnable", kind)

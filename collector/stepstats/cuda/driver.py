@@ -53,11 +53,21 @@ class Driver:
         uuid = "-".join(raw.raw[start:end].hex() for start, end in itertools.pairwise((0, 4, 6, 8, 10, 16)))
         return uuid, name.value.decode(errors="replace")
 
-    def has_context(self) -> bool:
-        """Whether this thread has one. Without it, any call through CuPy would create one on GPU 0."""
+    def context_on(self, device: int) -> ctypes.c_void_p | None:
+        """This thread's, if it is on that device."""
+        current = ctypes.c_int()
+        if self._library.cuCtxGetDevice(ctypes.byref(current)) or current.value != device:
+            return None
+        return self._context()
+
+    def _context(self) -> ctypes.c_void_p:
         context = ctypes.c_void_p()
         self._library.cuCtxGetCurrent(ctypes.byref(context))
-        return bool(context.value)
+        return context
+
+    def has_context(self) -> bool:
+        """Whether this thread has one. Without it, any call through CuPy would create one on GPU 0."""
+        return bool(self._context())
 
 
 class _RelaxedCapture(threading.local):

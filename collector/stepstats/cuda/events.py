@@ -1,12 +1,12 @@
-"""CUDA events through CuPy: every step's GPU time, and the nodes' too where CUPTI cannot be had."""
+"""The nodes' GPU times from CUDA events, for where CUPTI cannot be had."""
 
 import threading
 from collections import deque
 from typing import Any, NamedTuple
 
 from stepstats import clock
-from stepstats.cuda.driver import Driver
 from stepstats.cuda.tasks import current_task
+from stepstats.cuda.timers import Timer, event_owners
 from stepstats.formats.runlog.rows import PACKERS, Section
 from stepstats.trace.model import DeviceKind
 
@@ -30,51 +30,43 @@ class _Interval(NamedTuple):
     task: int
 
 
-class EventTimer:
-    """Raises ImportError without CuPy. Call it with the capture mode relaxed."""
+class NodeTimer:
+    """Call it with the capture mode relaxed."""
 
-    def __init__(self, driver: Driver) -> None:
-        import cupy
-
-        self._cuda = cupy.cuda
-        self._driver = driver
-        self._open = threading.local()  # `start`: the (Mark, task) at this thread's last node boundary.
+    def __init__(self, timer: Timer) -> None:
+        self.timer = timer
+        # By thread: the mark and task at its last node boundary. A threading.local would free them in a forked child.
+        self._open: dict[int, tuple[Mark, int]] = {}
         self._intervals: deque[_Interval] = deque()
         self._anchors: dict[int, tuple[Mark, int]] = {}  # By device: a mark, and when the GPU reached it.
         self._stream_numbers = {0: 0}
         self.dropped = 0
+        event_owners.add(self)
 
-    def mark(self) -> Mark | None:
-        """Record an event on the current stream, unless that would create a context or join a captured graph."""
-        if not self._driver.has_context():
+    def _mark(self) -> Mark | None:
+        if (stream := self.timer.current_stream()) is None:
             return None
-        stream = self._cuda.get_current_stream()
-        try:
-            if stream.is_capturing():
-                return None
-        except self._cuda.runtime.CUDARuntimeError:  # The default stream, while another is being captured.
-            return None
-        event = self._cuda.Event()
-        event.record(stream)
-        return Mark(event, self._cuda.runtime.getDevice(), stream.ptr, clock.now())
+        event = self.timer.new_event()
+        event.record(stream.native)
+        return Mark(event, stream.device, stream.handle, clock.now())
 
-    def elapsed_ns(self, first: Mark, last: Mark) -> int:
-        """Both must be done, and on one device."""
-        return round(float(self._cuda.get_elapsed_time(first.event, last.event)) * 1e6)
+    def _elapsed_ns(self, first: Mark, last: Mark) -> int:
+        return self.timer.elapsed_ns(first.event, last.event)
 
     def node_boundary(self, at: int, *, in_node_afterwards: bool) -> None:
         """Each stretch between two boundaries is one interval, so a node's time leaves out its children's."""
-        start: tuple[Mark, int] | None = getattr(self._open, "start", None)
-        mark = self.mark() if start or in_node_afterwards else None
-        self._open.start = (mark, current_task()) if mark and in_node_afterwards else None
+        start = self._open.pop(thread := threading.get_ident(), None)
+        mark = self._mark() if start or in_node_afterwards else None
+        if mark and in_node_afterwards:
+            self._open[thread] = mark, current_task()
         if start and mark and (start[0].device, start[0].stream) == (mark.device, mark.stream):
             if len(self._intervals) < _MAX_PENDING_INTERVALS:
-                self._intervals.append(_Interval(start[0], mark, at, threading.get_ident() & 0xFFFFFFFF, start[1]))
+                self._intervals.append(_Interval(start[0], mark, at, thread & 0xFFFFFFFF, start[1]))
             else:
                 self.dropped += 1
 
     def forget_open_intervals(self) -> None:
-        self._open = threading.local()
+        self._open.clear()
 
     @property
     def delivered_until(self) -> int:
@@ -88,10 +80,10 @@ class EventTimer:
     def collect(self) -> bytes:
         """DEVICE_EVENTS rows for the intervals that have ended. Never waits for the GPU."""
         rows = []
-        while self._intervals and self._intervals[0].last.event.done:
+        while self._intervals and self.timer.is_done(self._intervals[0].last.event):
             first, last, launch, thread, task = self._intervals.popleft()
             start = self._reached_at(first)
-            end = start + self.elapsed_ns(first, last)
+            end = start + self._elapsed_ns(first, last)
             self._anchors[last.device] = last, end
             stream = self._stream_numbers.setdefault(first.stream, len(self._stream_numbers))
             rows.append(
@@ -107,4 +99,4 @@ class EventTimer:
         anchor, anchor_time = self._anchors.get(mark.device, (mark, 0))
         if mark.recorded_at - anchor_time > _ANCHOR_LIFETIME_NS:
             return mark.recorded_at
-        return max(mark.recorded_at, anchor_time + self.elapsed_ns(anchor, mark))
+        return max(mark.recorded_at, anchor_time + self._elapsed_ns(anchor, mark))

@@ -17,6 +17,8 @@ from stepstats.trace.table import Array
 DEVICE_EVENT = DTYPES[Section.DEVICE_EVENTS]
 LAUNCH = np.dtype([("time", "i8"), ("correlation", "u4"), ("thread", "u4"), ("task", "u4"), ("callback_id", "u4")])
 
+MAX_LAUNCHES = 1 << 21  # The C library holds no more until they are taken.
+
 _SMALLEST_RECORD_BYTES = 40
 _WALKED_DTYPES = DEVICE_EVENT, np.dtype(np.uint64), LAUNCH
 _Counts = c_size_t * 2
@@ -24,6 +26,7 @@ _Counts = c_size_t * 2
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "initialize": (None, c_int64, c_void_p, c_size_t),
     "limit_memory": (None, c_size_t),
+    "never_decline": (None, c_void_p),
     "launch_count": (c_size_t,),
     "take_launches": (None, c_void_p, c_size_t),
     "delivered_until": (c_int64,),
@@ -66,6 +69,7 @@ class Bridge:
         self._scratch_addresses: list[int] = []
 
         self.launch_total = c_size_t.in_dll(library, "stepstats_launch_total")
+        self.discarded_total = c_size_t.in_dll(library, "stepstats_discarded_total")
         self.clock = library.stepstats_clock
         self.on_launch = library.stepstats_on_launch
         self.on_buffer_requested = library.stepstats_on_buffer_requested
@@ -73,6 +77,10 @@ class Bridge:
 
     def limit_memory(self, size: int) -> None:
         self._library.stepstats_limit_memory(size)
+
+    def never_decline(self, next_record: Any) -> None:
+        """Beyond the limit, hand out buffers and count their records with `next_record`. None turns this off."""
+        self._library.stepstats_never_decline(next_record)
 
     def delivered_until(self) -> int:
         until: int = self._library.stepstats_delivered_until()

@@ -3,15 +3,17 @@
 import ctypes
 import threading
 import time
+from collections import deque
 
 import numpy as np
 
 from stepstats import clock
 from stepstats.cuda import detaching
+from stepstats.cuda.checks import Fault
 from stepstats.cuda.cupti import Cupti, CuptiError
 from stepstats.cuda.driver import Driver
 from stepstats.cuda.launches import PendingLaunches, joined
-from stepstats.cuda.native import Bridge
+from stepstats.cuda.native import MAX_LAUNCHES, Bridge
 from stepstats.formats.runlog.journal import Journal
 from stepstats.trace.table import Array, Table
 
@@ -20,6 +22,7 @@ _DRAIN_TIMEOUT_NS = 5_000_000_000
 # A buffer that flushes have not brought back for this long has gone to another profiler.
 _BUFFER_TIMEOUT_NS = 300_000_000_000
 _MAX_FAILED_DETACHES = 16
+_MAX_REMEMBERED_LOST_LAUNCHES = 4096
 
 _one_tracer = threading.Lock()
 
@@ -47,6 +50,11 @@ class Tracer:
         self._launches = PendingLaunches()
         self._forget_names()
         self._unreadable_until = 0
+        self._dropped_until = 0  # Records of launches before this may be missing, for a reason that we know.
+        self._discarded_total = bridge.discarded_total.value
+        self._has_slot = True  # When tracing last began. So a slot that is taken at first counts as a change.
+        self._unlinked: list[tuple[int, Array]] = []  # Events that wait for an API record, and since when.
+        self._lost_launch_times: deque[int] = deque(maxlen=_MAX_REMEMBERED_LOST_LAUNCHES)
 
     @property
     def has_work(self) -> bool:
@@ -60,7 +68,11 @@ class Tracer:
         if not self.may_detach:
             detaching.rule_out("it was attached before, with no watch for CUDA graphs")
         try:
-            if not self._cupti.subscribe(self._bridge, watch_graphs=self.may_detach):
+            has_slot = self._cupti.subscribe(self._bridge, watch_graphs=self.may_detach)
+            if has_slot != self._has_slot:  # Another client has come or gone.
+                self._has_slot = has_slot
+                self._cupti.doubt_clock()
+            if not has_slot:
                 detaching.rule_out("another tool has used it")
                 if not may_do_without_slot:
                     raise CuptiTaken("another tool has CUPTI")
@@ -71,13 +83,25 @@ class Tracer:
             self._cupti.unsubscribe()
             raise
         self.is_on = True
+        self._launches.begin_session()
+
+    def stream_id(self, driver: Driver, device: int, handle: int) -> int | None:
+        context = driver.context_on(device)  # The default stream has the same handle on every device.
+        return self._cupti.stream_id(context, handle) if context else None
+
+    @property
+    def clock_registered_at(self) -> int:
+        return self._cupti.clock_registered_at
+
+    def doubt_clock(self) -> None:
+        self._cupti.doubt_clock()
 
     def stop(self) -> None:
         """Records of kernels that are still running arrive later all the same."""
         if self.is_on:
             self._cupti.disable()
             self.is_on, self._stopped_at = False, clock.now()
-            self._dropped += self._cupti.take_dropped_count()
+            self._count_dropped(self._cupti.take_dropped_count())
         if self.may_detach and (obstacle := detaching.obstacle()):
             self.may_detach = False
             self._journal.report("detach", f"CUPTI stays attached in spite of detach=True, because {obstacle}")
@@ -120,12 +144,13 @@ class Tracer:
     def collect(self) -> list[Array]:
         """DEVICE_EVENTS rows for what has finished. Never waits for the GPU."""
         self._cupti.flush()
+        flushed_at = clock.now()
         until = self._bridge.delivered_until()  # Read before the buffers: one may complete in between.
         if until != self.delivered_until:
             self._moved_at = clock.now()
         elif clock.now() - self._moved_at > _BUFFER_TIMEOUT_NS:
             self._bridge.abandon_buffers(self._moved_at)
-        return self._decode(until)
+        return self._decode(until, flushed_at)
 
     def drain(self) -> list[Array]:
         """Stop, and get back every buffer. This waits for running kernels, but not for ever."""
@@ -139,19 +164,41 @@ class Tracer:
         # An empty buffer counts too: the next client's records would go into it, and that client would discard it.
         if self._bridge.abandon_buffers(clock.now()) or self.has_work:
             self._cupti.flush(forced=True)
+            if self.has_work:
+                self._dropped_until = clock.now()
             batches += self._decode(clock.now())
         self._forget_names()  # The next client may unload CUPTI.
         return batches
 
     def take_dropped_count(self) -> int:
-        dropped, self._dropped = self._dropped, 0
         # Reading CUPTI's count resets it, so it is not ours to read while another tool may be recording.
-        return dropped + (self._cupti.take_dropped_count() if self.is_on else 0)
+        if self.is_on:
+            self._count_dropped(self._cupti.take_dropped_count())
+        dropped, self._dropped = self._dropped, 0
+        return dropped
 
-    def lacks_records(self, start: int, end: int) -> bool:
-        """Whether a kernel launched in this time has no record. Ask as soon as `delivered_until` passes `end`."""
-        ids = self._cupti.kernel_launch_ids
-        return self._unreadable_until >= start or self._launches.any_unmatched(start, end, ids)
+    def has_dropped_since(self, time: int) -> bool:
+        return self._dropped_until >= time
+
+    def check_links(self, start: int, end: int, thread: int) -> tuple[bool, Fault | None]:
+        """Whether the launches of this time and their records are all paired, and the fault, if they should be.
+
+        `thread` is the one that ran the step. Ask as soon as `delivered_until` passes `end`.
+        """
+        if self._unreadable_until >= start:
+            return False, Fault.UNREADABLE
+        if self._lost_launch_times and any(start <= time <= end for time in self._lost_launch_times):
+            return False, Fault.NO_LAUNCH
+        if not len(unmatched := self._launches.unmatched(start, end)):
+            return True, None
+        threads = unmatched["thread"][np.isin(unmatched["callback_id"], self._cupti.kernel_launch_ids)]
+        if not len(threads):
+            return True, None
+        if np.isin(unmatched["callback_id"], self._cupti.capture_call_ids).any():
+            return False, None  # Launches that go into a graph run nothing.
+        # Each other thread may have been in the middle of one launch when the step ended.
+        is_excused = thread not in threads and len(np.unique(threads)) == len(threads)
+        return False, None if is_excused else Fault.NO_RECORD
 
     def forget_launches(self, before: int) -> None:
         self._launches.forget(matched_before=self.delivered_until, unmatched_before=before)
@@ -166,27 +213,50 @@ class Tracer:
         finally:
             _one_tracer.release()
 
-    def _decode(self, until: int) -> list[Array]:
+    def _decode(self, until: int, flushed_at: int = 0) -> list[Array]:
         buffers = [self._bridge.walk(self._cupti.next_record, *buffer) for buffer in self._bridge.completed_buffers()]
         # Taken after the buffers, so that every record's launch is among them.
         self._take_launches([buffer.launches for buffer in buffers])
         if any(buffer.status for buffer in buffers):
             self._unreadable_until = clock.now()
+        if discarded := self._bridge.discarded_total.value - self._discarded_total:
+            self._discarded_total += discarded
+            self._count_dropped(discarded)
         self.delivered_until = until
 
-        if not any(len(buffer.events) for buffer in buffers):
-            return []
-        events = joined([buffer.events for buffer in buffers])
-        self._launches.link(events)
-        pointers = joined([buffer.name_pointers for buffer in buffers])
-        if (key := pointers.tobytes()) != self._last_names[0]:  # Steps repeat.
-            self._last_names = key, self._resolve(pointers)
-        events["name"] = self._last_names[1]
-        return [events]
+        waiting, self._unlinked = self._unlinked, []
+        if any(len(buffer.events) for buffer in buffers):
+            events = joined([buffer.events for buffer in buffers])
+            pointers = joined([buffer.name_pointers for buffer in buffers])
+            if (key := pointers.tobytes()) != self._last_names[0]:  # Steps repeat.
+                self._last_names = key, self._resolve(pointers)
+            events["name"] = self._last_names[1]
+            waiting.append((flushed_at, events))
+        return [self._link(*each) for each in waiting]
+
+    def _link(self, received_at: int, events: Array) -> Array:
+        """Returns the events whose launch is known, or never will be."""
+        if self._launches.link(events):
+            return events
+        is_unlinked = events["launch"] == 0
+        unlinked = events.compress(is_unlinked)
+        # An API record is written when its call returns, so it can be in a later buffer than its kernels.
+        if not self._has_slot and self.has_work and self.delivered_until < received_at:
+            self._unlinked.append((received_at, unlinked))
+            return events.compress(~is_unlinked)
+        times = self._launches.times_of_lost_launches(unlinked, are_launches_late=not self._has_slot)
+        self._lost_launch_times += np.unique(times).tolist()
+        return events
+
+    def _count_dropped(self, count: int) -> None:
+        if count:
+            self._dropped, self._dropped_until = self._dropped + count, clock.now()
 
     def _take_launches(self, from_records: list[Array]) -> None:
         if batches := [each for each in (self._bridge.take_launches(), *from_records) if len(each)]:
             self._launches.add(launches := joined(batches))
+            if len(launches) >= MAX_LAUNCHES:
+                self._dropped_until = clock.now()
             self.launches_seen += len(launches)
             if self.may_detach and np.isin(launches["callback_id"], self._cupti.graph_call_ids).any():
                 detaching.saw_graph()

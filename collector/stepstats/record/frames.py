@@ -9,7 +9,7 @@ from stepstats.formats.runlog.journal import Scope
 from stepstats.trace.model import NO_STEP, UNKNOWN, Level
 
 if TYPE_CHECKING:
-    from stepstats.cuda.monitor import GpuStep
+    from stepstats.cuda.results import GpuStep
 
 
 @dataclass(eq=False, slots=True)

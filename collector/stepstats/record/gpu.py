@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+from stepstats import torch_private
 from stepstats.cuda.driver import Driver, initialized_driver
 from stepstats.cuda.options import Options
 from stepstats.formats.runlog.journal import Journal, logger
@@ -17,6 +18,10 @@ _Result = TypeVar("_Result")
 
 _EAGER_PROBES = 16
 _PROBE_PERIOD_NS = 1_000_000_000  # A failed probe searches the library path.
+_NOT_NVIDIA = (
+    "this GPU is not NVIDIA's, so there are no kernels, no GPU times of modules or ops, and no figures from NVML; "
+    "PyTorch gives the GPU time of steps and of your own nodes, and peak memory"
+)
 
 
 class GpuConnection:
@@ -66,7 +71,9 @@ class GpuConnection:
         self.monitor = None
 
     def _connect(self) -> None:
-        if driver := initialized_driver():
+        driver = initialized_driver()
+        accelerator = None if driver else torch_private.Accelerator.find()
+        if driver or (accelerator and accelerator.has_events and not accelerator.is_nvidia):
             from stepstats.cuda.learning import Learner
             from stepstats.cuda.monitor import GpuMonitor
 
@@ -74,3 +81,5 @@ class GpuConnection:
             learner = Learner(self._journal, self._on_novel_step)
             self.monitor = GpuMonitor(driver, self._journal, self._lock, self._options, learner)
             self.monitor.start()
+            if driver is None:
+                self._journal.report("not nvidia", _NOT_NVIDIA)

@@ -90,7 +90,7 @@ class Recorder:
         is_scheduled = level is None or (level is Level.KERNELS and settings.frameworks)
         self._schedule = Schedule(settings.budget, self._committed_at, self._least_level) if is_scheduled else None
         always_trace = self._least_level >= Level.KERNELS
-        options = Options(always_trace, settings.gpu_buffer_bytes, settings.detach and not always_trace)
+        options = Options(always_trace, settings.gpu_buffer_bytes, settings.detach and not always_trace, level is None)
         self.gpu = GpuConnection(self.journal, self.lock, options, self._schedule.relearn if self._schedule else int)
 
         self._is_rank_given = settings.rank is not None
@@ -180,10 +180,14 @@ class Recorder:
             level = watched.requested.pop() or (Level.KERNELS if gpu.monitor else Level.OPS)
         if watched.board:
             watched.board[board.STEP] = step.number
+        if has_given_up := gpu.monitor and gpu.monitor.has_given_up:
+            self._schedule = None
         if level is None and self._schedule:
             level = self._schedule.level_of(step.number, gpu.monitor is not None, self._watchers.can_name_ops)
         if level and level > step.level:
             step.level = level
+        if step.level is Level.KERNELS and has_given_up:
+            step.level = Level.STEPS
         if step.level:
             self.raised_steps.append((step.number, now))
         self.memory.begin_step(step, parent, now)
@@ -407,7 +411,7 @@ class Recorder:
         for step in self._open_steps:
             step.is_open = False
         if self.gpu.monitor:
-            self.gpu.monitor.unwatch_torch_profiler()
+            self.gpu.monitor.unhook()
         self.pauses.close()
         self._watchers.close(may_wait=False)
         self.watched.close()

@@ -51,6 +51,9 @@ cudaError_t cudaStreamCreate(cudaStream_t *stream) {
     return cudaSuccess;
 }
 
+/* The stand-in CUPTI takes its numbers for streams from this. */
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) { return *id = stream_of(stream)->id, CUDA_SUCCESS; }
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return cudaStreamCreate(stream); }
 

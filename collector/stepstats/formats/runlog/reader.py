@@ -16,6 +16,7 @@ from stepstats.formats.runlog.rows import (
     BEGAN_BEHIND,
     CAPTURED_GRAPH,
     ENDED_BEHIND,
+    FAILED_CHECKS,
     INCOMPLETE,
     PREPARING,
     WITHDRAWN,
@@ -98,6 +99,11 @@ def build_trace(
         trace.phases = _as(PHASE, phases.take(~is_ours) if is_ours.any() else phases)
     if len(tables[Section.DEVICE_EVENTS]):
         trace.device_events = _device_events(tables, launch_windows(records), names)
+        gpu_rows = tables[Section.GPU_STEPS]
+        if len(failed := gpu_rows["step"][gpu_rows["flags"] & FAILED_CHECKS > 0]):
+            is_kept = ~np.isin(trace.device_events["step"], failed)
+            trace.device_events = trace.device_events.take(is_kept)
+            tables[Section.DEVICE_EVENTS] = tables[Section.DEVICE_EVENTS].take(is_kept)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     trace.steps["turn_end"] = turn_ends(trace.steps, turn_starts(records) if starts is None else starts)
     trace.steps["traced_until"] = traced_until(trace.steps, phases)
@@ -184,7 +190,9 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
     rows = rows.take(np.unique(rows["number"], return_index=True)[1])  # In order, and each once.
     gpu = position_of(rows["number"], gpu_rows["step"])
     flags = rows["flags"] | lookup(gpu_rows["flags"], gpu, 0)
-    still_in_flight = (flags & AWAITS_GPU > 0) & (gpu < 0)
+    has_failed_checks = lookup(gpu_rows["flags"], gpu, 0) & FAILED_CHECKS > 0
+    # A plain step's row brings only its `gpu_ns`, and such rows are written several at a time.
+    still_in_flight = (flags & AWAITS_GPU > 0) & (gpu < 0) & (rows["level"] > 0)
     lacks_times = np.isin(rows["number"], device_events["step"][device_events["end"] == 0])
     return _as(
         STEP,
@@ -194,7 +202,7 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
         captured_graph=flags & CAPTURED_GRAPH,
         began_behind=flags & BEGAN_BEHIND,
         ended_behind=flags & ENDED_BEHIND,
-        gpu_source=lookup(gpu_rows["source"], gpu, GpuSource.NONE),
+        gpu_source=np.where(has_failed_checks, GpuSource.NONE, lookup(gpu_rows["source"], gpu, GpuSource.NONE)),
         dropped=lookup(gpu_rows["dropped"], gpu, 0),
         incomplete=(flags & INCOMPLETE > 0) | still_in_flight | lacks_times,
     )

@@ -28,6 +28,7 @@ class Section(enum.IntEnum):
 # Bits of the `flags` of STEPS and GPU_STEPS.
 INCOMPLETE = 1
 AWAITS_GPU = 2  # A GPU_STEPS row will follow, once the step's device events have all been written.
+FAILED_CHECKS = 2  # In GPU_STEPS: the step's device events cannot be right, and readers leave them out.
 BEGAN_BEHIND, ENDED_BEHIND = 4, 8
 WITHDRAWN = 16  # It turned out to be no training step.
 CAPTURED_GRAPH = 32

@@ -9,6 +9,7 @@ import torch
 
 from stepstats import clock, torch_private
 from stepstats.clock import EPOCH_OFFSET_NS
+from stepstats.cuda.torch_gpu import Peaks
 from stepstats.formats.runlog.rows import PACKERS, Section
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.phases import PhaseTimer
@@ -41,13 +42,8 @@ class TorchWatcher:
         self._steps_to_search = _SEARCHED_STEPS
         self._compile_ns = torch_private.compile_ns()
         self._has_seen_model = self._knows_rank = False
-        self._cuda_memory: torch_private.CudaMemory | None = None
-        self._highest: dict[int, int] = {}  # By device: PyTorch's own peak when we last read it.
-        try:
-            self._cuda_memory = torch_private.CudaMemory()
-        except torch_private.MISSING as error:
-            if torch.version.cuda:
-                self.on_missing("reading its memory on the GPU", error)
+        self._peaks: Peaks | None = None  # Until the program has initialised a GPU.
+        self._can_read_memory = True
         hooks.add(self)
         hooks.follow_imports()
         for module, _ in self._models.alive():
@@ -99,10 +95,10 @@ class TorchWatcher:
         if (compile_ns := torch_private.compile_ns()) != self._compile_ns:
             self._host.journal.note("compiling", step.number, max(compile_ns - self._compile_ns, 0))
             self._compile_ns = compile_ns
-        if self._cuda_memory:
+        if self._can_read_memory:
             is_read = timer.has_run_backward and end - timer.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
             if step.level or has_failed or not is_read:
-                self._read_memory(step)
+                self._read_memory(step, has_failed=has_failed)
 
     # Events
 
@@ -114,7 +110,7 @@ class TorchWatcher:
             if self._steps_to_search or timer is None:
                 self._note_model(subject, timer)
         elif event is events.BACKWARD:
-            if self._cuda_memory and step and timer and not timer.has_run_backward:
+            if self._can_read_memory and step and timer and not timer.has_run_backward:
                 self._read_memory(step)  # Activations are at their highest.
         elif event is events.OPTIMIZER:
             is_waiting = subject[1]
@@ -173,19 +169,18 @@ class TorchWatcher:
         elif since is not None:
             self._host.loader_waited(now - since)
 
-    def _read_memory(self, step: Step) -> None:
-        """Resetting PyTorch's peak would change what the program reads, so that counts only when it has moved."""
-        if self._cuda_memory and torch.cuda.is_initialized():
-            device = torch.cuda.current_device()
-            try:
-                in_use, highest = self._cuda_memory.read(device)
-            except RuntimeError as error:  # A pluggable allocator, such as RMM's, keeps no figures.
-                self._cuda_memory = None
-                return self.on_missing("reading its memory on the GPU", error)
-            has_moved = self._highest.get(device, highest if step.number else 0) != highest
-            self._highest[device] = highest
-            if peak := highest if has_moved else in_use:
-                step.device_peak_bytes = max(step.device_peak_bytes, peak)
+    def _read_memory(self, step: Step, *, has_failed: bool = False) -> None:
+        if self._peaks is None:
+            if (accelerator := torch_private.Accelerator.find()) is None:
+                return
+            self._peaks = Peaks(accelerator)
+        try:
+            peak = self._peaks.read(is_first_step=step.number == 0, has_failed=has_failed)
+        except RuntimeError as error:  # A pluggable allocator, such as RMM's, keeps no figures.
+            self._can_read_memory = False
+            return self.on_missing("reading its memory on the GPU", error)
+        if peak:
+            step.device_peak_bytes = max(step.device_peak_bytes, peak)
 
     def _find_rank(self) -> None:
         distributed = torch.distributed
