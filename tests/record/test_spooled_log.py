@@ -16,8 +16,7 @@ from tests.helpers import ROOT, environment, span_counts
 from tests.live_helpers import caught_up, job, until
 
 # It takes as many steps as each line of its input says, and closes at the end of that.
-JOB = (
-    """
+JOB = """
     import sys
     from stepstats import StepStatsCollector
     from stepstats.record import recorder, spooled_log
@@ -29,10 +28,8 @@ JOB = (
             for _ in range(int(line)):
                 with stats.step("steps"), stats.node(f"n{batch}"):
                     pass
-            print(stats._recorder.store.log.counters[%d], flush=True)
+            print(stats._recorder.store.log.counters[spooled_log.spool.WRITER_PID], flush=True)
 """
-    % spool.WRITER_PID
-)  # noqa: UP031
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The framing of a log: a header, then checksummed frames that are each written with one call."""
+"""The framing of a log: a header, then checksummed frames."""
 
 import itertools
 import os
