@@ -16,7 +16,8 @@ from stepstats.frameworks.phases import PhaseTimer
 from stepstats.record.framework_host import FrameworkHost
 from stepstats.record.schedule import Schedule
 from stepstats.trace.alignment import Tokens, align
-from stepstats.trace.model import NodeInfo, Phase
+from stepstats.trace.captures import kind_of_kernel, match_capture
+from stepstats.trace.model import Capture, DeviceKind, NodeInfo, Phase
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Table
 from tests.helpers import DATA, node_names
@@ -237,6 +238,38 @@ def test_a_cut_sequence_is_aligned_to_positions_that_hold_the_truth(known, data)
     first, last = align(Tokens(values[kept], values[kept]), Tokens(values, values))
     assert ((first < 0) | ((first <= kept) & (kept <= last))).all()
     assert (first >= 0).mean() > 0.9
+
+
+# CUDA graphs
+
+KINDS = {"k": DeviceKind.KERNEL, "c": DeviceKind.COPY, "s": DeviceKind.MEMSET}
+
+
+@pytest.mark.parametrize(
+    ("captured", "replayed", "is_in_order", "owners"),
+    [
+        ("kcsk", "kcsk", True, "0 1 2 3"),
+        ("ckskc", "kkc", True, "1 3 4"),  # A copy and a memset were empty.
+        ("kcck", "kck", True, "0 1|2 3"),  # One of two copies was, and nothing says which.
+        ("kckc", "kcckc", True, "0 1 1 2 3"),  # The driver made two kernels of one copy.
+        ("kk", "ksk", True, "0 - 1"),
+        ("kckc", "cckk", False, "1 3 0 2"),  # The copies' records do not say where in the graph they are.
+        ("kckc", "ckk", False, "1|3 0 2"),
+        ("kck", "kkk", True, "0 1 2"),  # A copy ran as a kernel whose name we do not know.
+        ("kck", "kkk", False, None),
+        ("kck", "kckk", True, None),
+        ("kkk", "kck", True, None),
+    ],
+)
+def test_a_replay_is_matched_with_its_capture(captured, replayed, is_in_order, owners):
+    capture = Capture(tuple(map(KINDS.get, captured)), tuple(range(len(captured))))
+    found = match_capture(capture, list(map(KINDS.get, replayed)), is_in_order=is_in_order)
+    assert (found and " ".join("|".join(map(str, each)) or "-" for each in found)) == owners
+
+
+def test_only_the_drivers_own_kernels_count_as_copies_and_memsets():
+    names = "memcpy32_post", "memcpy128", "memset32", "memcpy_kernel", "_Z8memset32Pi"
+    assert list(map(kind_of_kernel, names)) == list(map(KINDS.get, "ccskk"))
 
 
 # JAX

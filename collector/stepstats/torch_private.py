@@ -403,6 +403,19 @@ class Inductor:
     def may_capture(graph: Any) -> bool:
         return graph.cudagraph_info is not None
 
+    @staticmethod
+    def running_node_number() -> int | None:
+        """The sequence number of the autograd node whose backward is running."""
+        node = sys.modules["torch"]._C._current_autograd_node()
+        return None if node is None else int(node._sequence_nr())
+
+    @classmethod
+    def new_node_number(cls, graph: Any) -> int | None:
+        """That of the node for the forward graph that is running. None if there is none, or if backward recomputes."""
+        if cls.is_inference(graph) or cls.running_node_number() is not None:
+            return None
+        return int(sys.modules["torch"].autograd._get_sequence_nr()) - 1
+
     def generated_modules(self, graph: Any) -> list[ModuleType]:
         return [module for module in self._code_cache.modules if getattr(module, "key", None) == graph.cache_key]
 

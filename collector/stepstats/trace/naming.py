@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from stepstats.trace.captures import kind_of_kernel, match_capture
 from stepstats.trace.intervals import innermost
 from stepstats.trace.lessons import match_lessons
-from stepstats.trace.model import NO_NODE, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
+from stepstats.trace.model import COPY_KINDS, NO_NODE, Capture, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Array, Groups, Table, lookup
 
@@ -31,7 +32,11 @@ _Owners = tuple[int, ...]
 def activities(events: Table) -> Array:
     """What tells events apart in a sequence: a kernel's name, or the kind of a copy or memset."""
     kinds = events["kind"].astype(np.int64)
-    return np.where(kinds == DeviceKind.KERNEL, events["name"], -(kinds << 8 | events["copy_kind"]))
+    return np.where(kinds == DeviceKind.KERNEL, events["name"], _activity_of_transfer(kinds, events["copy_kind"]))
+
+
+def _activity_of_transfer(kind: Array | int, copy_kind: Array | int) -> Array | int:
+    return -(kind << 8 | copy_kind)
 
 
 def phases_at(times: Array, phases: Table) -> Array:
@@ -69,6 +74,7 @@ class _Namer:
         self._node_ids: dict[NodeInfo, int] = {}
         self._merged: dict[_Owners, int] = {}
         self._results: dict[object, Array] = {}  # Steps repeat.
+        self._replays: dict[object, Array | None] = {}
 
     def name(self, trace: Trace, captures: Array) -> None:
         events = trace.device_events
@@ -86,13 +92,17 @@ class _Namer:
         events = trace.device_events
         tokens, phases, nodes = activities(events), events["phase"], events["node"]
         in_graph = is_in_graph(events)
-        for own in split_rows(rows[in_graph[rows]], events["correlation"]):
-            capture, kinds = self.names.captures.get(int(captures[own[0]])), tuple(events["kind"][own].tolist())
-            launcher = int(nodes[own[0]])
-            if capture and capture.kinds == kinds:
-                nodes[own] = self._all_nested(capture.nodes, launcher)
-            else:
-                nodes[own] = self._checked(self._match(None, tokens[own]), nodes[own], phases[own])
+        replayed = rows[in_graph[rows]]
+        kinds = events["kind"].copy()
+        kinds[replayed], tokens[replayed] = self._as_captured(kinds[replayed], tokens[replayed])
+        for own in split_rows(replayed, events["correlation"]):
+            found = None
+            if capture := self.names.captures.get(int(captures[own[0]])):
+                is_in_order = bool(events["graph_node"][own].all())
+                found = self._match_capture(capture, kinds[own], is_in_order, int(nodes[own[0]]))
+            if found is None:
+                found = self._checked(self._match(None, tokens[own]), nodes[own], phases[own])
+            nodes[own] = found
 
         was_not_observed = ~in_graph & (trace.of_steps("level", events["step"], Level.OPS) != Level.OPS)
         for own in split_rows(rows[was_not_observed[rows]], events["step"], events["device"], events["stream"]):
@@ -111,6 +121,22 @@ class _Namer:
                 found = map(self._merge, match_programs(spelt, tuple(self.names.programs.values())))
                 self._results[key] = np.array(list(map(self._nested, found, launchers.tolist())))
             events["node"][own] = self._results[key]
+
+    def _as_captured(self, kinds: Array, tokens: Array) -> tuple[Array, Array]:
+        """The kinds and activities of a graph's events, with the driver's kernels as the copies and memsets they do."""
+        for name in np.unique(tokens[kinds == DeviceKind.KERNEL]).tolist():
+            if (kind := kind_of_kernel(self.names.strings[name])) != DeviceKind.KERNEL:
+                rows, copy_kind = tokens == name, COPY_KINDS.index("DtoD") if kind == DeviceKind.COPY else 0
+                kinds[rows], tokens[rows] = kind, _activity_of_transfer(kind, copy_kind)
+        return kinds, tokens
+
+    def _match_capture(self, capture: Capture, kinds: Array, is_in_order: bool, launcher: int) -> Array | None:
+        key = id(capture), kinds.tobytes(), is_in_order, launcher
+        if key not in self._replays:
+            owners = match_capture(capture, kinds.tolist(), is_in_order=is_in_order)
+            nodes = None if owners is None else np.array([self._nested(self._merge(each), launcher) for each in owners])
+            self._replays[key] = nodes
+        return self._replays[key]
 
     def _match(self, stream: tuple[int, int] | None, tokens: Array, phases: Array | None = None) -> Array:
         key = stream, tokens.tobytes(), None if phases is None else phases.tobytes()
@@ -159,11 +185,6 @@ class _Namer:
                 phase = first.phase if len({info.phase for info in infos}) == 1 else Phase.OTHER
                 self._merged[owners] = self._node_id(NodeInfo(path, op, within=first.within, phase=phase))
         return self._merged[owners]
-
-    def _all_nested(self, nodes: tuple[int, ...], launcher: int) -> Array:
-        if (key := (id(nodes), launcher)) not in self._results:
-            self._results[key] = np.array([self._nested(node, launcher) for node in nodes])
-        return self._results[key]
 
     def _nested(self, node: int, launcher: int) -> int:
         """The op, moved into the node of the program's that launched it."""

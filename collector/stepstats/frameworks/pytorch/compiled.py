@@ -17,6 +17,19 @@ from stepstats.frameworks.pytorch.ops import OpObserver
 
 # In "L['self'].blocks[0]._modules['ln']", the names.
 _ATTRIBUTE = re.compile(r"\['?([^\]']+)'?\]|\.(?!_modules\b)(\w+)|, '(\w+)'\)")
+_MAX_AWAITING_BACKWARD = 1024  # Some forward runs never get one.
+
+
+@dataclass(eq=False)
+class ForwardLabels:
+    """What a forward run tells its backward. It does not hold the graph, so it keeps no memory on the GPU alive."""
+
+    caller: str | None = None  # The module that called the graph.
+    owners: list[Modules] = field(default_factory=list)  # Of each input.
+    users: list[Modules] = field(default_factory=list)  # Of each output.
+    output_addresses: list[int] = field(default_factory=list)
+    # Those of its backward's inputs. They are the same at each replay of a CUDA graph.
+    saved_addresses: list[int] | None = None
 
 
 @dataclass(eq=False)
@@ -27,14 +40,12 @@ class CompiledRun:
     is_backward: bool
     input_ids: list[int]
     input_addresses: list[int] = field(default_factory=list)
-    output_addresses: list[int] = field(default_factory=list)
     code: GeneratedCode | None = None
     chain: tuple[int, ...] = ()
     replaced: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     modules_by_line: dict[int, Modules] | None = None
-    forward: "CompiledRun | None" = None  # The run that this is the backward of.
-    owners: list[Modules] = field(default_factory=list)  # Of each input.
-    users: dict[int, Modules] = field(default_factory=dict)  # Of each output, by address.
+    # Its own, or those of the capture that it replays. In backward, those of its forward.
+    forward: ForwardLabels | None = None
 
 
 class _Kernel:
@@ -69,10 +80,28 @@ class CompiledNames:
     def __init__(self) -> None:
         self._codes: dict[str, GeneratedCode] = {}  # By file.
         self._traced_nodes: dict[GeneratedCode, dict[str, list[str]]] = {}
+        self._awaiting_backward: dict[int, ForwardLabels] = {}  # By the sequence number of the autograd node.
+
+    def link_to_forward(self, run: CompiledRun, inputs: list[Any]) -> None:
+        """Inductor captures forward and backward apart, so no one observer sees both."""
+        if (number := torch_private.Inductor.running_node_number()) is not None:
+            run.forward = forward = self._awaiting_backward.pop(number, None)
+            if forward and forward.saved_addresses is None:
+                forward.saved_addresses = list(map(_address, inputs))
+
+    def await_backward(self, run: CompiledRun) -> None:
+        """Call this as a forward run returns."""
+        if run.forward and (number := torch_private.Inductor.new_node_number(run.graph)) is not None:
+            self._awaiting_backward[number] = run.forward
+            if len(self._awaiting_backward) > _MAX_AWAITING_BACKWARD:
+                del self._awaiting_backward[next(iter(self._awaiting_backward))]
 
     def begin(self, run: CompiledRun, inputs: list[Any], observer: OpObserver) -> None:
+        """`inputs` is empty if observing begins in the middle of the run, at a capture."""
         now = clock.now()
         run.input_addresses, run.chain = list(map(_address, inputs)), observer.places.here().chain
+        if not run.is_backward and run.forward is None:
+            run.forward = ForwardLabels()
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 observer.storages.block_of(tensor, now)
@@ -94,8 +123,8 @@ class CompiledNames:
         while run.replaced:
             names, name, kernel = run.replaced.pop()
             names[name] = kernel
-        if isinstance(outputs, (list, tuple)):
-            run.output_addresses = list(map(_address, outputs))
+        if run.code and run.forward and not run.is_backward and isinstance(outputs, (list, tuple)):
+            run.forward.output_addresses = list(map(_address, outputs))
 
     def find_models(self, runs: list[CompiledRun]) -> list[Any]:
         """A compiled function calls its modules unseen. They are the ones whose parameters it takes."""
@@ -114,19 +143,19 @@ class CompiledNames:
 
     def label(self, run: CompiledRun, index: ModuleIndex, modules: CalledModules) -> None:
         """In the order in which they ran."""
-        if run.code is None:
+        if run.code is None or (forward := run.forward) is None:
             return
         if run.is_backward:
-            if forward := run.forward:
-                saved = [forward.users.get(address, NONE) for address in run.input_addresses]
-                has_gradient_for_each = len(forward.owners) == len(run.code.outputs)
-                run.modules_by_line = run.code.backward(saved, forward.owners if has_gradient_for_each else [])
+            users = dict(zip(forward.output_addresses, forward.users, strict=False)) | {0: NONE}
+            saved = [users.get(address, NONE) for address in run.input_addresses or forward.saved_addresses or ()]
+            has_gradient_for_each = len(forward.owners) == len(run.code.outputs)
+            run.modules_by_line = run.code.backward(saved, forward.owners if has_gradient_for_each else [])
             return
         owners = [frozenset(index.tensors[each][:1]) if each in index.tensors else NONE for each in run.input_ids]
         caller = index.path_of(run.chain, modules) if run.chain else None
         nodes = _resolved(self._traced_nodes.get(run.code, {}), caller, NONE.union(*owners), index)
-        run.modules_by_line, users = run.code.forward(owners, nodes)
-        run.owners, run.users = owners, dict(zip(run.output_addresses, users, strict=False)) | {0: NONE}
+        run.modules_by_line, forward.users = run.code.forward(owners, nodes)
+        forward.caller, forward.owners = caller, owners
 
 
 def _address(value: Any) -> int:

@@ -13,7 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _SOURCE_NODES = re.compile(r"Source Nodes: \[([^\]]*)\]")
-_LIBRARY_CALLS = ("extern_kernels.", "torch.ops.", "aten.")
+_PRODUCTS = "extern_kernels."
+_LIBRARY_CALLS = (_PRODUCTS, "torch.ops.", "aten.")
 
 Modules = frozenset[str]
 NONE: Modules = frozenset()
@@ -23,6 +24,7 @@ NONE: Modules = frozenset()
 class Call:
     line: int
     is_fused: bool
+    is_whole_op: bool  # An op that Inductor left to PyTorch, such as attention. Products and convolutions are not.
     source_nodes: list[str]
     reads: list[str] = field(default_factory=list)
     writes: list[str] = field(default_factory=list)
@@ -65,8 +67,8 @@ class GeneratedCode:
             by_line[line] = modules = weighted.union(traced) if call.is_fused else frozenset(traced[-1:]) or weighted
             if call.reads and all(name in weights for name in call.reads):
                 weights |= dict.fromkeys(call.writes, weighted)
-            # A library's backward may need its result, as attention's does.
-            for name in call.reads + ([] if call.is_fused else call.writes):
+            # A whole op's backward may need its result, as attention's does.
+            for name in call.reads + (call.writes if call.is_whole_op else []):
                 readers[name] |= modules
             writers |= dict.fromkeys(call.writes, modules)
         return by_line, [weights.get(name) or readers[name] or writers.get(name, NONE) for name in self.outputs]
@@ -78,6 +80,8 @@ class GeneratedCode:
         by_line = {}
         for line, call in reversed(self.calls.items()):
             written, read = _union(owners, call.writes), _union(inputs, call.reads)
+            if call.is_whole_op:  # It is the backward of one forward op, which used all that it reads.
+                read = read.intersection(*(inputs[name] for name in call.reads if inputs.get(name))) or read
             by_line[line] = written or read
             # A cast or the end of a sum: what it reads is that gradient already.
             if written and len(call.reads) == len(call.writes) == 1:
@@ -105,7 +109,9 @@ class GeneratedCode:
         is_fused = function.partition(".")[0] in self.kernels
         if not is_fused and not function.startswith(_LIBRARY_CALLS):
             return False
-        call = Call(node.lineno, is_fused, self._source_nodes(node.lineno), writes=[result] if result else [])
+        is_whole_op = not is_fused and not function.startswith(_PRODUCTS)
+        source_nodes = self._source_nodes(node.lineno)
+        call = Call(node.lineno, is_fused, is_whole_op, source_nodes, writes=[result] if result else [])
         arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "stream")]
         for position, argument in enumerate(arguments):
             for name in self._buffers(argument):

@@ -12,7 +12,7 @@ from stepstats.formats.runlog.rows import PACKERS, Section
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.frameworks.pytorch import events
-from stepstats.frameworks.pytorch.compiled import CompiledNames, CompiledRun
+from stepstats.frameworks.pytorch.compiled import CompiledNames, CompiledRun, ForwardLabels
 from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.frameworks.pytorch.modules import Models, ModuleIndex, unwrapped
@@ -27,6 +27,7 @@ from stepstats.trace.table import Table, lookup
 
 _MAX_CAPTURES = 1024
 
+_Replay = tuple[int, int, int, int]  # Start, end, step and thread.
 _pack_replay = PACKERS[Section.REPLAYS]
 
 
@@ -47,7 +48,9 @@ class Observations:
         self._capture_began: int | None = None
         self._captured: list[tuple[Any, Table]] = []  # Graphs and their launches, until their ops are named.
         self._capture_ids: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._captured_forwards: weakref.WeakKeyDictionary[Any, ForwardLabels] = weakref.WeakKeyDictionary()
         self._replay_began: dict[int, int] = {}
+        self._early_replays: list[tuple[Any, _Replay]] = []  # Of graphs whose ops are not yet named.
 
     def add_optimizer(self, optimizer: Any) -> None:
         if optimizer is not None:
@@ -85,6 +88,7 @@ class Observations:
     def abandon(self) -> None:
         observer, self.observer = self.observer, None
         self._captured.clear()
+        self._early_replays.clear()
         if self._compile_watch:
             self._compile_watch.remove()
             self._compile_watch = None
@@ -133,8 +137,7 @@ class Observations:
                 observer.leave_backward()
                 self._mark_kinds(observer)
         elif event is events.COMPILED:
-            if run := self._runs.pop(threading.get_ident(), None):
-                self._compiled.end(run, result)
+            self._leave_compiled(result)
             if observer:
                 observer.thread().run = None
         elif event is events.REPLAY:
@@ -198,6 +201,8 @@ class Observations:
             if np.any(nodes):
                 capture = Capture(tuple(launches["kind"].tolist()), tuple(nodes.tolist()))
                 self._capture_ids[graph] = self._host.journal.add_sequence(capture)
+        for graph, replay in self._early_replays:
+            self._write_replay(graph, replay)
         return index
 
     def _enter_compiled(self, graph: Any, inputs: list[Any], observer: OpObserver | None) -> None:
@@ -208,11 +213,19 @@ class Observations:
             if observer or torch_private.Inductor.may_capture(graph):
                 run = CompiledRun(graph, torch_private.Inductor.is_backward(graph), list(map(id, inputs)))
                 self._runs[threading.get_ident()] = run
+                if run.is_backward:
+                    self._compiled.link_to_forward(run, inputs)
                 if observer:
                     self._compiled.begin(run, inputs, observer)
         except (*torch_private.MISSING, OSError) as error:
             self._can_name_compiled = False
             self._on_missing("naming compiled kernels", error)
+
+    def _leave_compiled(self, outputs: Any) -> None:
+        if run := self._runs.pop(threading.get_ident(), None):
+            self._compiled.end(run, outputs)
+            if not run.is_backward and torch_private.Inductor.may_capture(run.graph):
+                self._compiled.await_backward(run)
 
     # CUDA graphs
 
@@ -227,7 +240,11 @@ class Observations:
         self._capture_began = None
         launches, observer = self._host.end_capture(since), self.observer
         if observer and graph is not None and launches is not None and not observer.was_cut_short:
-            self._captured.append((graph, launches))
+            # Other threads go on with their own work meanwhile, which does not go into the graph.
+            is_own = np.isin(launches["thread"], [ident & 0xFFFFFFFF for ident in observer.threads])
+            self._captured.append((graph, launches.take(is_own)))
+            if (run := self._runs.get(threading.get_ident())) and run.forward and not run.is_backward:
+                self._captured_forwards[graph] = run.forward
         if observer and observer.step is None:
             try:
                 observer.stop()
@@ -241,6 +258,15 @@ class Observations:
         began = self._replay_began.pop(ident, 0)
         if observer:
             observer.skip_launches()
-        if began and self._host.is_tracing() and (capture := self._capture_ids.get(graph)):
-            row = began, clock.now(), step.number if step else NO_STEP, ident & 0xFFFFFFFF, capture
-            self._host.journal.add(Section.REPLAYS, _pack_replay(*row))
+        if (run := self._runs.get(ident)) and not run.is_backward and run.forward is None:
+            run.forward = self._captured_forwards.get(graph)
+        if began and self._host.is_tracing():
+            replay = began, clock.now(), step.number if step else NO_STEP, ident & 0xFFFFFFFF
+            if any(graph is captured for captured, _ in self._captured):
+                self._early_replays.append((graph, replay))
+            else:
+                self._write_replay(graph, replay)
+
+    def _write_replay(self, graph: Any, replay: _Replay) -> None:
+        if capture := self._capture_ids.get(graph):
+            self._host.journal.add(Section.REPLAYS, _pack_replay(*replay, capture))

@@ -105,7 +105,9 @@ class OpNamer:
         if op.origin is not None:
             op.forward_within, op.stack = op.origin.forward_within, op.origin.stack
         leaf = op.type.name
-        if not modules:
+        if not modules and op.run.is_backward and op.origin is None and op.run.forward:
+            op.module = op.run.forward.caller
+        elif not modules:
             op.module = self._module_of((op.origin or op).place.chain)
         else:
             op.module = common_ancestor(modules)

@@ -196,8 +196,8 @@ class OpObserver:
         enclosure = self._backwards[-1] if self._backwards else self._host.enclosure()
         op = Op(kind, self.places.here(), self.timer.current, enclosure.path, threading.get_ident(), run=thread.run)
         self._place_in_autograd(op, thread, args)
-        if op.run and op.origin:
-            op.run.forward = op.origin.run
+        if op.run and op.run.forward is None and op.origin and op.origin.run:
+            op.run.forward = op.origin.run.forward
         if self._counter is not None and self._counter.value != self._launches:
             self._add_other_kernels(thread.last_op, op, now)
 
