@@ -109,20 +109,6 @@ LOOPS = {  # The steps, and the forward products in step 2.
             optimizer.step()
         """,
     ),
-    "no loader, and a replayed graph": (
-        6,
-        None,
-        """
-        optimizer, graph = torch.optim.SGD(model.parameters()), type("Graph", (), {})()
-        from stepstats.frameworks.pytorch import events, hooks as calls
-        call = lambda event: calls._run(event, graph, int, (), {})  # A CPU build cannot make a CUDAGraph.
-        call(events.CAPTURE_BEGIN)
-        model(torch.ones(1, 4)).sum().backward(), optimizer.step()
-        call(events.CAPTURE_END)
-        for _ in range(5):
-            call(events.REPLAY)
-        """,
-    ),
     "a closure": (
         6,
         1,

@@ -21,34 +21,63 @@ KERNEL_NS = 10_000
 PROJECT = Path(__file__).resolve().parents[2]
 
 
-def environment(*, kernel_ns=None, devices=None, memory_bytes=None, queue_length=None, graph_copies_as_kernels=None):
-    """This process's environment, changed so that a subprocess runs on the null GPU with this checkout's stepstats.
+class Settings(ctypes.Structure):
+    """library/nullgpu.h explains them and gives their defaults."""
 
-    Each option sets the variable of the same name, such as NULLGPU_KERNEL_NS. library/nullgpu.h gives the defaults.
-    """
+    NAMES = "kernel_ns", "flop_ns", "devices", "memory_bytes", "queue_length", "graph_copies_as_kernels"
+    _fields_ = tuple((name, ctypes.c_int64) for name in NAMES)
+
+
+def environment(**settings):
+    """This process's environment, changed so that a subprocess runs on the null GPU with this checkout's stepstats."""
+    if unknown := settings.keys() - Settings.NAMES:
+        raise TypeError(f"the null GPU has no setting named {', '.join(unknown)}")
     folder = build.libraries()
-    options = {
-        "NULLGPU_KERNEL_NS": kernel_ns,
-        "NULLGPU_DEVICES": devices,
-        "NULLGPU_MEMORY_BYTES": memory_bytes,
-        "NULLGPU_QUEUE_LENGTH": queue_length,
-        "NULLGPU_GRAPH_COPIES_AS_KERNELS": graph_copies_as_kernels,
-    }
     return {
         **os.environ,
-        **{name: str(int(value)) for name, value in options.items() if value is not None},
+        **_torch_variables(folder),
+        **{f"NULLGPU_{name.upper()}": str(int(value)) for name, value in settings.items() if value is not None},
         "LD_PRELOAD": f"{folder / build.DRIVER} {folder / build.CUPTI}",
         "STEPSTATS_CUPTI": str(folder / build.CUPTI),
-        "TRITON_LIBCUDA_PATH": str(folder),
         "LD_LIBRARY_PATH": _put_first("LD_LIBRARY_PATH", folder),
-        "LIBRARY_PATH": _put_first("LIBRARY_PATH", folder),
         "PATH": _put_first("PATH", Path(sys.executable).parent),
         "PYTHONPATH": _put_first("PYTHONPATH", PROJECT / "collector", PROJECT),
     }
 
 
+def _torch_variables(folder):
+    return {
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "LIBRARY_PATH": _put_first("LIBRARY_PATH", folder),
+        # The null GPU has only cuDNN's older interface, which has convolutions and batch norm but no attention.
+        "TORCH_CUDNN_V8_API_DISABLED": "1",
+        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
+    }
+
+
 def _put_first(variable, *folders):
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+
+def load():
+    """Put this process on the null GPU, with PyTorch not yet imported. Returns the path of the stand-in CUPTI."""
+    folder = build.libraries()
+    os.environ.update(_torch_variables(folder))
+    for library in (build.CUPTI, build.DRIVER):
+        ctypes.CDLL(str(folder / library), ctypes.RTLD_GLOBAL)
+    return folder / build.CUPTI
+
+
+def live_settings():
+    """Inside a job: its settings. All but `queue_length` and `devices` can be changed while it runs."""
+    return Settings.in_dll(ctypes.CDLL(None), "nullgpu_settings")
+
+
+def launch_kernel(name, stream=0):
+    """Inside a job: launch a kernel of this name straight through the driver, as a library such as NCCL does."""
+    driver, function = ctypes.CDLL(None), ctypes.c_void_p()
+    driver.cuModuleGetFunction(ctypes.byref(function), None, name.encode())
+    driver.cuLaunchKernel(function, *[1] * 6, 0, ctypes.c_void_p(stream), None, None)
 
 
 def kernels_launched():

@@ -17,7 +17,10 @@ SOURCES = Path(__file__).with_name("library")
 CUPTI_SOURCE = Path(__file__).parents[1] / "standins" / "libcupti.c"
 NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
 HEADERS = NVIDIA / "cu13" / "include"
-REPLACED_LIBRARIES = ("cu13/lib/libcudart.so.13", "cu13/lib/libcublas.so.13", "cu13/lib/libcublasLt.so.13")
+REPLACED_LIBRARIES = (
+    *(f"cu13/lib/lib{name}.so.13" for name in ("cudart", "cublas", "cublasLt")),
+    "cudnn/lib/libcudnn.so.9",
+)
 
 
 @functools.cache
@@ -46,7 +49,15 @@ def _build(folder):
     stubs += [f'int {name}(void) __attribute__((weak, alias("succeed")));' for name in sorted(_replaced_functions())]
     (folder / "stubs.c").write_text("\n".join(stubs) + "\n")
     compiler = ["cc", "-shared", "-fPIC", "-O1", "-fno-strict-aliasing", "-pthread"]
-    flags = ["-Wall", "-isystem", HEADERS, f"-Wl,-soname,{DRIVER}", "-Wl,-Bsymbolic"]
+    flags = [
+        "-Wall",
+        "-isystem",
+        HEADERS,
+        "-isystem",
+        NVIDIA / "cudnn" / "include",
+        f"-Wl,-soname,{DRIVER}",
+        "-Wl,-Bsymbolic",
+    ]
     subprocess.run([*compiler, *flags, "-o", folder / DRIVER, *SOURCES.glob("*.c"), folder / "stubs.c"], check=True)
     subprocess.run([*compiler, "-o", folder / CUPTI, CUPTI_SOURCE], check=True)
     link = folder / "libcuda.so"  # The linker looks for this name when Triton builds its launchers.
@@ -59,4 +70,4 @@ def _replaced_functions():
     command = ["nm", "--dynamic", "--defined-only", *(NVIDIA / library for library in REPLACED_LIBRARIES)]
     symbols = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     driver = re.findall(r"CUDAAPI (cu\w+)", (HEADERS / "cuda.h").read_text())
-    return {*re.findall(r" ((?:__)?cu(?:da|blas)\w+)", symbols), *driver, *(f"{name}_v2" for name in driver)}
+    return {*re.findall(r" ((?:__)?cu(?:da|blas|dnn)\w+)", symbols), *driver, *(f"{name}_v2" for name in driver)}

@@ -18,7 +18,7 @@ static Registration *registration_of(const void *host_function) {
     return &registrations[slot];
 }
 
-static cudaError_t launch_for(const void *stream, const char *name, int64_t duration) {
+cudaError_t launch_for(const void *stream, const char *name, int64_t duration) {
     Work kernel = {.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, .name = name, .duration = duration};
     return submit(stream_of(stream), CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, kernel);
 }

@@ -15,6 +15,7 @@
 
 /* The environment variable NULLGPU_KERNEL_NS replaces DEFAULT_KERNEL_NS, and so on. */
 #define DEFAULT_KERNEL_NS 10000
+#define DEFAULT_FLOP_NS 0 /* If it is not 0, a matrix product takes this long for each FLOP instead. */
 #define DEFAULT_DEVICES 2
 #define DEFAULT_MEMORY_BYTES (INT64_C(80) << 30) /* Of each device. */
 #define DEFAULT_QUEUE_LENGTH 1024                /* The unfinished launches that a stream holds before one blocks. */
@@ -23,8 +24,11 @@
 enum { MAX_DEVICES = 8 };
 
 typedef struct {
-    int64_t kernel_ns, devices, memory_bytes, queue_length, graph_copies_as_kernels;
+    int64_t kernel_ns, flop_ns, devices, memory_bytes, queue_length, graph_copies_as_kernels;
 } Settings;
+
+extern Settings nullgpu_settings; /* Python can change them too. */
+#define settings nullgpu_settings
 
 /* One kernel, copy or memset. */
 typedef struct {
@@ -58,7 +62,6 @@ typedef struct Stream {
 #pragma GCC visibility push(hidden)
 
 /* process.c */
-extern Settings settings;
 extern pthread_mutex_t state_lock;
 int64_t now(void);
 void wait_until(int64_t time);
@@ -90,6 +93,7 @@ void report_call(CUpti_driver_api_trace_cbid call);
 
 /* kernels.c */
 cudaError_t launch_kernel(const void *stream, const char *name);
+cudaError_t launch_for(const void *stream, const char *name, int64_t duration);
 
 #pragma GCC visibility pop
 

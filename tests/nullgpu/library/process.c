@@ -5,7 +5,7 @@
 
 enum { NS_PER_SECOND = 1000000000 };
 
-Settings settings;
+Settings nullgpu_settings;
 pthread_mutex_t state_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static __thread cudaError_t last_error;
 static bool is_forked_from_cuda;
@@ -64,6 +64,7 @@ static void after_fork(void) {
 __attribute__((constructor)) static void start(void) {
     settings = (Settings){
         .kernel_ns = SETTING(KERNEL_NS),
+        .flop_ns = SETTING(FLOP_NS),
         .devices = SETTING(DEVICES),
         .memory_bytes = SETTING(MEMORY_BYTES),
         .queue_length = SETTING(QUEUE_LENGTH),
