@@ -197,7 +197,7 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
     return _as(
         STEP,
         rows,
-        # The events are on CuPy's stream, which does not wait for JAX's.
+        # The events are never on JAX's streams, and do not wait for them.
         gpu_ns=np.where(flags & ENDED_BEHIND, UNKNOWN, lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN)),
         captured_graph=flags & CAPTURED_GRAPH,
         began_behind=flags & BEGAN_BEHIND,
