@@ -9,11 +9,10 @@ from stepstats.formats.torch_trace.events import Category, Events, numbered
 from stepstats.formats.torch_trace.nesting import flag, holding, nearest, nested, open_at
 from stepstats.trace.intervals import innermost
 from stepstats.trace.model import NO_STEP
+from stepstats.trace.ops.names import DDP_REDUCER, EVALUATE
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
-EVALUATE = "autograd::engine::evaluate_function: "
 COLLECTIVE = r"(nccl|rccl|gloo|mpi|ucc|xccl):"
-DDP_REDUCER = r"torch\.distributed\.ddp\.reducer::"  # It finishes backward, after the last autograd node.
 
 _STEP = r"ProfilerStep#[0-9]{1,15}$"
 _LOADER = r"enumerate\(DataLoader\)#"
@@ -22,7 +21,7 @@ _WRAPPER = r"(Distributed)?DataParallel\.forward$"
 # PyTorch's own annotations, which say what phase it is and are no nodes.
 _MARKERS = rf"{_STEP}|{_LOADER}|{_OPTIMIZER}|{_WRAPPER}|Optimizer\.zero_grad#"
 _PLUMBING = r"record_param_comms$|## Call CompiledFxGraph"
-_BACKWARD = rf"{EVALUATE}|{DDP_REDUCER}|torch::autograd::|\w+Backward\d*$"
+_BACKWARD = rf"{EVALUATE}|{re.escape(DDP_REDUCER)}|torch::autograd::|\w+Backward\d*$"
 
 
 class Host(NamedTuple):

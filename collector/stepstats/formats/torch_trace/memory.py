@@ -1,6 +1,5 @@
 """Allocations and frees, from `profile_memory=True`."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from stepstats.formats.torch_trace.host import Host
 from stepstats.formats.torch_trace.nesting import holding
 from stepstats.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
 from stepstats.trace.model import ALLOCATION, NO_STEP, Note, Phase, Trace
+from stepstats.trace.ops.peaks import Kind, LiveBlock, describe_peak, gpus_first, kind_by_lifetime
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
 _CPU, _GPUS = 0, (1, 6)  # c10::DeviceType: CUDA and HIP.
@@ -79,8 +79,7 @@ def _add_peaks(trace: Trace, rows: Table, is_on_gpu: Array) -> None:
     rows["freed"][rows["allocation"][frees]] = frees
     for step in whole[-1:].tolist():
         peaks = [_peak(trace, rows, step, each) for each in np.unique(rows["allocator"][rows["step"] == step]).tolist()]
-        peaks.sort(key=lambda peak: (not peak["allocator"].startswith("GPU"), -peak["bytes"]))
-        trace.notes.append(Note("peaks", step, peaks))
+        trace.notes.append(Note("peaks", step, gpus_first(peaks)))
 
 
 def _peak(trace: Trace, rows: Table, step: int, allocator: int) -> dict[str, Any]:
@@ -91,27 +90,14 @@ def _peak(trace: Trace, rows: Table, step: int, allocator: int) -> dict[str, Any
     live["node"] = lookup(trace.spans["node"], live["span"], 0)
     live["until"] = np.append(rows["time"], np.iinfo(np.int64).max)[live["freed"]]
     backward = trace.phases.take((trace.phases["step"] == step) & (trace.phases["phase"] == Phase.BACKWARD))
-    by_kind: Counter[str] = Counter()
-    by_module: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    blocks = []
     for node, size, time, until in live.rows("node", "bytes", "time", "until"):
-        info, kind = trace.names.nodes[node], "temporaries"
-        if info.phase == Phase.RECOMPUTE or (
-            info.phase == Phase.FORWARD and ((time < backward["start"]) & (backward["start"] < until)).any()
-        ):
-            kind = "activations"
-        elif info.phase == Phase.BACKWARD and until > backward["end"].max(initial=0):
-            kind = "gradients"
-        by_kind[kind] += size
-        if info.modules:
-            by_module[info.modules[0]][kind] += size
-    total = int(rows["in_use_bytes"][peak])
-    if (rest := total - by_kind.total()) > 0:
-        by_kind["other"] = rest
+        info = trace.names.nodes[node]
+        if info.phase == Phase.BACKWARD and until > backward["end"].max(initial=0):
+            kind = Kind.GRADIENTS
+        else:
+            kind = kind_by_lifetime(info.phase, time, until, backward["start"].tolist())
+        blocks.append(LiveBlock(size, kind, info.modules[0] if info.modules else None))
     at_peak = int(lookup(trace.spans["node"], rows["span"][[peak]], 0)[0]) if rows["bytes"][peak] > 0 else 0
-    return {
-        "allocator": trace.names.strings[allocator],
-        "bytes": total,
-        "node": trace.names.nodes[at_peak].name or None,
-        "by_kind": dict(by_kind),
-        "by_module": {module: dict(kinds) for module, kinds in by_module.items()},
-    }
+    total, name = int(rows["in_use_bytes"][peak]), trace.names.nodes[at_peak].name
+    return describe_peak(trace.names.strings[allocator], total, name or None, blocks)

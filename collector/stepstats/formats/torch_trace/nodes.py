@@ -1,20 +1,29 @@
 """Names the host's spans as we name the ops of our own runs."""
 
 import functools
-from collections import Counter
+import re
+from collections import defaultdict
 
 import numpy as np
 
 from stepstats.formats.torch_trace.events import Category, Events, numbered
-from stepstats.formats.torch_trace.host import COLLECTIVE, DDP_REDUCER, EVALUATE, Host
+from stepstats.formats.torch_trace.host import COLLECTIVE, Host
 from stepstats.formats.torch_trace.nesting import flag, holding, nearest, open_at
 from stepstats.formats.torch_trace.operands import Call, describe_call
 from stepstats.formats.torch_trace.python_calls import below, call_stacks, module_paths
 from stepstats.trace.model import NO_STEP, Names, NodeInfo, Phase
-from stepstats.trace.naming import OPTIMIZER
+from stepstats.trace.ops.names import (
+    ACCUMULATE,
+    COMMUNICATION,
+    DDP_REDUCER,
+    EVALUATE,
+    OTHER_KERNELS,
+    Named,
+    OpNamer,
+    op_type,
+)
 from stepstats.trace.table import Array, Groups, Table, lookup
 
-_HOMES: dict[int, str] = {Phase.OPTIMIZER: OPTIMIZER, Phase.INPUT: "input"}  # Of ops that have no module.
 _MAX_ROUNDS = 32
 _SIGNATURE = "step", "phase", "name", "within", "module", "stack", "dims", "types", "values", "home", "cause"
 
@@ -93,13 +102,13 @@ def _modules(events: Events, spans: Table, calls: Table) -> tuple[Array, list[st
     return lookup(numbers[1:], holding(calls, spans), 0), paths
 
 
-_BACKWARD_HOMES = "", "(gradient accumulation)", "communication"
+_BACKWARD_HOMES = None, "(gradient accumulation)", COMMUNICATION
 
 
 def _backward_homes(events: Events, spans: Table) -> Array:
     """Where backward ops go that have no forward. DDP sends a bucket after whichever gradient fills it."""
-    accumulates = flag(events.named(spans, f"({EVALUATE})?torch::autograd::AccumulateGrad"), spans["root"])
-    communicates = nearest(spans["parent"], events.named(spans, f"{COLLECTIVE}|c10d::|{DDP_REDUCER}")) >= 0
+    accumulates = flag(events.named(spans, f"({EVALUATE})?{ACCUMULATE}"), spans["root"])
+    communicates = nearest(spans["parent"], events.named(spans, f"{COLLECTIVE}|c10d::|{re.escape(DDP_REDUCER)}")) >= 0
     return np.where(communicates, 2, accumulates) * ((spans["root"] >= 0) & (spans["origin"] < 0))
 
 
@@ -111,12 +120,10 @@ class _Namer:
         self.modules: list[str] = []
         self.texts: dict[str, list[bytes]] = {}
         self.calls = [Call()]
-        self._event_names, self._names, self._has_modules = events.names, names, has_modules
+        self._event_names, self._names = events.names, names
         self._ids: dict[tuple[NodeInfo, Call], int] = {}
-        self._homes: dict[int, str] = {0: ""}
-        self._stems: dict[int, str] = {}
-        self._counts: Counter[tuple[int, str, bool]] = Counter()
-        self._taken: set[tuple[int, str, bool]] = set()
+        self._named: dict[int, Named] = {}  # By node.
+        self._namers: defaultdict[int, OpNamer] = defaultdict(lambda: OpNamer(knows_modules=has_modules))  # By step.
         self._describe = functools.cache(describe_call)
 
     def node(self, info: NodeInfo, call: Call = Call()) -> int:  # noqa: B008
@@ -130,28 +137,14 @@ class _Namer:
 
     def op(self, *signature: int) -> int:
         step, phase, name, within, module, stack, dims, types, values, backward_home, cause = signature
-        kind = "(other kernels)" if name < 0 else self._event_names[name].removeprefix(EVALUATE)
-        kind = kind.replace("::", ".").replace("nccl:", "nccl.").replace("/", "|") or "(unnamed)"
-        origin, path, is_repeat = self._names.nodes[cause], self.modules[module], phase == Phase.RECOMPUTE
-        modules: tuple[str, ...] = (path,) if path else ()
-        if cause and not is_repeat:
-            home, modules = self._stems[cause], origin.modules
-            stack = origin.stack if phase == Phase.BACKWARD else stack
-        elif phase == Phase.BACKWARD:
-            home, modules = _BACKWARD_HOMES[backward_home] or "(unknown module)" * self._has_modules, ()
-        elif is_repeat and not path:
-            home, modules = self._homes[cause], origin.modules
-        else:
-            scope = origin.within or "" if is_repeat else self.scopes[within]
-            home = below(scope, path) or _HOMES.get(phase, "(outside model)" * self._has_modules)
-
-        stem = first = below(home, kind)
-        while (step, stem, is_repeat) in self._taken:
-            self._counts[step, first, is_repeat] += 1
-            stem = f"{first}_{self._counts[step, first, is_repeat]}"
-        self._taken.add((step, stem, is_repeat))
+        kind = OTHER_KERNELS if name < 0 else op_type(self._event_names[name])
+        scope = self._names.nodes[cause].within or "" if phase == Phase.RECOMPUTE else self.scopes[within]
+        path, home = self.modules[module] or None, None
+        if phase == Phase.BACKWARD and not cause:
+            path, home = None, _BACKWARD_HOMES[backward_home]
+        named = self._namers[step].name(kind, phase, scope, path, stack, self._named.get(cause), home)
         texts = self.texts["dims"][dims], self.texts["types"][types], self.texts["values"][values] * (values >= 0)
-        info = NodeInfo(stem + "/recompute" * is_repeat, kind, (), "", self.scopes[within], phase, modules, stack)
+        info = NodeInfo(named.name, kind, (), "", self.scopes[within], phase, named.modules, named.stack)
         node = self.node(info, self._describe(kind, *texts))
-        self._homes[node], self._stems[node] = home, stem
+        self._named[node] = named
         return node

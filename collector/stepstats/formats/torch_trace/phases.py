@@ -3,9 +3,10 @@
 import numpy as np
 
 from stepstats.formats.torch_trace.events import Events
-from stepstats.formats.torch_trace.host import EVALUATE, Host
+from stepstats.formats.torch_trace.host import Host
 from stepstats.formats.torch_trace.nesting import flag, holding, is_inside, nearest, open_at
 from stepstats.trace.model import NO_STEP, PHASE, Phase
+from stepstats.trace.ops.names import EVALUATE
 from stepstats.trace.table import Array, Groups, Table, lookup
 
 
