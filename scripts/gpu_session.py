@@ -16,7 +16,7 @@ from scripts import bundle
 from scripts.native_build import ROOT, ensure_built
 
 DEADLINE_SECONDS = 450  # With the time to stop what hangs and to save the results, that is under 8 minutes.
-OVERHEAD_SECONDS = 3
+OVERHEAD_SECONDS = 2
 
 _LAST_ROWS_SECONDS = 10
 

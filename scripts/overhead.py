@@ -232,6 +232,7 @@ def main() -> None:
         "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
         "PYTHONHASHSEED": "0",
+        "PYTHONFAULTHANDLER": "1",  # A contender that crashes then says where.
     }
     import torch
 
