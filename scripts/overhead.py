@@ -121,7 +121,8 @@ def overheads(workload: str, names: list[str], has_gpu: bool, duration: float, d
     """Returns whether every contender has a figure."""
     result = race(workload, names, duration, deadline)
     if BASELINE in result.lost:
-        row(f"{workload}: {BASELINE}", result.lost[BASELINE], "so nothing could be compared")
+        cause = "at the deadline" if time.monotonic() >= deadline else "so nothing could be compared"
+        row(f"{workload}: {BASELINE}", result.lost[BASELINE], cause)
         return False
     row(f"{workload}: {BASELINE}", f"{result.step_seconds * 1000:.1f} ms", f"over {result.measured_seconds:.1f} s")
     for name in names:

@@ -36,8 +36,4 @@ def over_null_gpu(folder, environment):
     library = _compile(folder / "ours.so", HERE / "over_null_gpu.c", "-Wl,-soname,libcuda.so.1", below)
     below.unlink()
     below.symlink_to(environment["LD_PRELOAD"].split()[0])
-    variables = {
-        "LD_PRELOAD": f"{library} {environment['LD_PRELOAD']}",
-        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # The null GPU lacks cuDNN's attention.
-    }
-    return _without_cupy(folder, environment | variables)
+    return _without_cupy(folder, environment | {"LD_PRELOAD": f"{library} {environment['LD_PRELOAD']}"})

@@ -18,7 +18,7 @@ from stepstats.cuda.cupti import LIBRARY_VARIABLE
 from stepstats.doctor import jobs
 from stepstats.doctor.checking import MS, RUN_FOLDER, Skipped, events_of, expect, expect_length, lengths_of, recording
 from stepstats.doctor.spinner import KERNEL_NAME, Spinner
-from stepstats.trace.model import GpuSource
+from stepstats.trace.model import UNKNOWN, GpuSource
 
 if TYPE_CHECKING:
     from stepstats.analysis.summary.build import Summary
@@ -41,15 +41,19 @@ def torch_run_gives_the_step_time(folder: Path) -> None:
 
 def torch_events_time_steps_and_nodes(folder: Path) -> None:
     torch = _torch()
+    _held = torch.ones(1, device="cuda")  # stepstats finds the job's GPU by where its tensors are.
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         _expect_times_from_events(folder, Spinner(stream.cuda_stream))
 
 
 def torch_eager_kernels_have_modules(folder: Path) -> None:
-    summary = _record_names(folder, _torch().cuda.synchronize, "torch_training")
+    torch = _torch()
+    summary = _record_names(folder, torch.cuda.synchronize, "torch_training")
     _expect_both_phases(summary, *_MODULES, "blocks/1/norm")
-    peak, explained = summary.device_peak_bytes or 0, summary.memory_at_peak
-    expect(peak and explained and explained[0]["allocator"] == "GPU_0_torch", "the GPU's peak of memory is missing")
+    peak, explained = torch.cuda.max_memory_allocated(), summary.memory_at_peak
+    reported = stepstats.summarize_files(folder / RUN_FOLDER).device_peak_bytes
+    expect(reported == peak, f"the run's peak is {reported} bytes, and PyTorch's own is {peak}")
+    expect(explained and explained[0]["allocator"] == "GPU_0_torch", "the tensors at the GPU's peak are missing")
     print(f"tensors explain {explained[0]['bytes']:,} of the peak's {peak:,} bytes")
     expect(0.7 < explained[0]["bytes"] / peak <= 1.01, "the tensors at the peak do not add up to it")
 
@@ -190,7 +194,9 @@ def _expect_times_from_events(folder: Path, gpu: Spinner) -> None:
 
     trace = stats.trace()
     expect((trace.steps["gpu_source"] == GpuSource.CUDA_EVENTS).all(), "CUDA events did not take over from CUPTI")
-    expect_length(statistics.median(trace.steps["gpu_ns"].tolist()), 100 * MS, "the step")
+    step_ns = statistics.median(trace.steps["gpu_ns"].tolist())
+    expect(step_ns != UNKNOWN, "the steps have no GPU time")
+    expect_length(step_ns, 100 * MS, "the step")
     expect_length(statistics.median(lengths_of(events_of(trace, "long")) or [0]), 100 * MS, "the node")
 
 
