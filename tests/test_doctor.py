@@ -70,6 +70,7 @@ def test_the_four_assumptions_come_first_and_every_check_of_cupti_has_a_fault():
     assert {name for name, check in CHECKS.items() if not check.framework} == {*GPU_CHECKS, CPU_CHECK, NVML_CHECK}
 
 
+@pytest.mark.slow
 def test_with_no_gpu_the_cpu_is_checked_and_the_status_is_0(machine):
     report, printed = doctor(CPU_CHECK, *GPU_CHECKS, FAULT="no_device", **machine)
     assert statuses(report) == dict.fromkeys(GPU_CHECKS, "skipped") | {CPU_CHECK: "passed"}
