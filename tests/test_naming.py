@@ -17,6 +17,7 @@ from stepstats.record.framework_host import FrameworkHost
 from stepstats.record.schedule import Schedule
 from stepstats.trace.alignment import Tokens, align
 from stepstats.trace.captures import kind_of_kernel, match_capture
+from stepstats.trace.lessons import Teaching
 from stepstats.trace.model import Capture, DeviceKind, NodeInfo, Phase
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Table
@@ -41,7 +42,7 @@ def play(stats, launches, level="kernels"):
         for row in timer.rows:
             recorder.journal.add(Section.PHASES, PACKERS[Section.PHASES](*row[:3], step.number, row[3]))
         if step.level == "ops":
-            FrameworkHost(recorder).teach(step.number, Table.from_tuples(OPS, ops), timer.table(step.number))
+            FrameworkHost(recorder).teach(step.number, Teaching(Table.from_tuples(OPS, ops), timer.table(step.number)))
     return step.level
 
 

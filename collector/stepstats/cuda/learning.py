@@ -7,6 +7,8 @@ import numpy as np
 
 from stepstats.formats.runlog.journal import Journal
 from stepstats.trace.intervals import innermost
+from stepstats.trace.lessons import Teaching
+from stepstats.trace.marks import marks_at
 from stepstats.trace.model import NO_NODE, DeviceKind, Lesson
 from stepstats.trace.naming import activities, in_launch_order, is_in_graph, phases_at, split_rows
 from stepstats.trace.table import Array, Table, lookup
@@ -22,14 +24,14 @@ class Learner:
 
     def __init__(self, journal: Journal, on_novel_step: Callable[[int], object]) -> None:
         self._journal, self._on_novel_step = journal, on_novel_step
-        self._awaited: dict[int, tuple[Table, Table]] = {}
+        self._awaited: dict[int, Teaching] = {}
         self._taught: list[Counter[int]] = []  # How often each activity ran in each observed step.
         self._covered: set[int] = set()  # Hashes of sequences.
         self._owners_taught: set[object] = set()
 
-    def expect(self, step: int, ops: Table, phases: Table) -> None:
+    def expect(self, step: int, teaching: Teaching) -> None:
         if len(self._awaited) < _MAX_AWAITED_STEPS:
-            self._awaited[step] = ops, phases
+            self._awaited[step] = teaching
 
     @property
     def is_interested(self) -> bool:
@@ -45,25 +47,30 @@ class Learner:
         events = Table.from_structured(rows)
         events = events.take(~is_in_graph(events) & (events["kind"] != DeviceKind.INTERVAL))
         if observed is not None:
-            self._learn(events, *observed)
+            self._learn(events, observed)
         elif len(events) and self._taught and min(self._novelties(events)) > _NOVEL_SHARE:
             self._on_novel_step(step)
         elif len(self._covered) < _MAX_REMEMBERED_SEQUENCES:
             self._covered.add(sequence)
 
-    def _learn(self, events: Table, ops: Table, phases: Table) -> None:
-        journal, tokens = self._journal, activities(events)
+    def _learn(self, events: Table, teaching: Teaching) -> None:
+        journal, tokens, (ops, phases, marks, until) = self._journal, activities(events), teaching
         if len(journal.names.lessons) >= _MAX_LESSONS:
             return
         if (counts := Counter(tokens.tolist())) not in self._taught:
             self._taught.append(counts)
         found = innermost(ops["ident"], ops["start"], ops["end"], events["thread"], events["launch"])
         columns = tokens, phases_at(events["launch"], phases), lookup(ops["node"], found, NO_NODE)
-        for own in split_rows(in_launch_order(events), events["device"], events["stream"]):
+        marked = None if marks is None else marks_at(marks, events["thread"], events["launch"])
+        rows = in_launch_order(events)
+        for own in split_rows(rows[events["launch"][rows] < until], events["device"], events["stream"]):
             stream = int(events["device"][own[0]]), int(events["stream"][own[0]])
-            lesson = Lesson(*stream, *(tuple(column[own].tolist()) for column in columns))
+            own_activities, own_phases, own_nodes = (tuple(column[own].tolist()) for column in columns)
+            lesson = Lesson(
+                *stream, own_activities, own_phases, own_nodes, () if marked is None else tuple(marked[own].tolist())
+            )
             # A node has several ids if its inputs vary, which teaches nothing new.
-            key = *lesson[:4], hash(tuple(journal.names.nodes[node].name for node in lesson.nodes))
+            key = *lesson[:4], lesson.marks, hash(tuple(journal.names.nodes[node].name for node in lesson.nodes))
             if any(lesson.nodes) and key not in self._owners_taught:
                 self._owners_taught.add(key)
                 journal.add_sequence(lesson)

@@ -4,6 +4,7 @@ from ctypes import c_size_t
 from typing import Protocol
 
 from stepstats.formats.runlog.journal import Journal
+from stepstats.trace.lessons import Teaching
 from stepstats.trace.model import Level
 from stepstats.trace.table import Table
 
@@ -54,8 +55,8 @@ class Host(Protocol):
     def launch_counter(self) -> c_size_t | None:
         """It moves with each launch. None unless CUPTI is reporting them as they happen."""
 
-    def teach(self, step: int, ops: Table, phases: Table) -> None:
-        """Learn from this step's device events when they come. `ops` has `start`, `end`, `ident` and `node`."""
+    def teach(self, step: int, teaching: Teaching) -> None:
+        """Learn from this step's device events when they come."""
 
     def begin_capture(self) -> bool:
         """A CUDA graph is about to be captured. Returns whether its launches will be seen."""

@@ -8,6 +8,7 @@ from stepstats import clock
 from stepstats.cuda import detaching
 from stepstats.formats.runlog import board
 from stepstats.record.frames import Frame, StepState, open_frame
+from stepstats.trace.lessons import Teaching
 from stepstats.trace.table import Table
 
 if TYPE_CHECKING:
@@ -69,9 +70,9 @@ class FrameworkHost:
     def launch_counter(self) -> c_size_t | None:
         return self._gpu.monitor.launch_counter() if self._gpu.monitor else None
 
-    def teach(self, step: int, ops: Table, phases: Table) -> None:
+    def teach(self, step: int, teaching: Teaching) -> None:
         if self._gpu.monitor:
-            self._gpu.monitor.learner.expect(step, ops, phases)
+            self._gpu.monitor.learner.expect(step, teaching)
 
     def begin_capture(self) -> bool:
         with self._lock:

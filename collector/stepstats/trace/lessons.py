@@ -3,16 +3,27 @@
 import functools
 import itertools
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from stepstats.trace.alignment import Tokens, align
-from stepstats.trace.model import Lesson, Phase
+from stepstats.trace.model import LATEST_TIME, Lesson, Phase
+from stepstats.trace.table import Table
 
 _PHASE_BITS = 3
 _MAX_LESSONS_HEARD = 3
 
 _Sequence = tuple[int, ...]
+
+
+class Teaching(NamedTuple):
+    """What the host did in an `ops` step. With the step's device events, it makes the lessons."""
+
+    ops: Table  # start, end, ident, node
+    phases: Table
+    marks: Table | None = None  # As in the log.
+    until: int = LATEST_TIME  # When the observer stopped, if the step had too many ops.
 
 
 @functools.lru_cache(maxsize=256)

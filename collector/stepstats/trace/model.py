@@ -97,6 +97,7 @@ class Lesson(NamedTuple):
     activities: tuple[int, ...]  # A kernel's name as a string id; below 0 for copies and memsets.
     phases: tuple[int, ...]
     nodes: tuple[int, ...]
+    marks: tuple[int, ...] = ()  # The node of the mark under which each was launched. Empty if the step had none.
 
 
 class Capture(NamedTuple):
@@ -180,6 +181,9 @@ STEP = np.dtype(
 
 # One or more stretches of a phase, with no other phase between them.
 PHASE = np.dtype([("start", "i8"), ("end", "i8"), ("own_ns", "i8"), ("step", "i8"), ("phase", "u1")])
+
+# A stretch of host time in a module's own code, without the modules that it calls. Its node is `<the module's path>/*`.
+MARK = np.dtype([("start", "i8"), ("end", "i8"), ("step", "i8"), ("node", "i8")])
 
 # One execution of a node.
 SPAN = np.dtype(
@@ -320,6 +324,7 @@ class Trace:
     # Serialized, from --graph and --op-log or from a ProfileProto.
     source_graph: bytes = field(default=b"", repr=False)
     op_log: bytes = field(default=b"", repr=False)
+    marks: Table = field(default_factory=lambda: Table.from_tuples(MARK))
 
     def bodies(self, kind: str) -> list[Any]:
         """Of the notes of this kind."""
@@ -364,6 +369,7 @@ class Trace:
             waits=select(self.waits, np.isin(self.waits["step"], numbers)),
             source_graph=self.source_graph,
             op_log=self.op_log,
+            marks=self.marks.take(np.isin(self.marks["step"], numbers)),
         )
 
 

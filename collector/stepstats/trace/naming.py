@@ -1,8 +1,9 @@
-"""Gives device events the nodes that were learned for them: from `ops` steps, graph captures and XLA programs."""
+"""Gives device events their nodes: the module from marks, and the op from lessons, captures and XLA programs."""
 
 import functools
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -13,11 +14,12 @@ from stepstats.trace.captures import kind_of_kernel, match_capture
 from stepstats.trace.intervals import innermost
 from stepstats.trace.lessons import match_lessons
 from stepstats.trace.model import COPY_KINDS, NO_NODE, Capture, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
+from stepstats.trace.module_lessons import UNKNOWN_OP, ModuleLessons, Place, other_kernels, place_of
+from stepstats.trace.ops.names import OPTIMIZER
 from stepstats.trace.programs import match_programs
-from stepstats.trace.table import Array, Groups, Table, lookup
+from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
 ANY = "*"  # In a path: one of several, and the evidence does not say which.
-OPTIMIZER = "optimizer"
 
 _MIN_EVENTS_ON_ANOTHER_STREAM = 8
 # A mangled name up to its template arguments, or the first word of another.
@@ -54,14 +56,17 @@ def is_in_graph(events: Table) -> Array:
     return np.isin(events["correlation"], events["correlation"][events["graph_node"] > 0])
 
 
-def name_events(trace: Trace, captures: Array, *, may_align: bool) -> None:
-    """Fill in `phase`, and `node` where it can be learned. `captures` has the one that each event replays, or 0."""
+def name_events(trace: Trace, captures: Array, marks: Array, *, may_align: bool) -> None:
+    """Fill in `phase`, and `node` where it can be learned.
+
+    For each event, `captures` has the one that it replays, and `marks` the node of its mark. Either can be 0.
+    """
     events, names = trace.device_events, trace.names
     if len(trace.phases):
         events["phase"][:] = phases_at(events["launch"], trace.phases)
-    if names.lessons or names.captures or names.programs:
+    if names.lessons or names.captures or names.programs or marks.any():
         namer = _Namer(names, may_align)
-        namer.name(trace, captures)
+        namer.name(trace, captures, marks)
         trace.names = names = namer.names
         own_phases = names.of_nodes("phase").astype(np.uint8)[events["node"]]
         events["phase"] = np.where(own_phases == Phase.OTHER, events["phase"], own_phases)
@@ -71,24 +76,38 @@ class _Namer:
     def __init__(self, names: Names, may_align: bool) -> None:
         self._may_align = may_align
         self.names = replace(names, nodes=list(names.nodes))  # The writer's own must not get our additions.
-        self._node_ids: dict[NodeInfo, int] = {}
+        self._node_id = functools.cache(functools.partial(_added, self.names.nodes))
         self._merged: dict[_Owners, int] = {}
         self._results: dict[object, Array] = {}  # Steps repeat.
         self._replays: dict[object, Array | None] = {}
 
-    def name(self, trace: Trace, captures: Array) -> None:
+    def name(self, trace: Trace, captures: Array, marks: Array) -> None:
         events = trace.device_events
         rows = in_launch_order(events)
         rows = rows[events["kind"][rows] != DeviceKind.INTERVAL]
         launchers = events["node"].copy()
-        if self.names.lessons or self.names.captures:
-            self._name_from_ops(trace, rows, captures)
+        if self.names.lessons or self.names.captures or marks.any():
+            self._name_from_ops(trace, rows, captures, marks)
         if self.names.programs:
             self._name_from_programs(events, rows[events["kind"][rows] == DeviceKind.KERNEL])
         events["learned"] = events["node"] != launchers
-        events["inferred"] &= ~events["learned"]
+        self._name_from_marks(trace, marks)
+        events["inferred"] &= events["node"] == launchers
 
-    def _name_from_ops(self, trace: Trace, rows: Array, captures: Array) -> None:
+    def _name_from_marks(self, trace: Trace, marks: Array) -> None:
+        """An event that has no op still has its module."""
+        events = trace.device_events
+        rows = np.flatnonzero((marks != NO_NODE) & ~self.names.of_nodes("is_op")[events["node"]])
+        events["node"][rows] = marks[rows]
+        # While ops were being observed, no op launched it.
+        spans = trace.spans.take(self.names.of_nodes("is_op")[trace.spans["node"]])
+        steps = Groups(spans["step"])
+        observed_until = lookup(steps.max(spans["end"]), position_of(events["step"], steps.first(spans["step"])), 0)
+        was_observed = events["launch"] < observed_until
+        for own in split_rows(rows[(was_observed & ~is_in_graph(events))[rows]], marks):
+            events["node"][own] = self._node_id(other_kernels(self.names.nodes[marks[own[0]]]))
+
+    def _name_from_ops(self, trace: Trace, rows: Array, captures: Array, marks: Array) -> None:
         events = trace.device_events
         tokens, phases, nodes = activities(events), events["phase"], events["node"]
         in_graph = is_in_graph(events)
@@ -104,11 +123,15 @@ class _Namer:
                 found = self._checked(self._match(None, tokens[own]), nodes[own], phases[own])
             nodes[own] = found
 
+        marked_steps = set(np.unique(trace.marks["step"]).tolist())
         was_not_observed = ~in_graph & (trace.of_steps("level", events["step"], Level.OPS) != Level.OPS)
         for own in split_rows(rows[was_not_observed[rows]], events["step"], events["device"], events["stream"]):
             stream = int(events["device"][own[0]]), int(events["stream"][own[0]])
             is_launched = events["launch"][own].all()
-            found = self._match(stream, tokens[own], phases[own] if is_launched else None)
+            if is_launched and events["step"][own[0]] in marked_steps:
+                found = self._match_marked(stream, tokens[own], phases[own], marks[own])
+            else:
+                found = self._match(stream, tokens[own], phases[own] if is_launched else None)
             nodes[own] = self._checked(found, nodes[own], phases[own]) if is_launched else found
 
     def _name_from_programs(self, events: Table, rows: Array) -> None:
@@ -148,6 +171,34 @@ class _Namer:
                 owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] != stream))
             self._results[key] = np.array(list(map(self._merge, owners)))
         return self._results[key]
+
+    def _match_marked(self, stream: tuple[int, int], tokens: Array, phases: Array, marks: Array) -> Array:
+        key = stream, tokens.tobytes(), phases.tobytes(), marks.tobytes()
+        if key not in self._results:
+            by_place: defaultdict[Place, list[int]] = defaultdict(list)
+            for row, place in enumerate(map(place_of, marks.tolist(), phases.tolist())):
+                by_place[place].append(row)
+            found = self._results[key] = np.zeros(len(tokens), np.int64)
+            for place, rows in by_place.items():
+                found[rows] = self._match_in_place(place, stream, tuple(tokens[rows].tolist()))
+        return self._results[key]
+
+    def _match_in_place(self, place: Place, stream: tuple[int, int], tokens: tuple[int, ...]) -> Array:
+        if (key := (place, stream, tokens)) not in self._results:
+            mark, lessons = place[0], self._module_lessons
+            parts = lessons.parts(place, stream)
+            if lessons.is_one_module(mark, parts):
+                found = lessons.match(mark, tokens, parts)
+                if mark and NO_NODE in found:
+                    found = [node or self._node_id(other_kernels(self.names.nodes[mark])) for node in found]
+                self._results[key] = np.array([NO_NODE if node == UNKNOWN_OP else node for node in found])
+            else:
+                self._results[key] = np.array(list(map(self._merge, self._owners(tokens, (), parts))))
+        return self._results[key]
+
+    @functools.cached_property
+    def _module_lessons(self) -> ModuleLessons:
+        return ModuleLessons(self.names, self._node_id, self._may_align)
 
     def _owners(self, tokens: tuple[int, ...], phases: tuple[int, ...], lessons: tuple[Lesson, ...]) -> list[_Owners]:
         used, strings = set(tokens).union(*(lesson.activities for lesson in lessons)), self.names.strings
@@ -194,11 +245,10 @@ class _Namer:
         name = info.name.removeprefix(f"{info.within}/")
         return self._node_id(info._replace(name=f"{within}/{name}", inputs=(), within=within))
 
-    def _node_id(self, info: NodeInfo) -> int:
-        if info not in self._node_ids:
-            self._node_ids[info] = len(self.names.nodes)
-            self.names.nodes.append(info)
-        return self._node_ids[info]
+
+def _added(nodes: list[NodeInfo], info: NodeInfo) -> int:
+    nodes.append(info)
+    return len(nodes) - 1
 
 
 def common_path(paths: Iterable[str]) -> str:

@@ -24,6 +24,7 @@ _MAX_OPEN_STEPS = 1 << 16  # Those of lost frames count too, and there can be an
 
 _RELEASED = -2
 _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch", Section.PHASES: "end", Section.REPLAYS: "end"}
+_TIME_COLUMNS[Section.MARKS] = "time"
 
 
 class Batches:

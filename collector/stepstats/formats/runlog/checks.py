@@ -46,6 +46,7 @@ _COLUMNS = {
     Section.ALLOCATIONS: {"step": _STEP, "time": _TIME},
     Section.DEVICE_EVENTS: {"kind": range(len(DeviceKind))},
     Section.PHASES: _INTERVAL | {"step": _STEP, "phase": range(TRACING_AFTER_STEP + 1), "own_ns": _DURATION},
+    Section.MARKS: {"time": _TIME, "step": range(1 << 31)},
     Section.GPU_SAMPLES: {"time": _TIME},
     Section.HOST_SAMPLES: {"time": _TIME},
 }
@@ -54,7 +55,7 @@ _FIELDS: dict[type, dict[str, range]] = {
     NodeInfo: {"phase": _PHASE, "stack": _SMALL},
     CodeLine: {"line": _LINE, "function_line": _LINE},
     ThreadInfo: {"ident": _SMALL, "native_id": _SMALL},
-    Lesson: {"activities": range(-(1 << 16), MAX_NAMES), "phases": _PHASE, "nodes": _ID},
+    Lesson: {"activities": range(-(1 << 16), MAX_NAMES), "phases": _PHASE, "nodes": _ID, "marks": _ID},
     Capture: {"nodes": _ID},
     Program: {"nodes": _ID},
     Note: {"step": _STEP},
@@ -167,7 +168,8 @@ def _checked(kind: type[_Entry], values: Any) -> _Entry:
         value = getattr(entry, name)
         _check_range(f"`{name}` of a {kind.__name__}", value if isinstance(value, tuple) else (value,), allowed)
     if isinstance(entry, Lesson | Capture | Program):
-        if len({len(each) for each in entry if isinstance(each, tuple)}) > 1:
+        lists = entry[:-1] if isinstance(entry, Lesson) and not entry.marks else entry
+        if len({len(each) for each in lists if isinstance(each, tuple)}) > 1:
             raise ValueError(f"the lists of a {kind.__name__} differ in length")
         for indices in ((0,), entry.twins, *entry.successors) if isinstance(entry, Program) else ():
             _check_range("an instruction of a Program", indices, range(len(entry.nodes)))

@@ -25,6 +25,7 @@ from stepstats.formats.runlog.rows import (
 from stepstats.formats.runlog.turns import launch_windows, traced_until, turn_ends, turn_starts
 from stepstats.trace.attribution import attribute
 from stepstats.trace.intervals import innermost
+from stepstats.trace.marks import marks_at, module_stretches
 from stepstats.trace.memory import memory_by_span, persistent_bytes, temporary_bytes
 from stepstats.trace.model import (
     ALLOCATION,
@@ -107,10 +108,12 @@ def build_trace(
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     trace.steps["turn_end"] = turn_ends(trace.steps, turn_starts(records) if starts is None else starts)
     trace.steps["traced_until"] = traced_until(trace.steps, phases)
+    if len(marks := tables[Section.MARKS]):
+        trace.marks = module_stretches(marks)
     if len(trace.device_events):
-        name_events(
-            trace, _captures_replayed(tables[Section.DEVICE_EVENTS], tables[Section.REPLAYS]), may_align=may_align
-        )
+        launches = tables[Section.DEVICE_EVENTS]
+        marked = marks_at(marks, launches["thread"], launches["launch"])
+        name_events(trace, _captures_replayed(launches, tables[Section.REPLAYS]), marked, may_align=may_align)
     trace.dropped_records = int(tables[Section.GPU_STEPS]["dropped"].sum())
     if records.saved:
         _add_saved(trace, records.saved)

@@ -24,7 +24,7 @@ _NAME_COLUMNS = {
         (Section.DEVICE_EVENTS, "name"),
         (Section.GPU_SAMPLES, "gpu"),
     ],
-    "nodes": [(Section.SPANS, "node")],
+    "nodes": [(Section.SPANS, "node"), (Section.MARKS, "node")],
     "threads": [(Section.STEPS, "thread"), (Section.SPANS, "thread")],
 }
 
@@ -87,6 +87,7 @@ class Records:
             *names.programs.values(),
         ]
         last_owner = max((max(each.nodes, default=0) for each in sequences), default=0)
+        last_owner = max([last_owner, *(max(each.marks, default=0) for each in names.lessons.values())])
         self._fill("strings", names.strings, strings, str)
         self._fill("nodes", names.nodes, nodes, NodeInfo, last_owner)
         self._fill("threads", names.threads, threads, ThreadInfo)

@@ -23,6 +23,7 @@ class Section(enum.IntEnum):
     REPLAYS = 11
     GPU_SAMPLES = 12  # These two are in a daemon's log.
     HOST_SAMPLES = 13
+    MARKS = 14
 
 
 # Bits of the `flags` of STEPS and GPU_STEPS.
@@ -57,6 +58,7 @@ _FIELDS = {
     "correlation:I grid:3I block:3H kind:B copy_kind:B device:H",
     Section.PHASES: "start:q end:q own_ns:q step:i phase:B",
     Section.REPLAYS: "start:q end:q step:i thread:I capture:I",
+    Section.MARKS: "time:q step:i node:I thread:I",
     Section.GPU_SAMPLES: "time:q used_bytes:q millijoules:q milliwatts:i throttle:q ecc_errors:i megahertz:h "
     "celsius:h utilization:h gpu:I",
     Section.HOST_SAMPLES: "time:q gpu_bytes:q resident_bytes:q workers_resident_bytes:q read_rate:q write_rate:q "

@@ -22,6 +22,7 @@ from stepstats.frameworks.pytorch.ops import OpObserver, Origins
 from stepstats.frameworks.stacks import Stacks
 from stepstats.patching import CallObserver
 from stepstats.trace.intervals import innermost
+from stepstats.trace.lessons import Teaching
 from stepstats.trace.model import NO_NODE, NO_STEP, Capture, Phase
 from stepstats.trace.table import Table, lookup
 
@@ -80,7 +81,7 @@ class Observations:
                 journal.note("parameters", step.number, parameters)
             if self._host.is_tracing() and not observer.was_cut_short:
                 ops = with_doubts(op_table(observer), observer, index, journal)
-                self._host.teach(step.number, ops, observer.timer.table(step.number))
+                self._host.teach(step.number, Teaching(ops, observer.timer.table(step.number)))
         finally:
             self._origins = Origins()
             self.abandon()

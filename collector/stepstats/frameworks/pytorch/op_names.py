@@ -7,7 +7,8 @@ from stepstats.frameworks.pytorch.modules import CalledModules, ModuleIndex, joi
 from stepstats.frameworks.pytorch.ops import SOURCE, Op
 from stepstats.frameworks.stacks import Stacks
 from stepstats.trace.model import BUFFER_OP, PARAMETER_OP, NodeInfo, Phase
-from stepstats.trace.naming import OPTIMIZER, common_ancestor
+from stepstats.trace.naming import common_ancestor
+from stepstats.trace.ops.names import OPTIMIZER
 
 OUTSIDE_MODEL = "(outside model)"
 UNKNOWN_MODULE = "(unknown module)"
