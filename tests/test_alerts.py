@@ -8,6 +8,7 @@ import pytest
 
 from stepstats.analysis.alerts import Alert, StepAlerts, across_ranks, late_rank
 from stepstats.analysis.steps.records import StepRecord, step_records
+from stepstats.analysis.steps.table import step_table
 from stepstats.trace.model import PHASE, STEP, Phase, Trace
 from stepstats.trace.table import Table
 from tests.helpers import MIB, MS
@@ -23,9 +24,8 @@ def simulate(count, change=lambda number, parts: None, memory=lambda number: 0, 
         parts = {part: int(time * MS * spell * noise.lognormvariate(0, 0.15)) for part, time in parts.items()}
         time = sum(time for part, time in parts.items() if not part.startswith("node")) + parts.pop("", 0)
         host = 500 * MIB + noise.randrange(20 * MIB) + memory(number)
-        yield StepRecord(
-            rank, number, now, now + time, "steps", time, parts, parts.get("forward", -1), host, -1, 0, False
-        )
+        lead = parts.get("forward", -1)
+        yield StepRecord(rank, number, now, now + time, "steps", time, parts, lead, host, -1, 0, False, period_ns=time)
         now += time
 
 
@@ -122,5 +122,6 @@ def test_earlier_backward_passes_are_no_part_of_the_lead_and_evaluation_is_anoth
     rows = [(100, 10, 0, forward), (110, 60, 0, backward), (170, 10, 0, forward), (180, 20, 0, backward)]
     rows += [(200, 10, 1, forward), (210, 20, 1, backward), (230, 70, 1, forward)]
     trace.phases = Table.from_tuples(PHASE, [(start, start + time, time, *rest) for start, time, *rest in rows])
-    first, second = step_records(trace, 100)
-    assert first.lead_ns == 20 and second.kind - first.kind == {"evaluation"}
+    steps = step_table(trace)
+    first, second = step_records(trace, steps)
+    assert (steps["arrival"][0], second.lead_ns) == (120, 10) and second.kind - first.kind == {"evaluation"}

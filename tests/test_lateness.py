@@ -73,7 +73,7 @@ def test_the_late_rank_is_named_wherever_the_others_wait(draw_step):
 
 def test_a_slow_loader_is_given_as_the_cause():
     evidence = summarize(job(slow_input_while_the_others_wait_in_forward)).advice[0].evidence
-    assert evidence.endswith("it waits 30.0 ms for its batch, and they 0 ns")
+    assert evidence.endswith("it waits 30.0 ms for its batch, and they wait 0 ns")
 
 
 def test_no_one_is_named_for_noise_for_one_bad_step_or_if_the_place_of_the_wait_is_unknown():
@@ -98,5 +98,5 @@ def test_a_profilers_cycles_are_one_process(tmp_path):
     summary = summarize_files(tmp_path)
     assert [(each.rank, each.steps) for each in summary.processes] == [(0, 7), (1, 7)] and len(summary.devices) == 2
     assert (summary.late_rank.rank, summary.late_rank.delay_ns) == (1, round(185_000 * 6 / 7))
-    table = stepstats("summary", tmp_path).stdout.partition("Rank, in a mean step")[2].splitlines()
+    table = stepstats("summary", tmp_path).stdout.partition("Ranks, in a mean step")[2].splitlines()
     assert [line.split()[0] for line in table[2:4]] == ["1", "0"]

@@ -177,7 +177,7 @@ def test_jobs_share_one_daemon_that_goes_when_they_have(tmp_path, ending):
         assert not psutil.Process(first.pid).children()
         second.kill()
         until(lambda: ("dead process", f"process {second.pid}") in alerts_of(tmp_path))
-        assert json.loads(get(status(caught_up(tmp_path))["daemon"] + "status.json"))["ranks"]
+        assert json.loads(get(status(caught_up(tmp_path)).daemon + "status.json"))["ranks"]
         first.send_signal(ending)
         until(lambda: not daemons())
     assert len(summarize(load(tmp_path)).alerts) == (2 if ending == signal.SIGKILL else 1)
@@ -333,8 +333,8 @@ def test_a_large_run_is_shown_from_its_daemon_or_else_while_it_is_read(tmp_path,
     with daemon(tmp_path) as watcher:
         until(lambda: steps_seen(watcher) == 20_000 and not watcher.status()["is_behind"])
         watching = viewer.Viewer(tmp_path)
-        assert watching.status(within_seconds=0)["ranks"][0]["steps"] == 20_000
+        assert watching.status(within_seconds=0).ranks[0].steps == 20_000
     partial = watching.status(within_seconds=0)
-    assert partial["is_behind"] and 0 < partial["ranks"][0]["steps"] < 20_000 and not watching.has_ended(partial)
+    assert partial.is_behind and 0 < partial.ranks[0].steps < 20_000 and not watching.has_ended(partial)
     whole = watching.status()
-    assert whole["ranks"][0]["steps"] == 20_000 and watching.has_ended(whole)
+    assert whole.ranks[0].steps == 20_000 and watching.has_ended(whole)

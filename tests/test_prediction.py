@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepstats import InputError, StepStatsCollector, clock, load
+from stepstats import InputError, StepStatsCollector, clock, load, summarize
 from stepstats.analysis.prediction import excerpt, predict, predict_files
 from stepstats.formats.runlog.stream import read_log_in_batches
 from stepstats.protos import NodeExecStats, RunMetadata
 from stepstats.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
 from tests import prediction_jobs as jobs
-from tests.drawn_traces import Drawing
+from tests.drawn_traces import ORIGIN, Drawing
 from tests.helpers import DATA, ROOT, stepstats
 
 US = 1000
@@ -283,6 +283,28 @@ def test_predictions_come_true_when_the_change_is_made(sleep, what_if, change):
     trace, after = jobs.run(jobs.chain, 12, change, sleep=sleep)
     result = predict(trace, **what_if)
     assert (result.measured_ns, result.predicted_ns) == pytest.approx((70e6, after), rel=0.01)
+
+
+def test_the_time_between_steps_is_part_of_the_step_and_of_its_critical_path(sleep):
+    with StepStatsCollector(level="steps") as stats:
+        for _ in jobs.chain(stats, 12, sleep=sleep):
+            sleep(0.1)
+    result = predict(stats.trace(), faster={"encoder": 4})
+    assert result.measured_ns == pytest.approx(summarize(stats.trace()).step_period.mean_ns, rel=0.001)
+    assert (result.measured_ns, result.predicted_ns) == pytest.approx((170e6, 140e6), rel=0.01)
+    between = sum(part.ns for part in result.critical_path.parts if part.phase == "between steps")
+    assert between == pytest.approx(100e6, rel=0.01)
+
+
+@pytest.mark.parametrize(("gap", "with_faster_kernel", "with_graph"), [(2000, 1100, 2100), (9000, 9100, 9000)])
+def test_time_between_steps_shrinks_only_if_it_is_a_wait_for_the_gpu(gap, with_faster_kernel, with_graph):
+    """The step launches a kernel of 2 ms at its end. Then the loop either waits for it, or does something longer."""
+    drawing = Drawing()
+    for start in range(0, 8 * (gap + 100), gap + 100):
+        drawing.step(start, start + 100, turn_end=ORIGIN + (start + 100 + gap) * US)
+        drawing.kernel("gemm", start + 100, start + 2100, launch=start + 90)
+    assert micros(drawing.trace, faster_kernels={"gemm": 2}) == pytest.approx(with_faster_kernel, abs=15)
+    assert micros(drawing.trace, no_launch_cost=True) == pytest.approx(with_graph, abs=110)
 
 
 def test_input_that_is_fetched_inside_the_step_counts_once(sleep):

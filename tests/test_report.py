@@ -60,7 +60,7 @@ def test_the_command_writes_the_summary_s_figures_and_nothing_of_the_machine(ran
         summarize(load(ranks)),
     )
     assert (data["title"], data["verdict"]) == ("job", summary.verdict)
-    assert [time for _, time in data["split"]] == list(summary.split.values())
+    assert [time for _, time in data["split"]] == [time for time in summary.split.values() if time]
     assert [each["label"] for each in data["timelines"]][::2] == [
         "rank 0, step 4 (typical)",
         "rank 1, step 4 (typical)",

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, load, summarize, summarize_files
+from stepstats.analysis.steps.selection import Chosen
 from stepstats.analysis.summary.build import summary_of
 from stepstats.analysis.totals import spreads
 from stepstats.analysis.totals.run import Totals
 from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.trace.table import Table
 from tests.helpers import run_code
 from tests.standins.gpu import COPY
 
@@ -59,12 +61,17 @@ def test_batches_and_ranks_merge_in_any_grouping(gpu, tmp_path):
     assert summarize_files(tmp_path, progress=seen.append) == whole and seen[-1] == 1
 
 
+def series_of(values):
+    numbers = np.arange(len(values))
+    return spreads.Series.of(Table({"number": numbers, "time": values}), "time", Chosen(numbers))
+
+
 def test_percentiles_of_very_many_steps_stay_within_one_percent(monkeypatch):
     monkeypatch.setattr(spreads, "MOST_EXACT_SAMPLES", 1000)
     values, series = np.random.default_rng(0).integers(10**6, 10**8, 9000), spreads.Series()
     for part in np.split(values, 30):
-        series.merge(spreads.Series(part))
-    exact = dataclasses.astuple(spreads.Series(values).spread())
+        series.merge(series_of(part))
+    exact = dataclasses.astuple(series_of(values).spread())
     assert dataclasses.astuple(series.spread()) == pytest.approx(exact, rel=0.01) and not series._exact
 
 

@@ -1,5 +1,7 @@
 """Quantities and names, as people read them."""
 
+import time
+
 
 def duration(nanoseconds: float) -> str:
     for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
@@ -20,6 +22,15 @@ def count(number: float) -> str:
         if number >= scale:
             return f"{_three_digits(number / scale)} {unit}"
     return f"{number:.0f}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def time_of_day(nanoseconds: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(nanoseconds / 1e9))
 
 
 def printable(text: str) -> str:

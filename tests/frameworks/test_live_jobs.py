@@ -55,7 +55,7 @@ def test_a_layer_that_turns_slow_is_traced_and_named(tmp_path):
     found = train(tmp_path, 340, lambda number, stats, model, data: setattr(model[1], "delay", 0.03 * (number >= 200)))
     assert found == [("regression", "forward"), ("regression", "module 1")]
     assert caught_up(tmp_path).alerts[0].step == pytest.approx(200, abs=3)
-    assert {node["name"]: node["time_ns"] for node in status(caught_up(tmp_path))["nodes"]}["1"] > 15_000_000
+    assert {node.name: node.time_ns for node in status(caught_up(tmp_path)).nodes}["1"] > 15_000_000
 
 
 def test_a_leak(tmp_path):

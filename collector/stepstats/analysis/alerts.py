@@ -14,11 +14,13 @@ import numpy as np
 
 from stepstats import text
 from stepstats.analysis.steps.lateness import last_to_arrive
-from stepstats.analysis.steps.records import INPUT_WAIT, NODE_PREFIX, StepRecord
+from stepstats.analysis.steps.records import BETWEEN_STEPS, INPUT_WAIT, NODE_PREFIX, StepRecord
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS
 
 KINDS = "regression", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
 _OF_ONE_RANK = "regression", "outlier", "leak"  # The messages of the others name their ranks.
+
+_OUTSIDE_THE_STEP = INPUT_WAIT, BETWEEN_STEPS
 
 _BLOCK_STEPS = 20
 _BASELINE_STEPS = 200
@@ -51,7 +53,7 @@ class _Onset(NamedTuple):
 
 
 class StepAlerts:
-    """For one process."""
+    """For one process. It is given each step once that step's period is known."""
 
     def __init__(self) -> None:
         self._kinds: dict[frozenset[str], _Pace] = {}
@@ -71,7 +73,7 @@ class StepAlerts:
                 pace = self._kinds[kind] = _Pace()
             for alert, growth in pace.add(step) if pace else ():
                 yield alert
-                if alert.kind == "regression" and alert.subject != INPUT_WAIT and alert.step is not None:
+                if alert.kind == "regression" and alert.subject not in _OUTSIDE_THE_STEP and alert.step is not None:
                     self._unexplained = _Onset(alert.step, growth, alert.time)
         if self._unexplained and self._observed and self._observed[-1].number >= self._unexplained.step:
             yield from self._blame_module(self._unexplained, self._observed[-1])
@@ -102,19 +104,19 @@ class _Pace:
         self._creep = _Creep()
 
     def add(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
-        if step.time_ns > max(_OUTLIER_FACTOR * self._median, self._median + _OUTLIER_NS):
+        if step.period_ns > max(_OUTLIER_FACTOR * self._median, self._median + _OUTLIER_NS):
             yield from self._outlier(step)
         self._block.append(step)
         if len(self._block) < _BLOCK_STEPS:
             return
         block, self._block = self._block, []
-        if sorted(each.time_ns for each in block)[_BLOCK_STEPS // 4] > self._limit:
+        if sorted(each.period_ns for each in block)[_BLOCK_STEPS // 4] > self._limit:
             if self._first_suspect is None:
                 recent = [*itertools.islice(reversed(self._baseline), _BLOCK_STEPS)]
-                run = [*itertools.takewhile(lambda each: each.time_ns > self._limit, recent)]
-                self._first_suspect = run[-1] if run else next(each for each in block if each.time_ns > self._limit)
+                run = [*itertools.takewhile(lambda each: each.period_ns > self._limit, recent)]
+                self._first_suspect = run[-1] if run else next(each for each in block if each.period_ns > self._limit)
             self._suspects += block
-            self._suspect_ns += sum(each.time_ns for each in block)
+            self._suspect_ns += sum(each.period_ns for each in block)
             yield from self._regression(self._first_suspect, step)
         else:
             self._accept(block)
@@ -125,13 +127,13 @@ class _Pace:
         self._baseline += steps
         self._suspects.clear()
         self._first_suspect, self._suspect_ns = None, 0
-        if len(times := sorted(each.time_ns for each in self._baseline)) >= 2 * _BLOCK_STEPS:
+        if len(times := sorted(each.period_ns for each in self._baseline)) >= 2 * _BLOCK_STEPS:
             self._median, self._limit = times[len(times) // 2], times[len(times) * 3 // 4] * _SLOWER
 
     def _regression(self, first: StepRecord, last: StepRecord) -> Iterator[tuple[Alert, float]]:
         if len(self._suspects) < 2 * _BLOCK_STEPS or self._suspect_ns < _LASTING_NS:
             return
-        before, now = self._median, statistics.median(each.time_ns for each in self._suspects)
+        before, now = self._median, statistics.median(each.period_ns for each in self._suspects)
         part, growth, usual = _most_grown(self._baseline, self._suspects, now - before)
         # It has grown out of proportion to the rest of the step.
         is_local = growth * (before - usual) > 3 * usual * (now - before - growth) and usual < before * 0.9
@@ -144,16 +146,15 @@ class _Pace:
 
     def _outlier(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
         """Time outside the usual parts is a checkpoint or the like, and a long wait for input begins each epoch."""
-        part, growth, _ = _most_grown(self._baseline, [step], step.time_ns - self._median)
-        is_first = all(each.time_ns < step.time_ns / 2 for each in (*self._suspects, *self._block))
-        is_first &= step.time_ns > 2 * self._worst_outliers.get(part, 0)  # One that recurs is the program's doing.
-        if is_first and part != INPUT_WAIT and (part or not step.kind):
-            self._worst_outliers[part] = step.time_ns
-            message = f"step {step.number} took {text.duration(step.time_ns)}, against {text.duration(self._median)}"
-            yield (
-                Alert("outlier", step.rank, step.number, part, message + f", in {part}" * bool(part), step.end),
-                growth,
-            )
+        part, growth, _ = _most_grown(self._baseline, [step], step.period_ns - self._median)
+        is_first = all(each.period_ns < step.period_ns / 2 for each in (*self._suspects, *self._block))
+        is_first &= step.period_ns > 2 * self._worst_outliers.get(part, 0)  # One that recurs is the program's doing.
+        if is_first and part not in _OUTSIDE_THE_STEP and (part or not step.kind):
+            self._worst_outliers[part] = step.period_ns
+            message = f"step {step.number} took {text.duration(step.period_ns)}, against {text.duration(self._median)}"
+            if part:
+                message += f", in {part}"
+            yield Alert("outlier", step.rank, step.number, part, message, step.end), growth
 
 
 class _Creep:
@@ -166,11 +167,11 @@ class _Creep:
 
     def add(self, baseline: Sequence[StepRecord], limit: float) -> Iterator[tuple[Alert, float]]:
         """After each block. The baseline of a quicker time replaces the earlier one."""
-        times, last = sorted(each.time_ns for each in baseline), baseline[-1]
+        times, last = sorted(each.period_ns for each in baseline), baseline[-1]
         now, is_slow = times[len(times) // 2], times[len(times) // 4] > self._limit
         self._slow_ns = self._slow_ns + now * _BLOCK_STEPS if is_slow else 0
         if is_lasting := self._slow_ns >= _LASTING_EVERYWHERE_NS:
-            before, since = statistics.median(each.time_ns for each in self._earlier), self._earlier[-1].number
+            before, since = statistics.median(each.period_ns for each in self._earlier), self._earlier[-1].number
             part, growth, _ = _most_grown(self._earlier, baseline, now - before)
             message = f"{_slowdown(part, growth, before, now)}, gradually since step {since}"
             yield Alert("regression", last.rank, baseline[0].number, part, message, last.end), now - before
@@ -210,7 +211,7 @@ class _Bursts:
         block, self._block = self._block, []
         waits = sorted(each.parts[INPUT_WAIT] for each in block)[:-1]  # The longest may begin an epoch.
         stalls = statistics.fmean(waits) - statistics.median(waits)
-        usual, pace = max(self._usual, default=stalls), statistics.median(each.time_ns for each in block)
+        usual, pace = max(self._usual, default=stalls), statistics.median(each.period_ns for each in block)
         if stalls - usual <= (_SLOWER - 1) * (pace + usual):
             self._suspects.clear()
             self._usual.append(stalls)
@@ -279,7 +280,7 @@ def _rank_names(ranks: set[int], rank_count: int) -> str:
         return "all ranks"
     if len(ranks) > 3:
         return f"{len(ranks):,} ranks"
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+    return ("ranks " if len(ranks) > 1 else "rank ") + ", ".join(map(str, sorted(ranks)))
 
 
 def late_rank(recent: Mapping[int, Sequence[StepRecord]]) -> Alert | None:

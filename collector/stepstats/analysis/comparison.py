@@ -2,24 +2,24 @@
 
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
 import numpy as np
 
 from stepstats.analysis.reading import Progress, Reading
 from stepstats.analysis.steps.records import module_host_times
-from stepstats.analysis.steps.selection import is_inflated, measured_steps, whole_turns
+from stepstats.analysis.steps.selection import Chosen, measured_steps
 from stepstats.analysis.totals.run import compiling_times
 from stepstats.analysis.totals.split import gpu_step_times
-from stepstats.analysis.totals.sums import StepSums, Sums
+from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
 from stepstats.trace.model import LINE_OP, NodeInfo, Phase, Trace
-from stepstats.trace.steps import step_periods, times_between_steps
+from stepstats.trace.steps import is_inflated, step_periods, times_between_steps
 from stepstats.trace.table import Array, Groups, position_of
 
 _STRETCHES = 8  # Neighbouring steps share their noise, so more of them would prove no more.
@@ -61,93 +61,129 @@ class Comparison:
 def compare(
     before: AnyPath | Sequence[Trace], after: AnyPath | Sequence[Trace], *, progress: Progress | None = None
 ) -> Comparison:
-    """Each side is an input, or the Traces of one."""
+    """Find what changed between two runs, beyond their noise.
+
+    `before` and `after` are each a run folder, a file, or a list of traces. `progress` is called with the share of
+    the reading that is done. The result has the change in step time, and the phases, modules and kernels that
+    changed. Raises InputError if a run cannot be read or has no finished step.
+
+        if compare("runs/main", "runs/branch").is_slower_by(0.05):
+            raise SystemExit("the branch is over 5% slower")
+    """
     old = _measure(before, "the first", progress and (lambda share: progress(share / 2)))
     new = _measure(after, "the second", progress and (lambda share: progress((1 + share) / 2)))
-    step = _step_change(old, new)
-
-    def changes(side: str, table: str) -> list[Change]:
-        return _changes(getattr(old.sums, side), getattr(new.sums, side), table, step)
+    step = _step_change(old.periods, new.periods)
 
     notes = [
-        f"only one side has {what}, so they are not compared"
-        for what, side in (("ops", "ops"), ("GPU records", "gpu"))
-        if bool(getattr(old.sums, side).steps) != bool(getattr(new.sums, side).steps)
+        f"only one run has {what}, so they are not compared"
+        for what, ours, theirs in (("ops", old.ops, new.ops), ("GPU records", old.gpu, new.gpu))
+        if bool(ours.steps) != bool(theirs.steps)
     ]
-    if bool(old.sums.host["step"]["inflated"]) != bool(new.sums.host["step"]["inflated"]):
-        notes.append("one side has only steps at level ops, which inflates their times")
+    if bool(old.periods.inflated_steps) != bool(new.periods.inflated_steps):
+        notes.append("one run recorded ops in every step, which makes its steps slower")
     if step.noise_ns is None:
-        notes.append("one side has a single step, so the noise is not known")
+        notes.append("one run has a single step, so the noise is not known")
     return Comparison(
         step,
         step.change_ns / max(step.before_ns, 1),
         _is_significant(step),
-        changes("host", "phases"),
-        changes("gpu", "phases"),
-        _largest_first(changes("host", "modules") + changes("ops", "modules")),
-        changes("gpu", "modules"),
-        changes("gpu", "kernels"),
+        _changes(old.host, new.host, "phases", step),
+        _changes(old.gpu, new.gpu, "phases", step),
+        _largest_first(_changes(old.host, new.host, "modules", step) + _changes(old.ops, new.ops, "modules", step)),
+        _changes(old.gpu, new.gpu, "modules", step),
+        _changes(old.gpu, new.gpu, "kernels", step),
         notes,
     )
 
 
-class _Moments:
-    """For each name, the sum of its times, and that of the squares of its means in stretches of the run."""
+_Kind = Literal["phases", "modules", "kernels"]
 
-    def __init__(self, trace: Trace) -> None:
-        measured = measured_steps([trace])
-        self.sums = StepSums.over(measured)
-        host, ops, gpu, _ = (chosen.numbers[0] for chosen in measured)
-        for sums, chosen in zip(self.sums, (host, ops, gpu), strict=False):
-            sums["step"]["stretches"] = len(_stretches(chosen))
-        steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
-        turns = whole_turns(trace, measured.host)
-        self._grade, is_timed = turns.grade, np.isin(steps["number"], turns.numbers[0])
-        # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
-        times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
-        self.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
-        self.means = [(float(each.mean(axis=0).max()), len(each)) for each in _stretches(times, shortest=2)]
-        self.sums.host["step"]["inflated"] = int(is_inflated(steps)[is_timed].sum())
 
-        waits = steps["input_wait_ns"].clip(0)
-        _add(self.sums.host, "phases", ["input"], host, steps["number"], np.zeros(len(steps), int), waits)
-        gaps = times_between_steps(trace)
-        _add(self.sums.host, "phases", ["between steps"], host, steps["number"], np.zeros(len(steps), int), gaps)
-        phases = phases.take((phases["phase"] != Phase.INPUT) & (phases["phase"] != Phase.CATCHING_UP))
-        _add(self.sums.host, "phases", PHASE_LABELS, host, phases["step"], phases["phase"], phases["own_ns"])
-        owners, owner_of = np.unique(np.array(list(map(_owner, trace.names.nodes)), object), return_inverse=True)
-        own = spans.take(~trace.names.of_nodes("is_op")[spans["node"]])
-        _add(self.sums.host, "modules", owners.tolist(), host, own["step"], owner_of[own["node"]], own["self_ns"])
-        compiling = np.array(list(compiling_times(trace).items()), np.int64).reshape(-1, 2).T
-        _add(self.sums.host, "phases", ["compiling"], host, compiling[0], np.zeros_like(compiling[0]), compiling[1])
-        for stretch in _stretches(ops):
-            totals = sum((module_host_times(trace, number) for number in stretch.tolist()), Counter[str]())
-            for module, time in totals.items():
-                self.sums.ops["modules"][module or _MODEL] += time
-                self.sums.ops["modules squared"][module or _MODEL] += time * time / len(stretch)
+@dataclass
+class _Periods(OverSteps):
+    """The median and the mean period of each stretch of a run, each with the number of its steps."""
 
-        durations = events["end"] - events["start"]
-        for table, names, ids in (
-            ("phases", PHASE_LABELS, events["phase"]),
-            ("modules", owners.tolist(), owner_of[events["node"]]),
-            ("kernels", *device_event_labels(trace)),
-        ):
-            _add(self.sums.gpu, table, names, gpu, events["step"], ids, durations)
+    medians: list[tuple[float, int]] = field(default_factory=list)
+    means: list[tuple[float, int]] = field(default_factory=list)
+    inflated_steps: int = 0
 
-    def merge(self, later: Self) -> None:
-        ours, theirs = self._grade, later._grade
-        self._grade = max(ours, theirs)
-        self.medians = self.medians * (ours >= theirs) + later.medians * (theirs >= ours)
-        self.means = self.means * (ours >= theirs) + later.means * (theirs >= ours)
-        self.sums.merge(later.sums)
+
+@dataclass
+class _Stretches(OverSteps):
+    """For each name, the sum of its times, and the sum of the squares of its means in stretches of the run."""
+
+    sums: dict[_Kind, ByName] = field(default_factory=lambda: defaultdict(ByName))
+    squares: dict[_Kind, ByName] = field(default_factory=lambda: defaultdict(ByName))
+    count: int = 0
+    degrees_of_freedom: int = 0
+
+    @classmethod
+    def over(cls, chosen: Chosen) -> Self:
+        return cls(chosen.grade, len(chosen.numbers), count=len(_stretches(chosen.numbers)))
+
+    def add(self, kind: _Kind, names: Sequence[str], chosen: Chosen, steps: Array, ids: Array, times: Array) -> None:
+        sizes = np.array(list(map(len, _stretches(chosen.numbers))), np.int64)
+        rows = np.flatnonzero((places := position_of(steps, chosen.numbers)) >= 0)
+        stretches = np.searchsorted(np.cumsum(sizes), places[rows], "right")
+        groups = Groups(stretches, ids[rows])
+        ids, totals = groups.first(ids[rows]), groups.sum(times[rows]).astype(float)
+        self.sums[kind].merge(ByName.of(names, ids, totals))
+        self.squares[kind].merge(ByName.of(names, ids, totals**2 / sizes[groups.first(stretches)]))
 
     def finish_process(self) -> None:
-        """Takes the squares about its own means, since a steady difference between ranks is no noise."""
-        for sums in self.sums:
-            sums["step"]["freedom"] = max(sums["step"]["stretches"] - 1, 0)
-            for table in ("phases", "modules", "kernels"):
-                for name, total in sums[table].items() if sums.steps else ():
-                    sums[f"{table} squared"][name] -= total * total / sums.steps
+        """Takes the squares about the process's own means, since a steady difference between ranks is not noise."""
+        self.degrees_of_freedom = max(self.count - 1, 0)
+        for kind, sums in self.sums.items():
+            self.squares[kind].merge({name: -total * total / self.steps for name, total in sums.items()})
+
+    def mean_and_error(self, kind: _Kind, name: str) -> tuple[float, float]:
+        variance = max(self.squares[kind][name] / self.steps, 0) * self.count / max(self.degrees_of_freedom, 1)
+        return self.sums[kind][name] / self.steps, math.sqrt(variance / min(self.count, _STRETCHES))
+
+
+@dataclass
+class _Run(Additive):
+    periods: _Periods = field(default_factory=_Periods)
+    host: _Stretches = field(default_factory=_Stretches)
+    ops: _Stretches = field(default_factory=_Stretches)
+    gpu: _Stretches = field(default_factory=_Stretches)
+
+    @classmethod
+    def of(cls, trace: Trace) -> Self:
+        measured = measured_steps(trace)
+        run = cls(_Periods.over(measured.turns), *map(_Stretches.over, (measured.turns, measured.ops, measured.gpu)))
+        steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
+        is_timed = measured.turns.includes(steps["number"])
+        # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
+        times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
+        run.periods.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
+        run.periods.means = [(float(each.mean(axis=0).max()), len(each)) for each in _stretches(times, shortest=2)]
+        run.periods.inflated_steps = int(is_inflated(steps)[is_timed].sum())
+
+        compiling = np.array(list(compiling_times(trace).items()), np.int64).reshape(-1, 2).T
+        for name, numbers, durations in (
+            ("input", steps["number"], steps["input_wait_ns"].clip(0)),
+            ("between steps", steps["number"], times_between_steps(trace)),
+            ("compiling", compiling[0], compiling[1]),
+        ):
+            run.host.add("phases", [name], measured.turns, numbers, np.zeros_like(numbers), durations)
+        phases = phases.take((phases["phase"] != Phase.INPUT) & (phases["phase"] != Phase.CATCHING_UP))
+        run.host.add("phases", PHASE_LABELS, measured.turns, phases["step"], phases["phase"], phases["own_ns"])
+        owners, owner_of = np.unique(np.array(list(map(_owner, trace.names.nodes)), object), return_inverse=True)
+        own = spans.take(~trace.names.of_nodes("is_op")[spans["node"]])
+        run.host.add("modules", owners.tolist(), measured.turns, own["step"], owner_of[own["node"]], own["self_ns"])
+
+        for stretch in _stretches(measured.ops.numbers):
+            totals = sum((module_host_times(trace, number) for number in stretch.tolist()), Counter[str]())
+            for module, time in totals.items():
+                run.ops.sums["modules"][module or _MODEL] += time
+                run.ops.squares["modules"][module or _MODEL] += time * time / len(stretch)
+
+        durations, (kernels, kernel_of) = events["end"] - events["start"], device_event_labels(trace)
+        run.gpu.add("phases", PHASE_LABELS, measured.gpu, events["step"], events["phase"], durations)
+        run.gpu.add("modules", owners.tolist(), measured.gpu, events["step"], owner_of[events["node"]], durations)
+        run.gpu.add("kernels", kernels, measured.gpu, events["step"], kernel_of, durations)
+        return run
 
 
 def _stretches(steps: Array, shortest: int = 1) -> list[Array]:
@@ -163,31 +199,22 @@ def _owner(node: NodeInfo) -> str:
     return (node.modules[0] or _MODEL) if node.modules else node.name.rpartition("/")[0] or node.op
 
 
-def _add(sums: Sums, table: str, names: Sequence[str], chosen: Array, steps: Array, ids: Array, times: Array) -> None:
-    sizes = np.array(list(map(len, _stretches(chosen))), np.int64)
-    rows = np.flatnonzero((places := position_of(steps, chosen)) >= 0)
-    stretches = np.searchsorted(np.cumsum(sizes), places[rows], "right")
-    groups = Groups(stretches, ids[rows])
-    ids, totals = groups.first(ids[rows]), groups.sum(times[rows]).astype(float)
-    sums.add_up(table, names, ids, totals)
-    sums.add_up(f"{table} squared", names, ids, totals**2 / sizes[groups.first(stretches)])
-
-
-def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | None) -> _Moments:
+def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | None) -> _Run:
     is_path = isinstance(side, str | os.PathLike)
-    reading, moments = Reading([side] if is_path else side, progress=progress), _Moments(Trace())  # type: ignore[list-item,arg-type]
+    reading, run = Reading([side] if is_path else side, progress=progress), _Run()  # type: ignore[list-item,arg-type]
     for process in reading.processes():
-        own = _Moments(Trace())
+        own = _Run()
         for batch in reading.batches(process):
-            own.merge(_Moments(batch))
-        own.finish_process()
-        moments.merge(own)
-    if not moments.medians:
+            own.merge(_Run.of(batch))
+        for stretches in (own.host, own.ops, own.gpu):
+            stretches.finish_process()
+        run.merge(own)
+    if not run.periods.medians:
         raise InputError(f"{reading.name if is_path else which}: has no finished step to compare")
-    return moments
+    return run
 
 
-def _step_change(old: _Moments, new: _Moments) -> Change:
+def _step_change(old: _Periods, new: _Periods) -> Change:
     """The mean is what a job pays, but the median shows a small change sooner."""
     if min(len(old.means), len(new.means)) >= _LEAST_STRETCHES_OF_MEANS:
         mean = _change_of_stretches("typical mean step", old.means, new.means, is_skewed=True)
@@ -222,16 +249,12 @@ def _change(name: str, before: float, after: float, noise: float | None) -> Chan
     )
 
 
-def _changes(old: Sums, new: Sums, table: str, step: Change) -> list[Change]:
-    def mean_and_error(sums: Sums, name: str) -> tuple[float, float]:
-        mean, square = (sums[each].get(name, 0) / sums.steps for each in (table, f"{table} squared"))
-        stretches = sums["step"]["stretches"]
-        variance = max(square, 0) * stretches / max(sums["step"]["freedom"], 1)
-        return mean, math.sqrt(variance / min(stretches, _STRETCHES))
-
-    freedom, found = min(old["step"]["freedom"], new["step"]["freedom"]), []
-    for name in filter(None, old[table] | new[table]) if old.steps and new.steps else ():
-        (before, old_error), (after, new_error) = mean_and_error(old, name), mean_and_error(new, name)
+def _changes(old: _Stretches, new: _Stretches, kind: _Kind, step: Change) -> list[Change]:
+    if not (old.steps and new.steps):
+        return []
+    freedom, found = min(old.degrees_of_freedom, new.degrees_of_freedom), []
+    for name in filter(None, old.sums[kind] | new.sums[kind]):
+        (before, old_error), (after, new_error) = old.mean_and_error(kind, name), new.mean_and_error(kind, name)
         # An error that is estimated from few stretches is itself unsure, much as Student's t says.
         noise = (_STANDARD_ERRORS + 4 / freedom) * math.hypot(old_error, new_error) if freedom else None
         share = _LEAST_SHARE_WITHOUT_NOISE if noise is None else _LEAST_SHARE

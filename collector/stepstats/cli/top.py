@@ -34,12 +34,12 @@ def top(folder: Path, once: bool) -> None:
                 while True:
                     current = viewer.status(within_seconds=_REFRESH_SECONDS)
                     live.update(screen(current, console.width, console.height), refresh=True)
-                    time.sleep(0 if current["is_behind"] else _REFRESH_SECONDS)
+                    time.sleep(0 if current.is_behind else _REFRESH_SECONDS)
         else:
             printed: set[str] = set()
             while True:
                 current = viewer.status()
-                lines = [*map(alert_line, current["alerts"]), progress_line(current)]
+                lines = [*map(alert_line, current.alerts), progress_line(current)]
                 for line in lines:
                     if line not in printed:
                         click.echo(line)

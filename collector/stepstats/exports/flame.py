@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 
 from stepstats.analysis.steps.selection import measured_steps
 from stepstats.analysis.totals.nodes import NodeTotals, path_parts
+from stepstats.analysis.totals.sums import OverSteps
 from stepstats.formats.pprof import Frame, PprofWriter
 from stepstats.protos import PprofProfile
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
@@ -57,16 +59,22 @@ def _stack(node: str, kernel: str, frames: dict[str, Frame]) -> Iterator[Frame]:
         yield Frame(kernel)
 
 
+@dataclass
+class _Amounts(OverSteps):
+    """Of one unit. Only some steps record each unit, so its mean is over those."""
+
+    totals: Counter[_Key] = field(default_factory=Counter)
+
+
 class _Samples:
     """Of one process. If it has no steps, what ran outside them is one."""
 
     def __init__(self, frames: dict[str, Frame]) -> None:
-        self.rank = self.steps = self._gpu_grade = 0
+        self.rank = self.steps = 0
         self._frames, self._phases = frames, dict[str, int]()
         self._inside, self._outside = NodeTotals(), NodeTotals()
         # By unit, and by whether they are of steps.
-        self._totals: defaultdict[tuple[str, bool], Counter[_Key]] = defaultdict(Counter)
-        self._counts: Counter[str] = Counter()  # Only some steps record each unit, so its mean is over those.
+        self._amounts: defaultdict[tuple[str, bool], _Amounts] = defaultdict(_Amounts)
 
     def add(self, trace: Trace) -> None:
         self.rank, self.steps = trace.process.rank, self.steps + len(trace.steps)
@@ -74,34 +82,33 @@ class _Samples:
             self._phases[node.name] = node.phase
             if node.name not in self._frames and (lines := trace.names.stacks.get(node.stack)):
                 self._frames[node.name] = Frame(node.name, lines[-1].file, lines[-1].line)
-        measured = measured_steps([trace])
+        measured = measured_steps(trace)
         if self.steps:
             self._inside.merge(NodeTotals.in_steps(trace, measured))
         else:
             self._outside.merge(NodeTotals.outside_steps(trace))
 
         counted = trace.steps["number"] if self.steps else np.array([NO_STEP])
-        if measured.gpu.grade > self._gpu_grade:
-            self._gpu_grade, self._totals["gpu", True], self._counts["gpu"] = measured.gpu.grade, Counter(), 0
-        if measured.gpu.grade == self._gpu_grade:
-            self._add_kernels(trace, measured.gpu.numbers[0] if self.steps else counted)
+        if self._amounts["gpu", bool(self.steps)].admits(measured.gpu.grade):
+            self._add_kernels(trace, measured.gpu.numbers if self.steps else counted)
         spans, memory = trace.spans, trace.memory
         self._add_amounts(trace, "flops", np.arange(len(spans)), spans["flops"], counted)
         self._add_amounts(trace, "allocated", memory["span"], memory["total_bytes"], counted)
 
     def means(self) -> dict[_Key, dict[str, int]]:
         means: defaultdict[_Key, dict[str, int]] = defaultdict(dict)
-        nodes, rest = self._inside.means() if self.steps else (self._outside.totals(), None)
-        for node in nodes:
+        nodes = self._inside if self.steps else self._outside
+        for node in nodes.summaries():
             means[node.name, "", self._phases.get(node.name, 0)] = {
                 "host": node.self_host_ns or 0,
                 "calls": round(node.calls),
             }
-        if rest:
+        if rest := nodes.time_in_no_node():
             means["", "", 0]["host"] = rest.host_ns
         for unit in ("gpu", "flops", "allocated"):
-            for key, total in self._totals[unit, bool(self.steps)].items():
-                means[key][unit] = round(total / (self._counts[unit] or 1))
+            amounts = self._amounts[unit, bool(self.steps)]
+            for key, total in amounts.totals.items():
+                means[key][unit] = round(total / (amounts.steps or 1))
         return means
 
     def _add_kernels(self, trace: Trace, steps: Array) -> None:
@@ -111,15 +118,17 @@ class _Samples:
         groups = Groups(events["node"], events["label"], events["phase"])
         firsts = events.take(groups.first(np.arange(len(events))))
         firsts["total"] = groups.sum(events["end"] - events["start"])
-        self._counts["gpu"] += int((steps != NO_STEP).sum())
+        amounts = self._amounts["gpu", bool(self.steps)]
+        amounts.steps += int((steps != NO_STEP).sum())
         for node, label, phase, total in firsts.rows("node", "label", "phase", "total"):
-            self._totals["gpu", bool(self.steps)][trace.names.nodes[node].name, labels[label], phase] += total
+            amounts.totals[trace.names.nodes[node].name, labels[label], phase] += total
 
     def _add_amounts(self, trace: Trace, unit: str, span_rows: Array, amounts: Array, steps: Array) -> None:
         is_counted = (amounts != UNKNOWN) & np.isin(trace.spans["step"][span_rows], steps)
         nodes, in_steps = (trace.spans[column][span_rows[is_counted]] for column in ("node", "step"))
-        self._counts[unit] += len(np.unique(in_steps[in_steps != NO_STEP]))
+        sums = self._amounts[unit, bool(self.steps)]
+        sums.steps += len(np.unique(in_steps[in_steps != NO_STEP]))
         totals = np.bincount(nodes, amounts[is_counted])
         for node in np.flatnonzero(totals).tolist():
             info = trace.names.nodes[node]
-            self._totals[unit, bool(self.steps)][info.name, "", info.phase] += int(totals[node])
+            sums.totals[info.name, "", info.phase] += int(totals[node])

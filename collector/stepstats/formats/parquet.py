@@ -15,7 +15,7 @@ from stepstats.formats.runlog.rows import DTYPES, Section
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
 from stepstats.trace.model import COPY_KINDS, IMPORTED, UNKNOWN, DeviceKind, GpuSource, Level, Trace
 from stepstats.trace.samples import gpu_samples, host_samples
-from stepstats.trace.steps import step_times
+from stepstats.trace.steps import step_periods, step_times
 from stepstats.trace.table import Array, Table, lookup
 
 if TYPE_CHECKING:
@@ -158,6 +158,7 @@ def _tables(trace: Trace, first_span: int) -> Iterator[tuple[str, int, _Columns]
     yield "steps", len(steps), {
         "step": steps["number"],
         **_times(steps),
+        "step_period_ns": _known(np.where(steps["turn_end"] > 0, step_periods(trace), UNKNOWN)),
         "step_time_ns": _known(step_times(trace).known),
         "level": _Texts([""] * len(Level), steps["level"])
         if trace.process.level == IMPORTED

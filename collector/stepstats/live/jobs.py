@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.analysis.alerts import Alert, StepAlerts
-from stepstats.analysis.steps.records import StepRecord, step_records
+from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
+from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
 from stepstats.formats.runlog import board
 from stepstats.formats.runlog.batches import Batches
 from stepstats.formats.runlog.frames import FrameReader
 from stepstats.formats.runlog.records import Records
 from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
+from stepstats.trace.table import lookup, position_of
 
-_KEPT_STEPS = 300
 _KEPT_TRACES = 8
 _MAX_STACK_BYTES = 1 << 16
 
@@ -34,7 +35,8 @@ class Job:
         self.path = path
         self.process, self.names = Process(), Names()
         self.notes: dict[str, Any] = {}  # The latest body of each kind.
-        self.steps: deque[StepRecord] = deque(maxlen=_KEPT_STEPS)
+        self.steps: deque[StepRecord] = deque(maxlen=KEPT_STEPS)
+        self.recent = RecentSteps()
         self.step_count = self.dropped_records = self.total_ns = 0
         self.longest_gap_ns = 0  # From the end of one step to the end of the next.
         self.is_running: bool | None = True  # None if the file system has no locks to tell by.
@@ -65,7 +67,12 @@ class Job:
             int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._raised.items()
         )
         kept = {id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values()
-        return [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
+        traces = [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
+        for trace in traces:  # The turn of a batch's last step ended in a later batch.
+            rows = position_of(trace.steps["number"], self.recent.table["number"])
+            ends = lookup(self.recent.table["turn_end"], rows, 0)
+            trace.steps["turn_end"] = np.maximum(trace.steps["turn_end"], ends)
+        return traces
 
     def forget_traces(self) -> None:
         self._traces.clear()
@@ -88,9 +95,10 @@ class Job:
         except (InputError, ValueError, LookupError, TypeError, struct.error) as error:
             self.error = str(error) if isinstance(error, InputError) else f"{self.path}: malformed: {error}"
             return [], []
-        steps = step_records(trace, self.steps[-1].end if self.steps else 0)
-        self._keep(trace, steps)
-        return steps, [alert for step in steps for alert in self._alerts.add(step)]
+        news = self.recent.add(trace, self._batches.turn_starts, is_last=self.state != "running")
+        self._keep(trace, news.finished)
+        self.total_ns += sum(max(step.period_ns - step.time_ns, 0) for step in news.with_periods)
+        return news.finished, [alert for step in news.with_periods for alert in self._alerts.add(step)]
 
     def _read(self, most_frames: int) -> Trace:
         payloads = list(self._frames.payloads(most_frames))

@@ -5,9 +5,9 @@ import secrets
 import socket
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any
 
 import anyio
+import msgspec
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -19,6 +19,7 @@ from stepstats.live.addresses import is_loopback
 from stepstats.live.metrics import metrics_text
 from stepstats.live.run import Run
 from stepstats.live.status import status
+from stepstats.ui.status import Status
 
 _STATUS_LIFETIME_NS = 400_000_000
 _HEADERS = {
@@ -53,11 +54,11 @@ async def serve(run: Run, listener: socket.socket, token: str | None) -> None:
 
 
 def _application(run: Run, token: str | None) -> Starlette:
-    cached: tuple[int, dict[str, Any]] = 0, {}
+    cached: tuple[int, Status] | None = None
 
-    def current_status() -> dict[str, Any]:
+    def current_status() -> Status:
         nonlocal cached
-        if clock.now() > cached[0]:
+        if cached is None or clock.now() > cached[0]:
             cached = clock.now() + _STATUS_LIFETIME_NS, status(run)
         return cached[1]
 
@@ -74,8 +75,14 @@ def _application(run: Run, token: str | None) -> Starlette:
         if token is not None and not secrets.compare_digest(given, f"Bearer {token}".encode()):
             return PlainTextResponse("The token is missing or wrong.\n", 401, _HEADERS | {"WWW-Authenticate": "Bearer"})
         if path == "/metrics":
-            body = metrics_text(status(run, with_tables=False), run.alert_counts)
+            body = metrics_text(status(run), run.alert_counts)
             return Response(body, 200, _HEADERS, "text/plain; version=0.0.4")
-        return JSONResponse(current_status(), 200, _HEADERS)
+        return JSONResponse(_page_data(current_status()), 200, _HEADERS)
 
     return Starlette(routes=[Route(path, answer) for path in (*_ASSETS, "/metrics", "/status.json")])
+
+
+def _page_data(current: Status) -> dict[str, object]:
+    """The status, and its lines and tables as text, so that the page shows a figure just as the terminal does."""
+    tables = [table.to_text_json() for table in current.tables()]
+    return {**msgspec.to_builtins(current), "facts": current.facts(), "tables": tables}

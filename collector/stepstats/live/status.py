@@ -1,4 +1,4 @@
-"""Everything that the live views show, as JSON. The tables are those of `stepstats summary`, over the latest steps."""
+"""The Status of a run as it stands. Its figures are those of `stepstats summary`, over each rank's latest steps."""
 
 import dataclasses
 import heapq
@@ -6,109 +6,140 @@ import statistics
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from stepstats import clock
 from stepstats.analysis.alerts import across_ranks
-from stepstats.analysis.steps.records import NODE_PREFIX, StepRecord, module_host_times
-from stepstats.analysis.summary.build import Summary, summarize
+from stepstats.analysis.figures import measured_figures
+from stepstats.analysis.steps.records import module_host_times
+from stepstats.analysis.steps.selection import choose_steps, measured_steps
+from stepstats.analysis.summary.build import Summary, summary_of
+from stepstats.analysis.totals.devices import activities_by_device
 from stepstats.analysis.totals.gpus import THROTTLE_REASONS
+from stepstats.analysis.totals.run import Details, ProcessTotals, Totals
+from stepstats.analysis.totals.steps import Communication, StepTotals
 from stepstats.live.addresses import daemon_address
 from stepstats.live.jobs import Job
 from stepstats.live.run import Run
 from stepstats.trace.model import LINE_OP, NO_STEP, Level, Note, Trace, if_known
+from stepstats.trace.steps import is_inflated
+from stepstats.ui.status import GpuStatus, HeavyNode, RankStatus, Status, Trend
+from stepstats.ui.summary_facts import labelled_split
 
-_RECENT_STEPS = 50
+RECENT_STEPS = 50
+
 _ROWS = 12
 _ALERTS = 200
 _STALE_NS = 10_000_000_000
 _IDLE_GPU_PERCENT = 60
 
 
-def status(run: Run, *, with_tables: bool = True) -> dict[str, Any]:
-    """The trend, the split and the tables are those of the lowest rank."""
-    now, jobs = clock.now(), run.ranks()
-    ranks = [_rank(job, run, now) for job in jobs]
-    gpus = [_gpu(figures, jobs, now) for figures in run.gpus.values()]
-    steps = _plain_steps(jobs[0]) if jobs else []
-    split = _split(steps[-_RECENT_STEPS:])
-    result = {
-        "folder": run.folder.absolute().name,
-        "time": now,
-        "daemon": daemon_address(run.folder),
-        "is_behind": run.is_behind,
-        "ranks": ranks,
-        "gpus": gpus,
-        "split": split,
-        "trend": {
-            "step": [step.number for step in steps],
-            "time_ns": [step.time_ns for step in steps],
-            "host_peak_bytes": [if_known(step.host_peak_bytes) for step in steps],
-            "device_peak_bytes": [if_known(step.device_peak_bytes) for step in steps],
-        },
-        "alerts": [dataclasses.asdict(alert) for alert in across_ranks(run.alerts, len(jobs))[-_ALERTS:]],
-        "messages": [*run.messages, *(job.error for job in run.jobs.values() if job.error)],
-    }
-    return result | _tables(jobs[0] if jobs else None, gpus) if with_tables else result
+def status(run: Run) -> Status:
+    """Every rank's steps count. The trend, the nodes and the kernels are those of the lowest rank."""
+    now, jobs, totals, ranks = clock.now(), run.ranks(), Totals(), []
+    for job in jobs:
+        own = _recent_totals(job)
+        ranks.append(_rank(job, own.steps, run, now))
+        totals.merge(own)
+    traces = jobs[0].traces(RECENT_STEPS) if jobs else []
+    for trace in traces:
+        totals.details.merge(Details.of(trace, measured_steps(trace), dict(activities_by_device(trace)).values()))
+    summary, gpus = summary_of(totals), [_gpu(sample, jobs, now) for sample in run.gpus.values()]
+    bound, verdict = _verdict(summary, [gpu for gpu in gpus if jobs and gpu.uuid == ranks[0].gpu])
+    return Status(
+        folder=run.folder.absolute().name,
+        time=now,
+        daemon=daemon_address(run.folder),
+        is_behind=run.is_behind,
+        model=jobs[0].notes.get("model") if jobs else None,
+        bound=bound,
+        verdict=verdict,
+        split=labelled_split(summary.split),
+        split_of=summary.split_of,
+        late_rank=summary.late_rank,
+        advice=summary.advice,
+        figures={figure.key: value for figure, value in measured_figures(summary)},
+        nodes=_heaviest_nodes(summary, traces),
+        kernels=summary.kernels[:_ROWS],
+        trend=_trend(jobs[0]) if jobs else Trend([], [], [], []),
+        ranks=ranks,
+        gpus=gpus,
+        alerts=across_ranks(run.alerts, len(jobs))[-_ALERTS:],
+        messages=[*run.messages, *(job.error for job in run.jobs.values() if job.error)],
+    )
 
 
-def _plain_steps(job: Job) -> list[StepRecord]:
-    return [step for step in job.steps if step.level != "ops"] or list(job.steps)
+def _recent_totals(job: Job) -> Totals:
+    kept = job.recent.table
+    steps = kept.take(np.arange(len(kept))[-RECENT_STEPS:])
+    measured, notes = choose_steps(steps), [Note(kind, NO_STEP, body) for kind, body in job.notes.items()]
+    process = ProcessTotals.of(job.process, notes, steps, measured)
+    if kept["has_kernels"].any():  # Few steps are traced, so older ones count too.
+        process.communication = Communication.of(kept, choose_steps(kept).timeline)
+    return Totals({job.path: process}, StepTotals.of(steps, measured))
 
 
-def _rank(job: Job, run: Run, now: int) -> dict[str, Any]:
-    steps = _plain_steps(job)[-_RECENT_STEPS:]
+def _trend(job: Job) -> Trend:
+    steps = job.recent.table
+    if (is_plain := ~is_inflated(steps)).any():
+        steps = steps.take(is_plain)
+    host, device = (list(map(if_known, steps[name].tolist())) for name in ("host_peak_bytes", "device_peak_bytes"))
+    return Trend(steps["number"].tolist(), steps["period_ns"].tolist(), host, device)
+
+
+def _rank(job: Job, recent: StepTotals, run: Run, now: int) -> RankStatus:
+    period, overhead = recent.period.spread(), recent.overhead.spread()
+    last = job.steps[-1] if job.steps else None
+    # Recording ops takes memory of its own, so a plain step says more.
+    plain = next((step for step in reversed(job.steps) if step.level != "ops"), last)
     host = run.hosts.get((job.process.machine, job.process.pid), {})
-    return {
-        "rank": job.process.rank,
-        "pid": job.process.pid,
-        "state": job.state,
-        "steps": job.step_count,
-        "total_ns": job.total_ns,
-        "last_step_at": job.steps[-1].end if steps else None,
-        "step_ns": round(statistics.median(step.time_ns for step in steps)) if steps else None,
-        "split": _split(steps),
-        "overhead_ns": round(statistics.median(step.overhead_ns for step in steps)) if steps else None,
-        "host_peak_bytes": if_known(steps[-1].host_peak_bytes) if steps else None,
-        "device_peak_bytes": if_known(steps[-1].device_peak_bytes) if steps else None,
-        "dropped_records": job.dropped_records,
-        "gpu": job.notes.get("gpu"),
-        "host": host if host and now - host["time"] < _STALE_NS else {},
+    if host and now - host["time"] >= _STALE_NS:
+        host = {}
+    sampled = "cpu_percent", "workers", "workers_resident_bytes", "read_rate", "gpu_bytes"
+    return RankStatus(
+        rank=job.process.rank,
+        pid=job.process.pid,
+        state=job.state,
+        is_running=job.state == "running",
+        gpu=job.notes.get("gpu"),
+        split=labelled_split(recent.turns.split()),
+        steps=job.step_count,
+        total_ns=job.total_ns,
+        last_step_at=last.end if last else None,
+        step_ns=period.p50_ns if period else None,
+        overhead_ns=overhead.p50_ns if overhead else None,
+        host_peak_bytes=if_known(plain.host_peak_bytes) if plain else None,
+        device_peak_bytes=if_known(plain.device_peak_bytes) if plain else None,
+        dropped_records=job.dropped_records,
+        host=host,
+        **{name: host.get(name) for name in sampled},
+    )
+
+
+def _gpu(sample: dict[str, Any], jobs: list[Job], now: int) -> GpuStatus:
+    if now - sample.get("time", 0) > _STALE_NS:
+        sample = {key: sample.get(key) for key in ("uuid", "name", "total_bytes")}
+    bits = sample.get("throttle")
+    reasons = list(dict.fromkeys(reason for bit, reason in THROTTLE_REASONS.items() if (bits or 0) & bit))
+    derived: dict[str, Any] = {
+        "ranks": [job.process.rank for job in jobs if job.notes.get("gpu") == sample["uuid"]],
+        "throttled_by": reasons,
+        "is_throttled": None if bits is None else bool(reasons),
     }
+    fields: dict[str, Any] = {field.name: sample.get(field.name) for field in dataclasses.fields(GpuStatus)}
+    return GpuStatus(**fields | derived)
 
 
-def _gpu(figures: dict[str, Any], jobs: list[Job], now: int) -> dict[str, Any]:
-    if now - figures.get("time", 0) > _STALE_NS:
-        figures = {key: figures.get(key) for key in ("uuid", "name", "total_bytes")}
-    bits = figures.get("throttle") or 0
-    return figures | {
-        "ranks": [job.process.rank for job in jobs if job.notes.get("gpu") == figures["uuid"]],
-        "throttled_by": list(dict.fromkeys(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit)),
-    }
+def _verdict(summary: Summary, gpus: list[GpuStatus]) -> tuple[str, str]:
+    """Until a step is traced, the utilisation of the job's GPU is all that there is to go by."""
+    if summary.bound == "unknown" and summary.split and gpus and (busy := gpus[0].utilization) is not None:
+        bound = "host" if busy < _IDLE_GPU_PERCENT else "compute"
+        return bound, f"{bound}-bound: the GPU is busy {busy}% of the time"
+    return summary.bound, summary.verdict
 
 
-def _split(steps: list[StepRecord]) -> dict[str, int]:
-    """Of a mean step, by phase. The parts add up."""
-    totals: Counter[str] = Counter()
-    for step in steps:
-        totals.update({part: time for part, time in step.parts.items() if not part.startswith(NODE_PREFIX)})
-    del totals["garbage collection"]  # It is inside the others.
-    totals["other"] = max(sum(step.time_ns for step in steps) - totals.total(), 0)
-    return {part: round(time / len(steps)) for part, time in totals.items() if time}
-
-
-def _verdict(summary: Summary, gpus: list[dict[str, Any]], uuid: str | None) -> str:
-    """Between traced steps, the GPU's utilisation is all that there is to go by."""
-    busy = next((gpu.get("utilization") for gpu in gpus if gpu["uuid"] == uuid), None)
-    if summary.bound == "unknown" and busy is not None:
-        return f"{'host' if busy < _IDLE_GPU_PERCENT else 'compute'}-bound: the GPU is busy {busy}% of the time"
-    return summary.verdict
-
-
-def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
-    if job is None or not (traces := job.traces(_RECENT_STEPS)):
-        return {"verdict": "no step has finished yet", "advice": [], "model": None, "nodes": [], "kernels": []}
-    traces[-1].notes.append(Note("gpu_name", NO_STEP, job.notes.get("gpu_name")))
-    summary = summarize(traces)
-    # The time of its own ops is a module's, so that the heaviest is not simply the outermost.
+def _heaviest_nodes(summary: Summary, traces: list[Trace]) -> list[HeavyNode]:
+    """A module is weighed by its own ops, so that the heaviest is not simply the outermost."""
     own: Counter[str] = Counter()
     has_gpu = any(node.gpu_ns for node in summary.nodes)
     homes: dict[int, str] = {}
@@ -119,13 +150,7 @@ def _tables(job: Job | None, gpus: list[dict[str, Any]]) -> dict[str, Any]:
     if not has_gpu:
         _add_python_time(own, traces)
     heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
-    return {
-        "verdict": _verdict(summary, gpus, job.notes.get("gpu")),
-        "advice": list(map(dataclasses.asdict, summary.advice)),
-        "model": job.notes.get("model"),
-        "nodes": [{"name": name, "time_ns": time, "on": "GPU" if has_gpu else "host"} for name, time in heaviest],
-        "kernels": [dataclasses.asdict(kernel) for kernel in summary.kernels[:_ROWS]],
-    }
+    return [HeavyNode(name, time, "GPU" if has_gpu else "host") for name, time in heaviest]
 
 
 def _add_python_time(own: Counter[str], traces: list[Trace]) -> None:

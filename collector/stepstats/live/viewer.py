@@ -2,17 +2,18 @@
 
 import contextlib
 import http.client
-import json
 import math
 import time
 import urllib.parse
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.live.addresses import daemon_address, is_loopback
 from stepstats.live.run import Run
 from stepstats.live.status import status
+from stepstats.ui.status import Status
 
 _LARGE_RUN_BYTES = 16 << 20  # About a second of reading.
 _DAEMON_SECONDS = 5
@@ -24,7 +25,7 @@ class Viewer:
     def __init__(self, folder: Path) -> None:
         self._run = Run(folder)
 
-    def status(self, within_seconds: float = math.inf) -> dict[str, Any]:
+    def status(self, within_seconds: float = math.inf) -> Status:
         run, deadline = self._run, time.monotonic() + within_seconds
         if not run.jobs and (known := self._daemons_status()):
             return known
@@ -34,12 +35,12 @@ class Viewer:
         run.poll()  # Only a log that has stopped growing shows whether its job is alive.
         return status(run)
 
-    def has_ended(self, current: dict[str, Any]) -> bool:
-        states = [job.state for job in self._run.jobs.values()] or [rank["state"] for rank in current["ranks"]]
+    def has_ended(self, current: Status) -> bool:
+        states = [job.state for job in self._run.jobs.values()] or [rank.state for rank in current.ranks]
         return bool(states) and "running" not in states
 
-    def _daemons_status(self) -> dict[str, Any] | None:
-        with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
+    def _daemons_status(self) -> Status | None:
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError, http.client.HTTPException):
             if sum(log.stat().st_size for log in self._run.folder.glob(f"*{SUFFIX}")) < _LARGE_RUN_BYTES:
                 return None
             address = urllib.parse.urlsplit(daemon_address(self._run.folder) or "")
@@ -49,6 +50,6 @@ class Viewer:
                 http.client.HTTPConnection(address.hostname, address.port, _DAEMON_SECONDS)
             ) as link:
                 link.request("GET", "/status.json")
-                known: dict[str, Any] = json.load(link.getresponse())  # A refusal is plain text.
-            return None if known.get("is_behind", True) else known
+                known = msgspec.json.decode(link.getresponse().read(), type=Status)  # A refusal is plain text.
+            return None if known.is_behind else known
         return None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.trace.model import UNKNOWN, Phase, Trace
+from stepstats.trace.model import UNKNOWN, Level, Phase, Trace
 from stepstats.trace.table import Array, Table, lookup, position_of
 
 _MAX_CALLS_IN_FLIGHT = 32  # JAX makes the host wait only beyond this.
@@ -95,3 +95,9 @@ def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Arra
     is_sharing = is_in_ramp & (own <= 2 * shares(is_in_ramp))
     is_unknown = is_in_ramp & (np.bincount(chain, periods == UNKNOWN) > 0)[chain]
     return np.where(is_unknown, UNKNOWN, np.where(is_sharing, shares(is_sharing), periods))
+
+
+def is_inflated(steps: Table) -> Array:
+    """Whether our own recording of ops made each step slower. What another profiler did to its steps is not known."""
+    result: Array = (steps["level"] == Level.OPS) & (steps["overhead_ns"] != UNKNOWN)
+    return result

@@ -5,9 +5,17 @@ from rich.text import Text
 
 from stepstats import text
 from stepstats.analysis.comparison import Change, Comparison
-from stepstats.ui.summary import figure_table, kernel_label
+from stepstats.analysis.figures import Unit
+from stepstats.ui.tables import Column, Table
+from stepstats.ui.terminal import print_notes, print_table
 
-_FIGURES_WIDTH = 40
+_COLUMNS = (
+    Column("Name"),
+    Column("Before", Unit.TIME),
+    Column("After", Unit.TIME),
+    Column("Change", Unit.TIME_CHANGE),
+    Column("Noise", Unit.TIME, "?"),
+)
 
 
 def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> None:
@@ -19,11 +27,8 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
         outcome = f"{amount} {'slower' if step.change_ns > 0 else 'faster'}"
     noise = "" if step.noise_ns is None else f", noise {text.duration(step.noise_ns)}"
     times = f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
-    console.print(
-        Text.assemble(
-            (f"{step.name.capitalize()}  ", "bold"), (outcome, _color(step) * comparison.is_significant), f": {times}"
-        )
-    )
+    style = _color(step) if comparison.is_significant else ""
+    console.print(Text.assemble((f"{step.name.capitalize()}  ", "bold"), (outcome, style), f": {times}"))
     for heading, changes in (
         ("Phase, on the host", comparison.host_phases),
         ("Phase, on the GPU", comparison.gpu_phases),
@@ -32,22 +37,19 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
         ("Kernel", comparison.kernels),
     ):
         if changes:
-            table = figure_table(heading, "Before", "After", "Change", "Noise")
-            for each in changes[:rows]:
-                name = Text(text.printable(each.name))
-                if changes is comparison.kernels:
-                    name = kernel_label(each.name, console.width - _FIGURES_WIDTH)
-                change = Text("+" * (each.change_ns > 0) + text.duration(each.change_ns), _color(each))
-                noise = "?" if each.noise_ns is None else text.duration(each.noise_ns)
-                table.add_row(name, text.duration(each.before_ns), text.duration(each.after_ns), change, noise)
-            notes = [f"{len(changes) - rows:,} more: see --rows."] * (len(changes) > rows)
-            if any(each.noise_ns is None for each in changes[:rows]):
-                notes.append("?: timed in a single step, so it may be chance.")
-            table.caption = " ".join(notes)
+            shown = changes[:rows]
+            values = [
+                (each.name.removeprefix("void "), each.before_ns, each.after_ns, each.change_ns, each.noise_ns)
+                for each in shown
+            ]
+            table = Table("changes", heading, _COLUMNS, values, has_long_names=changes is comparison.kernels)
+            if len(changes) > rows:
+                table.notes.append(f"{len(changes) - rows:,} more: see --rows.")
+            if any(each.noise_ns is None for each in shown):
+                table.notes.append("A change with no noise beside it was timed in a single step, so it may be chance.")
             console.print()
-            console.print(table)
-    for note in comparison.notes:
-        console.print(Text(f"Note: {note}", "yellow"))
+            print_table(table, console, styles=list(map(_color, shown)))
+    print_notes(comparison.notes, console)
 
 
 def _color(change: Change) -> str:

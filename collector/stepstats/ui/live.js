@@ -1,7 +1,11 @@
 // Text from the run goes in only through textContent. The token is in the fragment, which is sent to no one.
 "use strict";
 
-const COLORS = { "input wait": "#e0a030", forward: "#3b7dd8", backward: "#2e9d6b", optimizer: "#9b5fc0", other: "#9aa0ac" };
+const COLORS = {
+  "input wait": "#e0a030", "idle for input": "#e0a030", forward: "#3b7dd8", copies: "#3b7dd8", backward: "#2e9d6b", compute: "#2e9d6b",
+  optimizer: "#9b5fc0", "idle for launches": "#9b5fc0", "idle after syncs": "#d873a8", "between steps": "#45b5c4", "exposed communication": "#d6604d",
+};
+const GREY = "#9aa0ac";
 const byId = (id) => document.getElementById(id);
 const scaled = (units) => (value) => {
   if (value == null) return "?";
@@ -10,7 +14,6 @@ const scaled = (units) => (value) => {
 };
 const duration = scaled([["s", 1e9], ["ms", 1e6], ["us", 1e3]]);
 const bytes = scaled([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]]);
-const withUnit = (value, unit, factor = 1) => (value == null ? "?" : `${Math.round(value * factor)}${unit}`);
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -23,13 +26,14 @@ function shape(tag, attributes, text = "") {
   return made;
 }
 
-function table(id, headings, rows) {
+function table({ id, title, columns, rows }) {
   const row = (tag, cells) => {
     const made = element("tr");
     made.append(...cells.map((cell) => element(tag, cell)));
     return made;
   };
-  byId(id).replaceChildren(row("th", headings), ...rows.map((cells) => row("td", cells)));
+  byId(id).replaceChildren(...(columns ? [row("th", columns)] : []), ...rows.map((cells) => row("td", cells)));
+  if (title) byId(id).previousElementSibling.textContent = title;
   byId(id).parentElement.hidden = !rows.length;
 }
 
@@ -68,9 +72,9 @@ function showAlerts(alerts) {
 }
 
 function showSplit(split) {
-  const parts = Object.keys(COLORS).filter((part) => split[part]);
+  const parts = Object.keys(split);
   const colored = (made, part) => {
-    made.style.cssText = `--part: ${COLORS[part]}; flex-grow: ${split[part]}`;
+    made.style.cssText = `--part: ${COLORS[part] ?? GREY}; flex-grow: ${split[part]}`;
     return made;
   };
   byId("split").replaceChildren(...parts.map((part) => colored(element("div"), part)));
@@ -84,8 +88,7 @@ function show(status) {
   byId("verdict").textContent = status.verdict;
   byId("messages").textContent = status.messages.join("\n");
   if (first?.steps) {
-    const cost = `stepstats takes ${duration(first.overhead_ns)} at its ends`;
-    byId("steps").textContent = `${first.steps} so far, median ${duration(first.step_ns)}; ${cost}`;
+    byId("steps").textContent = `${first.steps} so far, median ${duration(status.figures.step_period?.p50_ns)}`;
     const onGpu = first.device_peak_bytes == null ? "" : `, GPU (green) ${bytes(first.device_peak_bytes)}`;
     byId("memory").textContent = `host ${bytes(first.host_peak_bytes)}${onGpu}`;
   }
@@ -93,16 +96,8 @@ function show(status) {
   showSplit(status.split);
   chart("times", trend.step, [trend.time_ns], duration);
   chart("peaks", trend.step, [trend.host_peak_bytes, trend.device_peak_bytes], bytes);
-  table("nodes", ["Node", `Own ${status.nodes[0]?.on} time a step`], status.nodes.map((node) => [node.name, duration(node.time_ns)]));
-  table("kernels", ["Kernel", "Calls", "Recent total"], status.kernels.map((kernel) => [kernel.name.slice(0, 120), kernel.count, duration(kernel.total_ns)]));
-  table("ranks", ["Rank", "State", "Steps", "Median", "Host memory", "GPU memory", "CPU", "Workers", "Read a second"], ranks.map((rank) => [
-    rank.rank, rank.state, rank.steps, duration(rank.step_ns), bytes(rank.host_peak_bytes),
-    bytes(rank.host.gpu_bytes ?? rank.device_peak_bytes), withUnit(rank.host.cpu_percent, "%"), rank.host.workers ?? "?", bytes(rank.host.read_rate),
-  ]));
-  table("gpus", ["GPU", "Ranks", "Busy", "Memory", "Power", "Temperature", "Clock", "ECC errors", "Throttled by"], status.gpus.map((gpu) => [
-    `${gpu.name} ${gpu.uuid.slice(0, 8)}`, gpu.ranks.join(", "), withUnit(gpu.utilization, "%"), `${bytes(gpu.used_bytes)} of ${bytes(gpu.total_bytes)}`,
-    withUnit(gpu.milliwatts, " W", 1e-3), withUnit(gpu.celsius, " °C"), withUnit(gpu.megahertz, " MHz"), gpu.ecc_errors ?? "?", gpu.throttled_by.join(", "),
-  ]));
+  table({ id: "facts", rows: status.facts });
+  status.tables.forEach(table);
 }
 
 async function refresh() {

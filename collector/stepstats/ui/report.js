@@ -98,7 +98,7 @@ function showOwners({ peak, kinds, owners }) {
   find("h2", section).textContent = `Owners of the peak, ${bytes(peak)}`;
   stackedBar(section, kinds, bytes);
   const rows = owners.map(([name, size]) => [name, size, peak ? size / peak : null]);
-  sortableTable(find(".table", section), { columns: [["Owner", ""], ["Size", "bytes"], ["Share", "share"]], rows }, 9);
+  sortableTable(find(".table", section), { columns: [["Owner", "text"], ["Size", "bytes"], ["Share", "share"]], rows }, 9);
 }
 
 function addTable(table) {

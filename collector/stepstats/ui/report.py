@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from stepstats.analysis.reading import Progress, Reading
-from stepstats.analysis.summary.build import summary_of
+from stepstats.analysis.summary.build import Summary, summary_of
 from stepstats.analysis.totals.run import Totals
 from stepstats.errors import InputError
 from stepstats.formats.files import write_bytes
@@ -20,15 +20,18 @@ from stepstats.formats.outputs import spare_inputs
 from stepstats.text import printable
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import Trace
+from stepstats.ui import summary_tables
+from stepstats.ui.report_flame import flame_nodes
 from stepstats.ui.report_series import StepSeries
 from stepstats.ui.report_steps import Candidates, memory_over_step, step_timeline
-from stepstats.ui.report_tables import flame_nodes, tables
-from stepstats.ui.summary import PART_NAMES, summary_caveats, summary_facts
+from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
+from stepstats.ui.tables import Table
 
 _SCRIPTS = "report_parts.js", "report_flame.js", "report_timeline.js", "report.js"
 _MAX_TEXT = 1000  # Templates make some kernels' names many times as long.
 _NAMED_INPUTS = 3
 _ALERTS = 20
+_MAX_ROWS, _MAX_RANKS = 1000, 16_384
 
 
 def write_report(
@@ -58,7 +61,9 @@ def write_report(
 def _title(paths: list[Path]) -> str:
     """The page is for sharing, and the folders above an input say who and where its user is."""
     names = [Path(os.path.abspath(path)).name for path in paths[:_NAMED_INPUTS]]
-    return ", ".join(names) + f" and {len(paths) - _NAMED_INPUTS:,} more" * (len(paths) > _NAMED_INPUTS)
+    if len(paths) > _NAMED_INPUTS:
+        return f"{', '.join(names)} and {len(paths) - _NAMED_INPUTS:,} more"
+    return ", ".join(names)
 
 
 def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
@@ -69,22 +74,33 @@ def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequenc
         candidates.add(process, batch)
     summary, reading.progress = summary_of(totals), None
     chosen = candidates.chosen(reading, ranks, summary.late_rank.rank if summary.late_rank else None)
-    reports = [str(MemoryReport.from_json(each)).replace("\n", ";") for each in summary.memory_reports[-1:]]
+    reports = [str(MemoryReport.from_json(dict(each))).replace("\n", ";") for each in summary.memory_reports[-1:]]
     alerts = [f"Alert, {alert['kind']}: {alert['message']}" for alert in summary.alerts[-_ALERTS:]]
     return {
         "title": title,
         "verdict": summary.verdict,
-        "split": [(PART_NAMES.get(part, part), time) for part, time in (summary.split or {}).items()],
+        "split": list(labelled_split(summary.split).items()),
         "split_of": summary.split_of,
         "advice": list(map(vars, summary.advice)),
-        "facts": [fact for fact in summary_facts(summary) if not fact[0].startswith(("Verdict", "Split"))],
+        "facts": list(summary_facts(summary)),
         "notes": [*reports, *alerts, *summary_caveats(summary)],
         "steps": series.points(),
         "flame": flame_nodes(summary),
         "timelines": [step_timeline(each) for each in chosen],
         "memory": [view for each in chosen for view in memory_over_step(each)],
-        "tables": tables(summary),
+        "tables": [table.to_json() for table in _tables(summary) if table.rows],
     }
+
+
+def _tables(summary: Summary) -> list[Table]:
+    return [
+        summary_tables.rank_table(summary, _MAX_RANKS),
+        *summary_tables.node_tables(summary, _MAX_ROWS, as_tree=False),
+        summary_tables.op_table(summary, _MAX_ROWS),
+        summary_tables.kernel_table(summary.kernels),
+        summary_tables.phase_table(summary),
+        summary_tables.collective_table(summary, _MAX_ROWS),
+    ]
 
 
 def _page(contents: dict[str, Any]) -> str:

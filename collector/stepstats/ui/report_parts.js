@@ -19,7 +19,7 @@ const bytes = scaled([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B"
 const large = scaled([["P", 1e15], ["T", 1e12], ["G", 1e9], ["M", 1e6]]);
 const count = (value) => (value >= 1e6 ? large(value) : value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 2 : 0 }));
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
-const UNITS = { time: duration, bytes, count, share: percent, id: String, "": String };
+const UNITS = { time: duration, bytes, count, flops: count, share: percent, percent: (value) => percent(value / 100), id: String, text: String };
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 
 function element(tag, text = "", properties = {}) {
@@ -114,9 +114,9 @@ function axes(svg, [low, high], top, showX, showY) {
 
 function sortableTable(holder, { columns, rows, left_out: leftOut = 0 }, firstRows = 12, filter = null) {
   let [sorted, sortedBy, isDescending, showsAll] = [rows, -1, false, false];
-  const className = (column) => (columns[column][1] ? "" : "text");
+  const className = (column) => (columns[column][1] === "text" ? "text" : "");
   const sortBy = (column) => {
-    isDescending = column === sortedBy ? !isDescending : !["", "id"].includes(columns[column][1]);
+    isDescending = column === sortedBy ? !isDescending : !["text", "id"].includes(columns[column][1]);
     sortedBy = column;
     const order = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
     const known = rows.filter((row) => row[column] != null);

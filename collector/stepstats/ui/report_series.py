@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stepstats.analysis.steps.selection import is_inflated
 from stepstats.trace.model import UNKNOWN, Trace
-from stepstats.trace.steps import step_periods
+from stepstats.trace.steps import is_inflated, step_periods
 from stepstats.trace.table import Array, Groups, Table, stacked
 
 MAX_POINTS = 600

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.analysis.reading import Reading
-from stepstats.analysis.steps.selection import is_inflated
 from stepstats.errors import InputError
 from stepstats.formats.timeline.layout import add_trace
 from stepstats.formats.timeline.model import Timeline
 from stepstats.trace.devices import task_name
 from stepstats.trace.labels import PHASE_LABELS
 from stepstats.trace.model import NO_STEP, Phase, Trace
-from stepstats.trace.steps import step_periods
+from stepstats.trace.steps import is_inflated, step_periods
 from stepstats.trace.table import Array, Groups, Table, lookup, stacked
 from stepstats.ui.report_series import MAX_POINTS
 

@@ -2,57 +2,61 @@
 
 import itertools
 import statistics
-import time
-from collections.abc import Callable
-from typing import Any
 
 from rich.console import Group
 from rich.text import Text
 
 from stepstats import text
-
-Status = dict[str, Any]
+from stepstats.analysis.alerts import Alert
+from stepstats.analysis.figures import Unit
+from stepstats.ui.status import GpuStatus, RankStatus, Status
+from stepstats.ui.tables import Table
 
 _BARS = "▁▂▃▄▅▆▇█"
-_COLORS = {"input wait": "yellow", "forward": "blue", "backward": "green", "optimizer": "magenta", "other": "white"}
+_COLORS = {
+    **dict.fromkeys(("input wait", "idle for input"), "yellow"),
+    **dict.fromkeys(("forward", "copies"), "blue"),
+    **dict.fromkeys(("backward", "compute"), "green"),
+    **dict.fromkeys(("optimizer", "idle for launches"), "magenta"),
+    "between steps": "cyan",
+    "exposed communication": "red",
+    "idle after syncs": "bright_magenta",
+}
 _LABEL_WIDTH = 9
+_TIME_WIDTH = 9
 
 
 def screen(status: Status, width: int, height: int) -> Group:
-    ranks, alerts = status["ranks"], status["alerts"]
-    source = "still reading the logs" if status["is_behind"] else status["daemon"] or "no daemon"
-    title = " · ".join(filter(None, (status["folder"], status["model"], source)))
-    lines = [_line("stepstats", title, "bold"), _line("Verdict", status["verdict"])]
-    if ranks and (times := status["trend"]["time_ns"]):
-        lines += _step_lines(ranks[0], times, status["split"], width - _LABEL_WIDTH - 1)
+    source = "still reading the logs" if status.is_behind else status.daemon or "no daemon"
+    title = " · ".join(filter(None, (status.folder, status.model, source)))
+    lines = [_line("stepstats", title, "bold"), _line("Verdict", status.verdict)]
+    if status.trend.time_ns:
+        lines += _step_lines(status, width - _LABEL_WIDTH - 1)
 
-    # Alerts first, and the tables get what is left.
+    # Alerts come first, and the tables get the lines that are left.
     share = max((height - len(lines)) // 5, 1)
-    lines += [_line("Alert", alert_line(alert), "red") for alert in alerts[-share:]] or [_line("Alerts", "none")]
-    used = [gpu for gpu in status["gpus"] if gpu["ranks"]] or status["gpus"]
+    lines += [_line("Alert", alert_line(alert), "red") for alert in status.alerts[-share:]]
+    used = [gpu for gpu in status.gpus if gpu.ranks] or status.gpus
     lines += _limited([_line("GPU", _gpu(gpu)) for gpu in used], share, "GPUs")
-    in_trouble_first = sorted(ranks, key=lambda rank: rank["state"] == "running")
-    lines += _limited([_line(f"Rank {rank['rank']}", _rank(rank)) for rank in in_trouble_first], share + 1, "ranks")
-    lines += [_line("Note", message, "dim") for message in status["messages"][-1:]]
-    if status["nodes"] or status["kernels"]:
-        lines += Text(), *_tables(status, width, height - len(lines) - 2)
+    in_trouble_first = sorted(status.ranks, key=lambda rank: rank.is_running)
+    lines += _limited([_line(f"Rank {rank.rank}", _rank(rank)) for rank in in_trouble_first], share + 1, "ranks")
+    lines += [_line("Note", message, "dim") for message in status.messages[-1:]]
+    if tables := [table for table in (status.node_table(), status.kernel_table()) if table.rows]:
+        lines += Text(), *_side_by_side(tables, width)
     for line in lines:
         line.truncate(width, overflow="ellipsis")
     return Group(*lines[:height])
 
 
 def progress_line(status: Status) -> str:
-    if not status["ranks"]:
+    if not status.ranks:
         return "waiting for a job"
-    rank = status["ranks"][0]
-    return (
-        f"steps {rank['steps']}, median {_shown(text.duration, rank['step_ns'])}, {rank['state']}; {status['verdict']}"
-    )
+    rank = status.ranks[0]
+    return f"steps {rank.steps}, median {Unit.TIME.show(rank.step_ns)}, {rank.state}; {status.verdict}"
 
 
-def alert_line(alert: dict[str, Any]) -> str:
-    when = time.strftime("%H:%M:%S", time.localtime(alert["time"] / 1e9))
-    return text.printable(f"{when} {alert['kind']}: {alert['message']}")
+def alert_line(alert: Alert) -> str:
+    return text.printable(f"{text.time_of_day(alert.time)} {alert.kind}: {alert.message}")
 
 
 def _line(label: str, value: str | Text, style: str = "") -> Text:
@@ -66,67 +70,64 @@ def _limited(lines: list[Text], most: int, what: str) -> list[Text]:
     )
 
 
-def _shown(show: Callable[[Any], str], value: Any) -> str:
-    return "?" if value is None else show(value)
-
-
-def _step_lines(rank: dict[str, Any], times: list[int], split: dict[str, int], width: int) -> list[Text]:
-    # The top of the scale ignores a few outliers, which would flatten the rest.
-    size, total = -(-len(times) // width), sum(split.values()) or 1
+def _step_lines(status: Status, width: int) -> list[Text]:
+    times, facts = status.trend.time_ns, dict(status.facts())
+    size = -(-len(times) // width)
     shown = [statistics.fmean(times[start : start + size]) for start in range(0, len(times), size)]
+    # The top of the scale ignores a few outliers, which would flatten the rest.
     highest = max(sorted(shown)[len(shown) * 19 // 20], 1)
     trend = "".join(_BARS[min(int(max(each, 0) / highest * (len(_BARS) - 1)), len(_BARS) - 1)] for each in shown)
-    cost = f"stepstats takes {rank['overhead_ns'] / max(rank['step_ns'], 1):.1%} at its ends"
-    bar, legend = Text(), Text()
-    for part in (part for part in _COLORS if part in split):
-        bar.append("█" * round(split[part] / total * width), _COLORS[part])
-        legend.append(f"{part} {split[part] / total:.0%}  ", _COLORS[part])
-    step = f"{rank['steps']:,} so far, median {text.duration(rank['step_ns'])}; {cost}"
-    return [_line("Steps", step), _line("Trend", trend, "cyan"), _line("Split", bar), _line("", legend)]
-
-
-def _gpu(gpu: dict[str, Any]) -> str:
-    figures = (
-        _shown("{}% busy".format, gpu.get("utilization")),
-        f"{_shown(text.size, gpu.get('used_bytes'))} of {_shown(text.size, gpu.get('total_bytes'))}",
-        _shown(lambda milliwatts: f"{milliwatts / 1000:.0f} W", gpu.get("milliwatts")),
-        _shown("{} °C".format, gpu.get("celsius")),
-        _shown("{} MHz".format, gpu.get("megahertz")),
-    )
-    return "  ".join((gpu["uuid"][:8], *(f"THROTTLED: {each}" for each in gpu["throttled_by"]), *figures))
-
-
-def _rank(rank: dict[str, Any]) -> str:
-    host = rank["host"]
-    figures = [
-        rank["state"],
-        _shown(text.duration, rank["step_ns"]),
-        f"host {_shown(text.size, rank['host_peak_bytes'])}",
+    bar, legend, total = Text(), Text(), sum(status.split.values())
+    for part, time in status.split.items():
+        bar.append("█" * round(time / total * width), _COLORS.get(part, "white"))
+        if time >= total / 200:
+            legend.append(f"{part} {time / total:.0%}  ", _COLORS.get(part, "white"))
+    steps = f"{status.ranks[0].steps:,} so far"
+    if overhead := status.figures.get("overhead_share"):
+        steps += f"; profiler overhead: {Unit.SHARE.show(overhead)}"
+    return [
+        _line("Steps", steps),
+        _line("Step time", facts.get("Step time", "?")),
+        _line("Trend", trend, "cyan"),
+        _line("GPU split" if status.split_of == "gpu" else "Split", bar),
+        _line("", legend),
     ]
-    if rank["device_peak_bytes"] is not None:
-        figures.append(f"GPU {text.size(rank['device_peak_bytes'])}")
-    if host.get("cpu_percent") is not None:
-        figures.append(f"CPU {host['cpu_percent']}%")
-    if host.get("workers"):
-        figures.append(f"workers {host['workers']}, {text.size(host['workers_resident_bytes'])}")
+
+
+def _gpu(gpu: GpuStatus) -> str:
+    figures = (
+        f"{Unit.PERCENT.show(gpu.utilization)} busy",
+        f"{Unit.BYTES.show(gpu.used_bytes)} of {Unit.BYTES.show(gpu.total_bytes)}",
+        Unit.MILLIWATTS.show(gpu.milliwatts),
+        Unit.CELSIUS.show(gpu.celsius),
+        Unit.MEGAHERTZ.show(gpu.megahertz),
+    )
+    return "  ".join((gpu.uuid[:8], *(f"THROTTLED: {each}" for each in gpu.throttled_by), *figures))
+
+
+def _rank(rank: RankStatus) -> str:
+    figures = [rank.state, Unit.TIME.show(rank.step_ns), f"host {Unit.BYTES.show(rank.host_peak_bytes)}"]
+    if rank.device_peak_bytes is not None:
+        figures.append(f"GPU {text.size(rank.device_peak_bytes)}")
+    if rank.cpu_percent is not None:
+        figures.append(f"CPU {rank.cpu_percent}%")
+    if rank.workers:
+        figures.append(f"workers {rank.workers}, {Unit.BYTES.show(rank.workers_resident_bytes)}")
     return "  ".join(figures)
 
 
-def _tables(status: Status, width: int, rows: int) -> list[Text]:
+def _side_by_side(tables: list[Table], width: int) -> list[Text]:
+    """Each table's names, and the first of its times."""
     columns = []
-    if nodes := status["nodes"]:
-        columns.append(
-            [(f"Heaviest nodes, own {nodes[0]['on']} time", None), *((n["name"], n["time_ns"]) for n in nodes)]
-        )
-    if kernels := status["kernels"]:
-        columns.append([("Heaviest kernels, recent total", None), *((k["name"], k["total_ns"]) for k in kernels)])
-    name_width = min(width // len(columns) - 11, 60)
+    for table in tables:
+        time = next(index for index, column in enumerate(table.columns) if column.unit == Unit.TIME)
+        columns.append([(table.title, table.columns[time].label), *((row[0], row[time]) for row in table.cells())])
     lines: list[Text] = []
-    for cells in itertools.islice(itertools.zip_longest(*columns, fillvalue=("", None)), max(rows + 1, 0)):
+    for cells in itertools.zip_longest(*columns, fillvalue=("", "")):
         line = Text(style="" if lines else "bold", no_wrap=True)
-        for name, nanoseconds in cells:
-            cell = Text(text.printable(name))
-            cell.truncate(name_width, overflow="ellipsis", pad=True)
-            line.append_text(cell).append(f"{'' if nanoseconds is None else text.duration(nanoseconds):>9}  ")
+        for name, shown in cells:
+            cell, shown = Text(name), shown.rjust(_TIME_WIDTH) + "  "
+            cell.truncate(min(width // len(columns), 72) - len(shown), overflow="ellipsis", pad=True)
+            line.append_text(cell).append(shown)
         lines.append(line)
     return lines

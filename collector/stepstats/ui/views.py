@@ -7,13 +7,15 @@ from rich.console import Console
 from rich.text import Text
 
 from stepstats import text
+from stepstats.analysis.figures import Unit
 from stepstats.analysis.profile import Entry, Figures, Profile, View
 from stepstats.analysis.profile.figures import COLUMN
 from stepstats.analysis.profile.nodes import IN_NO_NODE
 from stepstats.analysis.profile.options import FIGURES
 from stepstats.trace.model import NO_STEP, Phase
 from stepstats.trace.table import Array
-from stepstats.ui.summary import fitting_table
+from stepstats.ui.tables import Column, Table
+from stepstats.ui.terminal import print_table
 
 _MAX_INDENT = 12
 _SPARE = "With inputs", "Calls", "Params"
@@ -42,10 +44,11 @@ def print_view(view: View, console: Console, *, rows: int, select: Sequence[str]
     cells = {heading: column for heading, column in cells.items() if select or any(column)}
 
     labels = ["(all)", *_labels(view, shown)]
-    table = fitting_table(_HEADINGS[view.kind], labels, cells, () if select else _SPARE, console.width)
-    table.rows[0].style = "bold"
+    headings = [Column(heading, Unit.ID, is_spare=heading in _SPARE and not select) for heading in cells]
+    lines = list(zip(labels, *cells.values(), strict=True))
     console.print(Text(_title(view.profile), "bold"))
-    console.print(table)
+    table = Table(view.kind, _HEADINGS[view.kind], [Column("Name"), *headings], lines)
+    print_table(table, console, styles=["bold", *[""] * len(shown)])
     marks = {mark for column in cells.values() for cell in column for mark in ("?", ">=") if cell.startswith(mark)}
     for note in _notes(view, len(candidates) - len(shown), marks):
         console.print(Text(text.printable(note), "dim"))
@@ -114,7 +117,9 @@ def _our_columns(view: View, figures_of: Callable[[Entry], Figures]) -> Iterator
 
     def peak(entry: Entry) -> str:
         found = entry.peak
-        return ">= " * found.is_lower_bound + text.size(found.bytes) if found and found.bytes else ""
+        if not (found and found.bytes):
+            return ""
+        return f">= {text.size(found.bytes)}" if found.is_lower_bound else text.size(found.bytes)
 
     if view.kind == "op":
         yield "Calls", figure("run_count", "{:,}".format)
@@ -140,13 +145,9 @@ def _selected(view: View, name: str) -> _Cell:
 
         def show(figures: Figures) -> str:
             value: int = getattr(figures, figure)
-            return (
-                text.duration(value * 1000)
-                if "micros" in name
-                else text.size(value)
-                if "bytes" in name
-                else f"{value:,}"
-            )
+            if "micros" in name:
+                return text.duration(value * 1000)
+            return text.size(value) if "bytes" in name else f"{value:,}"
 
         return lambda entry: f"{show(entry.own)} / {show(entry.total)}"
 
@@ -159,7 +160,7 @@ def _selected(view: View, name: str) -> _Cell:
         else:
             values = [each for node in entry.nodes for each in (node.devices if name == "device" else node.op_types)]
         values = list(dict.fromkeys(filter(None, values)))
-        return " | ".join(values[:_MAX_LISTED] + ["..."] * (len(values) > _MAX_LISTED))
+        return " | ".join([*values[:_MAX_LISTED], "..."] if len(values) > _MAX_LISTED else values)
 
     return listed
 
@@ -172,7 +173,8 @@ def _title(profile: Profile) -> str:
         title = f"Step {min(profile.step_numbers)}"
     else:
         title = f"A mean step, of {profile.counts['every']['steps']:,}"
-    title += f", averaged over {ranks} ranks" * (ranks > 1)
+    if ranks > 1:
+        title += f", averaged over {ranks} ranks"
     return title if profile.phase is None else f"{title}; {profile.phase.name.lower()} only"
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstats.analysis.prediction.step_graph import Kind, StepGraph
-from stepstats.trace.labels import PHASE_LABELS
+from stepstats.analysis.prediction.step_graph import EDGE_PHASE_LABELS, Kind, StepGraph
 from stepstats.trace.model import Phase
 from stepstats.trace.table import Array, Table
 
@@ -41,7 +40,7 @@ def describe_path(path: Table, graphs: Sequence[StepGraph], replayed_ns: float, 
     bounds[-1] = ns
     first, *lengths = np.diff(bounds.round().astype(np.int64), prepend=0).tolist()
 
-    openings = (_KIND_LABELS[Kind.INPUT], PHASE_LABELS[Phase.INPUT], input_ns), (BEFORE, None, first)
+    openings = (_KIND_LABELS[Kind.INPUT], EDGE_PHASE_LABELS[Phase.INPUT], input_ns), (BEFORE, None, first)
     rank = graphs[0].trace.process.rank
     parts = [PathPart(kind, rank, None, phase, None, length) for kind, phase, length in openings if length]
     columns = [list(graph.edges.rows("kind", "node", "phase", "label")) for graph in graphs]
@@ -52,7 +51,7 @@ def describe_path(path: Table, graphs: Sequence[StepGraph], replayed_ns: float, 
                 _KIND_LABELS[kind],
                 trace.process.rank,
                 trace.names.nodes[node].name or None,
-                PHASE_LABELS[phase] or None,
+                EDGE_PHASE_LABELS[phase] or None,
                 graphs[index].labels[label - 1] if label else None,
                 length,
             )

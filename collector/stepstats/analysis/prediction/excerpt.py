@@ -45,8 +45,8 @@ def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace:
     held, count, lasting = None, 0, dict[str, Note]()
     waited, plain = Counter[int](), Counter[int]()  # By the grade of the steps.
     for batch in batches:
-        batch, chosen = with_step_times(batch), measured_steps([batch]).host
-        inputs = counted_inputs(batch, chosen.numbers[0])
+        batch, chosen = with_step_times(batch), measured_steps(batch).turns
+        inputs = counted_inputs(batch, chosen.numbers)
         waited[chosen.grade] += int(inputs.sum())
         plain[chosen.grade] += len(inputs)
         count += len(batch.steps)
@@ -75,7 +75,7 @@ def _thinned(trace: Trace, step: int | None) -> Trace:
 
 
 def _scrambled(numbers: Array) -> Array:
-    """With no period, since a loader's workers give the steps one."""
+    """The order must not be regular, because a loader with several workers makes every few steps alike."""
     mixed = numbers.astype(np.uint64)
     for _ in range(2):
         mixed = (mixed + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)

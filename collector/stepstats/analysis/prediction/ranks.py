@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepstats.analysis.steps.lateness import lead_times
+from stepstats.analysis.steps.table import step_table
 from stepstats.errors import InputError
 from stepstats.trace.labels import is_collective
 from stepstats.trace.model import Trace
@@ -58,4 +58,4 @@ def _time_in_collectives(trace: Trace) -> tuple[float, float, float]:
     waited = float((events["end"] - events["start"]).mean()) if len(events) else np.inf
     if not len(steps):
         return waited, 0, 0
-    return waited, -float(np.median(lead_times(trace))), -float(np.median(steps["end"] - steps["start"]))
+    return waited, -float(np.median(step_table(trace)["lead_ns"])), -float(np.median(steps["end"] - steps["start"]))

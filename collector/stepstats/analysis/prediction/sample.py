@@ -13,7 +13,7 @@ from stepstats.analysis.prediction.replay import Replay
 from stepstats.analysis.prediction.step_graph import Kind, StepGraph
 from stepstats.analysis.steps.selection import measured_steps
 from stepstats.trace.model import IMPORTED, NO_STEP, STEP, UNKNOWN, Level, Trace
-from stepstats.trace.steps import step_times
+from stepstats.trace.steps import step_periods, times_between_steps, waits_before_steps
 from stepstats.trace.table import Array, Table, position_of
 
 EXCERPT = "excerpt"  # The note on a trace that holds only some of its run's steps.
@@ -33,19 +33,19 @@ class Sample:
 class Sampler:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace = trace if trace.bodies(EXCERPT) else with_step_times(_with_a_step(trace))
-        self._measured = measured_steps([trace])
+        self._measured = measured_steps(trace)
         self._work = trace.steps["work_ns"]
 
     def detailed_steps(self) -> Array:
         """The numbers of those that say the most."""
         measured = self._measured
-        return next(each.numbers[0] for each in (measured.timeline, measured.ops, measured.host) if each.total)
+        return next(each.numbers for each in (measured.timeline, measured.ops, measured.turns) if each.grade)
 
     def ops_steps(self) -> Array:
-        return self._measured.ops.numbers[0] if self._measured.ops.total else self.plain_steps()
+        return self._measured.ops.numbers if self._measured.ops.grade else self.plain_steps()
 
     def plain_steps(self) -> Array:
-        return self._measured.host.numbers[0]
+        return self._measured.turns.numbers
 
     def typical(self, numbers: Array, limit: int = _MAX_REPLAYED) -> Array:
         """From the middle half by time, so that neither a warm-up nor a checkpoint counts."""
@@ -97,11 +97,12 @@ class Sampler:
 
 def with_step_times(trace: Trace) -> Trace:
     """With more columns for its steps: those that cannot be worked out once their neighbours are gone."""
-    times, steps, (before, within) = step_times(trace), trace.steps, input_waits(trace)
-    # The step's time without its wait for input, wherever that was.
-    work = np.where(times.known == UNKNOWN, times.at_most, times.known) + before - np.maximum(steps["input_wait_ns"], 0)
+    steps, (before, within) = trace.steps, input_waits(trace)
+    # The period without the wait for input, wherever that was.
+    work = step_periods(trace) - waits_before_steps(trace) + before - np.maximum(steps["input_wait_ns"], 0)
     work = np.where(work < 0, steps["end"] - steps["start"], work)
     added = {"work_ns": work, "input_before_ns": before, "input_within_ns": within}
+    added["between_steps_ns"] = times_between_steps(trace)
     return dataclasses.replace(trace, steps=Table(steps.columns | added))
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stepstats.trace.model import Trace
+from stepstats.trace.labels import PHASE_LABELS
+from stepstats.trace.model import Phase, Trace
 from stepstats.trace.table import Array, Groups, Table
 
 
@@ -30,6 +31,10 @@ class Turn(enum.IntEnum):
     TASK_START = 2
     DEVICE_START = 3
 
+
+# An edge's `phase` for the rest of the turn, after the step has ended.
+BETWEEN_STEPS = len(Phase)
+EDGE_PHASE_LABELS = [*PHASE_LABELS, "between steps"]
 
 _LONGEST_NS = {Kind.LAUNCH: 1_000_000, Kind.QUEUE: 100_000}
 

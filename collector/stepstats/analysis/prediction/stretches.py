@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepstats.analysis.prediction.step_graph import Kind, StepGraph, Turn
+from stepstats.analysis.prediction.step_graph import BETWEEN_STEPS, Kind, StepGraph, Turn
 from stepstats.formats.timeline.lanes import assign_lanes
 from stepstats.trace.intervals import innermost
 from stepstats.trace.model import SOURCE_OPS, Phase
@@ -20,7 +20,8 @@ class Stretches:
     def __init__(self, graph: StepGraph, events: Table) -> None:
         """`events` are the device's."""
         self._graph, trace = graph, graph.trace
-        self.start, self.end = (int(trace.steps[name][0]) - graph.origin for name in ("start", "end"))
+        self.start, step_end = (int(trace.steps[name][0]) - graph.origin for name in ("start", "end"))
+        self.end = step_end + int(trace.steps["between_steps_ns"][0])  # The end of its turn of the loop.
         self.spans, self.waits, self._phases = map(self._within_step, (trace.spans, trace.waits, trace.phases))
         self._phases = self._phases.take(self._phases["phase"] != Phase.GARBAGE_COLLECTION)
         self.device_ends: Array = events["ended"]
@@ -28,7 +29,7 @@ class Stretches:
         launch_lanes = lookup(lanes, events["span"], MAIN)
         launches = np.minimum(events["launch"], self.end)
 
-        main_times = np.array([0, self.start, self.end, *self._phases["start"], *self._phases["end"]])
+        main_times = np.array([0, self.start, step_end, self.end, *self._phases["start"], *self._phases["end"]])
         cuts = [(np.full(len(main_times), MAIN), main_times), (launch_lanes, launches)]
         cuts += [(table["lane"], table[name]) for table in (self.spans, self.waits) for name in ("start", "end")]
         cut_lanes, cut_times = map(np.concatenate, zip(*cuts, strict=True))
@@ -44,6 +45,7 @@ class Stretches:
         self._give_lead_ins(launch_rows, events)
         self._find_launching(launches)
         self._find_input()
+        self._find_time_between_steps(step_end)
         is_task_start = np.roll(~rows["is_idle"], -1) & (rows["is_idle"] | np.roll(self.is_new_task(), -1))
         turns = np.where(rows["lane"] == MAIN, Turn.MAIN_THREAD, np.where(is_task_start, Turn.TASK_START, Turn.END))
         rows["moment"] = graph.add_moments(rows["end"], turns)
@@ -144,3 +146,10 @@ class Stretches:
         rows["kind"] = np.where(is_input, Kind.INPUT, Kind.HOST)
         rows["phase"][is_input] = Phase.INPUT
         rows["is_launching"] &= ~is_input
+
+    def _find_time_between_steps(self, step_end: int) -> None:
+        """A CUDA graph of the step would not replace what the loop does after it."""
+        rows = self.rows
+        is_between = (rows["lane"] == MAIN) & (rows["start"] >= step_end) & (rows["end"] > step_end)
+        rows["phase"][is_between] = BETWEEN_STEPS
+        rows["is_launching"] &= ~is_between

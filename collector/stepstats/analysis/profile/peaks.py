@@ -1,13 +1,15 @@
 """The high-water mark of the memory that a set of nodes allocated within a step."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from stepstats.analysis.profile.nodes import NONE
 from stepstats.analysis.profile.records import Records
-from stepstats.analysis.profile.steps import Graded
+from stepstats.analysis.steps.selection import Chosen
 from stepstats.analysis.totals.distributions import grown
+from stepstats.analysis.totals.sums import OverSteps
 from stepstats.trace.model import NO_STEP, Phase
 from stepstats.trace.table import Array
 
@@ -27,28 +29,32 @@ class _Side:
         self.histories: dict[bytes, None] = {}
 
 
+@dataclass
+class _Sides(OverSteps):
+    host: _Side = field(default_factory=_Side)
+    gpu: _Side = field(default_factory=_Side)
+
+
 class Histories:
     """What Peaks needs of a run."""
 
     def __init__(self, phase: Phase | None) -> None:
-        self._phase, self._grade, self._has_gpu = phase, 0, False
-        self._sides = _Side(), _Side()
+        self._phase, self._has_gpu, self._sides = phase, False, _Sides()
 
     @property
     def side(self) -> _Side:
         """Of GPU memory if any is recorded, and else of the host's."""
-        return self._sides[self._has_gpu]
+        return self._sides.gpu if self._has_gpu else self._sides.host
 
-    def add(self, records: Records, steps: Graded, is_continued: bool) -> None:
+    def add(self, records: Records, steps: Chosen, is_continued: bool) -> None:
         """`is_continued`: an earlier batch was of the same process."""
         trace = records.trace
-        if steps.grade > self._grade:
-            self._grade, self._sides = steps.grade, (_Side(), _Side())
+        is_admitted = self._sides.admits(steps.grade)
         if not len(trace.memory) + len(trace.allocations):
             return
         is_gpu = np.array(["gpu" in name.lower() for name in trace.names.strings])
         self._has_gpu |= bool(is_gpu[trace.memory["allocator"]].any())
-        if steps.grade == self._grade:
+        if is_admitted:
             is_counted = np.isin(trace.spans["step"], steps.numbers)
             if self._phase is not None:
                 is_counted &= records.span_phases == self._phase

@@ -6,7 +6,7 @@ from typing import Final, Literal, NamedTuple
 import numpy as np
 
 from stepstats.analysis.reading import Reading
-from stepstats.analysis.steps.selection import measured_steps
+from stepstats.analysis.steps.selection import Chosen, measured_steps
 from stepstats.formats.inputs import Format, Source
 from stepstats.trace.model import IMPORTED, NO_STEP, GpuSource, Level, Trace
 from stepstats.trace.table import Array
@@ -17,19 +17,14 @@ Step = int | Literal["outside"] | None
 _TRACKED = 1 << 10  # Above the grade of any steps that did not track memory.
 
 
-class Graded(NamedTuple):
-    numbers: Array
-    grade: int = 0  # As in measured_steps: a figure comes from the batches with the highest.
-
-
 class Steps(NamedTuple):
     """Of one batch."""
 
-    every: Graded  # For a node that ran in none of those below.
-    host: Graded  # For the host times of the program's nodes.
-    ops: Graded  # For those of ops.
-    gpu: Graded
-    memory: Graded
+    every: Chosen  # For a node that ran in none of those below.
+    host: Chosen  # For the host times of the program's nodes.
+    ops: Chosen  # For those of ops.
+    gpu: Chosen
+    memory: Chosen
 
 
 def is_tensorflows(trace: Trace) -> bool:
@@ -72,12 +67,13 @@ def _graph_first(reading: Reading) -> list[int]:
 
 def _measured(trace: Trace) -> Steps:
     steps = trace.steps
-    host, ops, gpu, _ = (Graded(chosen.numbers[0], chosen.grade) for chosen in measured_steps([trace]))
+    measured = measured_steps(trace)
+    host, ops, gpu = measured.host, measured.ops, measured.gpu
     if is_tensorflows(trace):
         host = host._replace(numbers=steps["number"])
         gpu = gpu._replace(numbers=steps["number"]) if _has_gpu(trace) else gpu
     tracked = steps["number"][(steps["level"] == Level.OPS) & (steps["error"] == 0)]
-    return Steps(Graded(steps["number"]), host, ops, gpu, Graded(tracked, _TRACKED) if len(tracked) else host)
+    return Steps(Chosen(steps["number"]), host, ops, gpu, Chosen(tracked, _TRACKED) if len(tracked) else host)
 
 
 def _has_gpu(trace: Trace) -> bool:
@@ -85,5 +81,5 @@ def _has_gpu(trace: Trace) -> bool:
 
 
 def _alike(numbers: Array, has_gpu: bool) -> Steps:
-    every = Graded(numbers)
-    return Steps(every, every, every, every if has_gpu else Graded(numbers[:0]), every)
+    every = Chosen(numbers)
+    return Steps(every, every, every, every if has_gpu else Chosen(numbers[:0]), every)

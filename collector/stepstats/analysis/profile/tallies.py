@@ -1,25 +1,21 @@
 """Sums by node that grow a batch at a time."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from stepstats.analysis.totals.distributions import grown
+from stepstats.analysis.totals.sums import OverSteps
 from stepstats.trace.table import Array
 
 
-class Tally:
-    """Over the steps of the best grade that it has been offered."""
+@dataclass
+class Tally(OverSteps):
+    """Its sums are integers by node number, because tfprof's figures come from integer division."""
 
-    def __init__(self) -> None:
-        self.grade = 0
-        self.counts: Counter[str] = Counter()  # Of the steps as a whole.
-        self._sums: dict[str, Array] = {}  # Row 0 is for NONE, so that more nodes only add rows.
-
-    def admits(self, grade: int) -> bool:
-        if grade > self.grade:
-            self.grade, self.counts, self._sums = grade, Counter(), {}
-        return grade == self.grade
+    counts: Counter[str] = field(default_factory=Counter)  # Of the steps as a whole.
+    _sums: dict[str, Array] = field(default_factory=dict)  # Row 0 is for NONE, so that more nodes only add rows.
 
     def add(self, name: str, nodes: Array, mask: Array, values: Array | int) -> None:
         if (amounts := np.multiply(mask, values, dtype=np.int64)).any():

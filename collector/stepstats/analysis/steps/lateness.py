@@ -2,21 +2,17 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepstats.trace.labels import COMMUNICATING_NODE
-from stepstats.trace.model import UNKNOWN, Phase, Trace
-from stepstats.trace.table import Array, Groups, Table, lookup, position_of
+from stepstats.trace.model import UNKNOWN
+from stepstats.trace.table import Array, Table, position_of
 
 _LEAST_DELAY_NS = 2_000_000
 _LEAST_STEPS, _STANDARD_ERRORS = 3, 3
-# Collectives that last on the host until all have joined: those in PyTorch's traces, and the program's own nodes.
-_HOST_COLLECTIVE = re.compile(r"(gloo|mpi|ucc):")
-_COLLECTIVE_NODE = re.compile(r"(all_?reduce|all_?gather|reduce_?scatter|barrier)[^/]*$", re.IGNORECASE)
+_KEPT_SIGNS = 256
 
 
 @dataclass
@@ -25,49 +21,25 @@ class LateRank:
     delay_ns: int  # In a step.
 
 
-def lead_times(trace: Trace, previous_end: int = 0) -> Array:
-    """For each step, from the end of the one before to its last backward, or else to a node that communicates."""
-    steps, spans = trace.steps, trace.spans
-    backward = trace.phases.take(trace.phases["phase"] == Phase.BACKWARD)
-    groups = Groups(backward["step"])
-    # It waits for the others in any earlier backward too.
-    arrivals = groups.last(backward["start"] + backward["own_ns"]) - groups.sum(backward["own_ns"])
-    arrival = lookup(arrivals, position_of(steps["number"], groups.first(backward["step"])), UNKNOWN)
-
-    nodes = [
-        id_ for id_, node in enumerate(trace.names.nodes) if not node.is_op and COMMUNICATING_NODE.search(node.name)
-    ]
-    rows = np.flatnonzero(np.isin(spans["node"], nodes))
-    rows = rows[np.argsort(spans["start"][rows], kind="stable")]
-    at_node = lookup(spans["start"][rows], position_of(steps["number"], spans["step"][rows]), UNKNOWN)
-    arrival = np.where(arrival == UNKNOWN, at_node, arrival)
-    previous_ends = np.append(previous_end, steps["end"][:-1])[: len(steps)]
-    return np.where((arrival == UNKNOWN) | (previous_ends == 0), UNKNOWN, arrival - previous_ends)
-
-
-def lateness_signs(trace: Trace) -> Table:
-    """For each step, its `number` and times in which a late rank differs from the others. Each may be UNKNOWN."""
-    steps, spans, phases = trace.steps, trace.spans, trace.phases
-
-    def in_steps(rows: Table, times: Array) -> Array:
-        groups = Groups(rows["step"])
-        return lookup(groups.sum(times), position_of(steps["number"], groups.first(rows["step"])), UNKNOWN)
-
-    is_collective = [
-        bool(_HOST_COLLECTIVE.match(node.op) if node.is_op else _COLLECTIVE_NODE.search(node.name))
-        for node in trace.names.nodes
-    ]
-    calls = spans.take(np.array(is_collective)[spans["node"]])
-    passes = phases.take((phases["phase"] == Phase.FORWARD) | (phases["phase"] == Phase.BACKWARD))
+def lateness_signs(steps: Table) -> Table:
+    """From the table of steps: each step's `number`, and the times in which a late rank differs from the others."""
+    forward, backward = steps["forward_ns"], steps["backward_ns"]
+    has_passes = (forward != UNKNOWN) | (backward != UNKNOWN)
     return Table(
         {
             "number": steps["number"],
-            "lead": lead_times(trace),
+            "lead": steps["lead_ns"],
             "input": steps["input_wait_ns"],
-            "collectives": in_steps(calls, calls["end"] - calls["start"]),
-            "passes": in_steps(passes, passes["own_ns"]),
+            "collectives": steps["host_collectives_ns"],
+            "passes": np.where(has_passes, np.maximum(forward, 0) + np.maximum(backward, 0), UNKNOWN),
         }
     )
+
+
+def sampled_signs(signs: Table) -> Table:
+    """The sample goes by a hash of the step's number, so all ranks keep the same steps, however they were read."""
+    hashes: Array = signs["number"] * 2654435761 % (1 << 32)
+    return signs.take(np.argsort(hashes, kind="stable")[:_KEPT_SIGNS])
 
 
 def suspects(signs: Mapping[int, Table], waits_in_passes: bool) -> Iterator[LateRank]:

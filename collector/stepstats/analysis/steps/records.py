@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstats.analysis.steps.lateness import lead_times
 from stepstats.trace.model import SOURCE_OPS, UNKNOWN, Level, Phase, Trace
-from stepstats.trace.steps import waits_before_steps
 from stepstats.trace.table import Groups, Table
 
 INPUT_WAIT = "input wait"
+BETWEEN_STEPS = "between steps"
 NODE_PREFIX = "node "
 
 
@@ -21,7 +20,7 @@ class StepRecord:
     start: int
     end: int
     level: str
-    time_ns: int  # With the wait for its input.
+    time_ns: int  # The step and the wait for its input.
     parts: dict[str, int]  # The input wait, each phase, and the own time of each of the program's nodes.
     lead_ns: int  # From the end of the step before to backward, or to a node that communicates. Or UNKNOWN.
     host_peak_bytes: int
@@ -30,15 +29,20 @@ class StepRecord:
     has_failed: bool
     modules: dict[str, int] | None = None  # Each one's own time, in an `ops` step.
     evaluates: bool = False  # It runs the model again after its last backward.
+    period_ns: int = UNKNOWN  # Its whole turn of the loop. That is known only when the next step has ended.
+
+    def end_turn(self, period_ns: int, between_steps_ns: int) -> None:
+        self.period_ns, self.parts[BETWEEN_STEPS] = period_ns, between_steps_ns
 
     @property
     def kind(self) -> frozenset[str]:
         """Evaluation, and steps that only accumulate gradients or that also save, have other parts."""
-        usual = frozenset(part for part in self.parts if part not in (INPUT_WAIT, "garbage collection"))
+        usual = frozenset(part for part in self.parts if part not in (INPUT_WAIT, BETWEEN_STEPS, "garbage collection"))
         return usual | {"evaluation"} if self.evaluates else usual
 
 
-def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
+def step_records(trace: Trace, steps: Table) -> list[StepRecord]:
+    """`steps` are the rows of the table of steps that `trace` has the records of."""
     parts: defaultdict[int, dict[str, int]] = defaultdict(dict)
     evaluating: set[int] = set()
     for step, phase, own_ns in trace.phases.rows("step", "phase", "own_ns"):
@@ -59,22 +63,17 @@ def step_records(trace: Trace, previous_end: int) -> list[StepRecord]:
                 parts[step][NODE_PREFIX + info.name] = own_ns
 
     records = []
-    steps = Table(trace.steps.columns | {"lead": lead_times(trace, previous_end), "outside": waits_before_steps(trace)})
-    names = "number", "start", "end", "level", "input_wait_ns", "host_peak_bytes", "device_peak_bytes", "error"
-    for number, start, end, level, wait, host, device, error, behind, overhead, lead, outside in steps.rows(
-        *names, "began_behind", "overhead_ns", "lead", "outside"
+    names = "number", "start", "end", "level", "input_wait_ns", "lead_ns", "host_peak_bytes", "device_peak_bytes"
+    for number, start, end, level, wait, lead, host, device, overhead, error, period, between in steps.rows(
+        *names, "overhead_ns", "error", "period_ns", "between_steps_ns"
     ):
         own = parts[number]
         own.pop("input", None)
-        time = end - start + outside
-        if behind and previous_end:  # JAX sets the pace, and the host may wait for it between steps.
-            time = max(time, end - previous_end)
         if wait != UNKNOWN:
             own[INPUT_WAIT] = wait
         modules = _module_times(trace, number) if level == Level.OPS else None
-        level_name, rank, previous_end = Level(level).name.lower(), trace.process.rank, end
-        figures = time, own, lead, host, device, overhead, error > 0, modules, number in evaluating
-        records.append(StepRecord(rank, number, start, end, level_name, *figures))
+        figures = period - between, own, lead, host, device, overhead, error > 0, modules, number in evaluating
+        records.append(StepRecord(trace.process.rank, number, start, end, _LEVEL_NAMES[level], *figures))
     return records
 
 
@@ -101,4 +100,5 @@ def module_host_times(trace: Trace, step: int) -> Counter[str]:
     return totals
 
 
+_LEVEL_NAMES = [level.name.lower() for level in Level]
 _PHASE_NAMES = [phase.name.lower().replace("_", " ") for phase in Phase]

@@ -1,114 +1,89 @@
-"""Which steps a figure is taken from."""
+"""Which steps a figure is taken from. Every command chooses them here, so that all commands agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.trace.model import MOST_WARM_UP_STEPS, UNKNOWN, WARM_UP_STEPS, DeviceKind, GpuSource, Level, Phase, Trace
+from stepstats.trace.model import MOST_WARM_UP_STEPS, WARM_UP_STEPS, DeviceKind, GpuSource, NodeInfo, Phase, Trace
+from stepstats.trace.steps import is_inflated
 from stepstats.trace.table import Array, Table
-
-_Criterion = Callable[[Table], Array]
 
 
 class Chosen(NamedTuple):
-    numbers: list[Array]  # For each trace.
-    grade: int = 0  # Of two parts of a run, the one with the higher has the steps that the whole would choose.
+    """The best steps of one part of a run, such as a batch of a log, or a rank."""
 
-    @property
-    def total(self) -> int:
-        return sum(map(len, self.numbers))
+    numbers: Array
+    # Higher is better, and 0 means no steps. The whole run uses the steps of the parts with the highest grade.
+    grade: int = 0
+
+    def includes(self, step_numbers: Array) -> Array:
+        return np.isin(step_numbers, self.numbers)
 
 
 class MeasuredSteps(NamedTuple):
-    host: Chosen  # For the host times of the program's own nodes, and of phases.
-    ops: Chosen  # For those of ops, which only `ops` steps have.
-    gpu: Chosen
+    finished: Chosen  # For `step_time` and our own overhead. They include the warm-up.
+    host: Chosen  # For the host times of phases and of the program's own nodes.
+    turns: Chosen  # Those of `host` whose turn of the loop has ended: for the period, its split and the input wait.
+    ops: Chosen  # For the host times of ops, which only `ops` steps have.
+    gpu: Chosen  # For the times of kernels.
     timeline: Chosen  # For what the GPU was waiting for, which needs every kernel and a host that we did not slow.
 
-    def of_trace(self, index: int) -> "MeasuredSteps":
-        return MeasuredSteps._make(Chosen([each.numbers[index]], each.grade) for each in self)
+
+def steps_with_contents(trace: Trace) -> Table:
+    """`trace.steps`, with the columns that `choose_steps` needs: which kinds of record each step has."""
+    numbers, events = trace.steps["number"], trace.device_events
+    has_ops = np.isin(numbers, spans_of(trace, lambda node: node.is_op)["step"])
+    has_framework = has_ops.any() or (trace.phases["phase"] == Phase.FORWARD).any() or bool(trace.bodies("compiling"))
+    contents = {
+        "has_ops": has_ops,
+        "has_kernels": np.isin(numbers, events["step"][events["kind"] != DeviceKind.INTERVAL]),
+        "has_framework": np.full(len(numbers), has_framework),
+    }
+    return Table(trace.steps.columns | contents)
 
 
-def measured_steps(traces: Sequence[Trace]) -> MeasuredSteps:
-    every = [trace.steps for trace in traces]
-    with_ops = [
-        trace.steps.take(
-            np.isin(trace.steps["number"], trace.spans["step"][trace.names.of_nodes("is_op")[trace.spans["node"]]])
-        )
-        for trace in traces
-    ]
-    traced = [steps.take(steps["gpu_source"] != GpuSource.NONE) for steps in every]
+def spans_of(trace: Trace, is_wanted: Callable[[NodeInfo], object]) -> Table:
+    """The `step`, `start` and `end` of each span of the wanted nodes. Only nodes that have a span are tested."""
+    spans, nodes = trace.spans, trace.names.nodes
+    wanted = np.zeros(len(nodes), bool)
+    wanted[[node for node in np.flatnonzero(np.bincount(spans["node"])).tolist() if is_wanted(nodes[node])]] = True
+    return Table({name: spans[name] for name in ("step", "start", "end")}).take(wanted[spans["node"]])
+
+
+def measured_steps(trace: Trace) -> MeasuredSteps:
+    return choose_steps(steps_with_contents(trace))
+
+
+def choose_steps(steps: Table) -> MeasuredSteps:
+    numbers, captures = steps["number"], steps["captured_graph"]
+    # A step that captures a CUDA graph runs only part of its kernels, and the steps before it run other kernels.
+    first_after_captures = int(numbers[captures & (numbers < MOST_WARM_UP_STEPS)].max(initial=-1)) + 1
+    is_settled = ~captures & (numbers >= first_after_captures)
     # A framework's first steps compile and allocate, and can take longer than all the rest.
-    first_after_captures = max(map(_first_step_after_early_captures, traces), default=0)
-    first = max(WARM_UP_STEPS if any(map(_has_framework, traces)) else 0, first_after_captures)
-    with_kernels = [
-        trace.steps.take(np.isin(trace.steps["number"], events["step"][events["kind"] != DeviceKind.INTERVAL]))
-        for trace, events in ((trace, trace.device_events) for trace in traces)
-    ]
-
-    def is_warm(steps: Table) -> Array:
-        result: Array = steps["number"] >= first
-        return result
-
-    def is_settled(steps: Table) -> Array:
-        """A step that captures a graph runs only part of its kernels, and those before it run others."""
-        result: Array = ~steps["captured_graph"] & (steps["number"] >= first_after_captures)
-        return result
-
+    is_warm = numbers >= max(WARM_UP_STEPS if steps["has_framework"].any() else 0, first_after_captures)
+    succeeded, is_plain, is_complete = steps["error"] == 0, ~is_inflated(steps), ~steps["incomplete"]
+    has_whole_turn, every = steps["turn_end"] > 0, np.ones(len(steps), bool)
+    is_traced, has_kernel_times = steps["gpu_source"] != GpuSource.NONE, steps["gpu_source"] != GpuSource.CUDA_EVENTS
     return MeasuredSteps(
-        _best(every, _is_whole, _is_plain, is_warm),
-        _best(with_ops, _is_whole),
-        _best(traced, _is_complete, lambda steps: steps["gpu_source"] != GpuSource.CUDA_EVENTS, _is_whole, is_settled),
-        _best(with_kernels, _is_plain, _is_complete, _is_whole, is_warm, is_settled, _has_whole_turn),
+        finished=_best(numbers, succeeded, is_plain),
+        host=_best(numbers, every, succeeded, is_plain, is_warm),
+        turns=_best(numbers, every, succeeded, is_plain, is_warm, has_whole_turn),
+        ops=_best(numbers, steps["has_ops"], succeeded),
+        gpu=_best(numbers, is_traced, is_complete, has_kernel_times, succeeded, is_settled),
+        timeline=_best(
+            numbers, steps["has_kernels"], is_plain, is_complete, succeeded, is_warm, is_settled, has_whole_turn
+        ),
     )
 
 
-def whole_turns(trace: Trace, host: Chosen) -> Chosen:
-    """Those of `host` for the period and its split. The last step's turn has no known end, so it is left out."""
-    chosen = _best([trace.steps.take(np.isin(trace.steps["number"], host.numbers[0]))], _has_whole_turn)
-    return Chosen(chosen.numbers, 4 * host.grade + chosen.grade)
-
-
-def _has_framework(trace: Trace) -> bool:
-    has_forward = (trace.phases["phase"] == Phase.FORWARD).any()
-    return bool(has_forward or trace.bodies("compiling") or trace.names.of_nodes("is_op").any())
-
-
-def _first_step_after_early_captures(trace: Trace) -> int:
-    numbers = trace.steps["number"]
-    return int(numbers[trace.steps["captured_graph"] & (numbers < MOST_WARM_UP_STEPS)].max(initial=-1)) + 1
-
-
-def _has_whole_turn(steps: Table) -> Array:
-    result: Array = steps["turn_end"] > 0
-    return result
-
-
-def _is_whole(steps: Table) -> Array:
-    result: Array = steps["error"] == 0
-    return result
-
-
-def is_inflated(steps: Table) -> Array:
-    """By our own watching of ops. What another profiler did to its steps is not known."""
-    result: Array = (steps["level"] == Level.OPS) & (steps["overhead_ns"] != UNKNOWN)
-    return result
-
-
-def _is_plain(steps: Table) -> Array:
-    return ~is_inflated(steps)
-
-
-def _is_complete(steps: Table) -> Array:
-    return ~steps["incomplete"]
-
-
-def _best(chosen: list[Table], *preferences: _Criterion) -> Chosen:
+def _best(numbers: Array, is_chosen: Array, *preferences: Array) -> Chosen:
     """Applies each preference in turn, unless that would leave no step at all."""
+    if not is_chosen.any():
+        return Chosen(numbers[:0])
     grade = 1
     for preference in preferences:
-        narrowed = [steps.take(preference(steps)) for steps in chosen]
-        is_met = any(map(len, narrowed))
-        chosen, grade = narrowed if is_met else chosen, 2 * grade + is_met
-    return Chosen([steps["number"] for steps in chosen], grade if any(map(len, chosen)) else 0)
+        grade *= 2
+        if (narrowed := is_chosen & preference).any():
+            is_chosen, grade = narrowed, grade + 1
+    return Chosen(numbers[is_chosen], grade)

@@ -8,17 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepstats.analysis.advice.findings import Advice, Findings
+from stepstats.analysis.advice.evidence import Evidence
+from stepstats.analysis.advice.registry import Advice
+from stepstats.analysis.advice.rules import advise
+from stepstats.analysis.advice.verdict import verdict
+from stepstats.analysis.figures import Unit, figure
 from stepstats.analysis.steps.lateness import LateRank, least_waiting, suspects
 from stepstats.analysis.summary.peak_flops import peak_flops
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
 from stepstats.analysis.totals.gpus import GpuSummary, GpuUse
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_descendants
-from stepstats.analysis.totals.ops import OpSummary, PhaseSummary, op_summaries, phase_summaries
+from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
-from stepstats.analysis.totals.spreads import Series, Spread
+from stepstats.analysis.totals.spreads import Spread
+from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES
+from stepstats.analysis.totals.sums import ByName
 from stepstats.trace.labels import demangled
-from stepstats.trace.model import IMPORTED, GpuSource, Level, Trace, if_known
+from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
+from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
 _LATE_SHARE = 0.1
@@ -28,25 +35,26 @@ _MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|ls
 @dataclass
 class KernelSummary:
     name: str
-    count: int
-    total_ns: int
+    count: int = figure("Calls", Unit.COUNT)
+    total_ns: int = figure("Total", Unit.TIME)
 
 
 @dataclass
 class ProcessSummary:
     rank: int
     pid: int
-    steps: int
     model: str | None
     world_size: int | None
-    gpu_name: str | None
-    step_ns: int | None  # Its mean step, with the wait for input.
-    input_wait_ns: int | None
-    communication_ns: int | None  # In collectives' kernels, in a mean step.
-    device_peak_bytes: int | None
+    gpu_name: str | None = figure("GPU", Unit.TEXT)
+    steps: int = figure("Steps", Unit.COUNT)
+    # These three are of its mean step.
+    step_ns: int | None = figure("Step time", Unit.TIME)
+    input_wait_ns: int | None = figure("Input wait", Unit.TIME)
+    communication_ns: int | None = figure("In collectives", Unit.TIME)
+    device_peak_bytes: int | None = figure("GPU peak", Unit.BYTES)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Summary(DeviceFigures):
     """`dataclasses.asdict` of this is the JSON of `stepstats summary`. None means "not measured"."""
 
@@ -55,7 +63,6 @@ class Summary(DeviceFigures):
     split: dict[str, int] | None
     split_of: str | None
     advice: list[Advice]
-    mfu: float | None
     late_rank: LateRank | None
     steps: int
     dropped_records: int
@@ -64,16 +71,20 @@ class Summary(DeviceFigures):
     steps_by_level: dict[str, int]
     steps_by_gpu_source: dict[str, int]
     steps_by_error: dict[str, int]
-    step_period: Spread | None
+    step_period: Spread | None = figure("Step time", Unit.SPREAD)
     step_time: Spread | None
     step_time_is_upper_bound: bool
     step_time_is_inflated: bool
     steps_outlasted_by_jax: int
-    gpu_step_time: Spread | None
-    input_wait: Spread | None
+    gpu_step_time: Spread | None = figure("GPU step time", Unit.SPREAD)
+    input_wait: Spread | None = figure("Input wait", Unit.SPREAD, "(part of the step time)")
+    flops: int | None = figure("FLOPs", Unit.FLOPS, "a step")
+    mfu: float | None = figure("MFU", Unit.SHARE, "of the GPU's peak for dense 16-bit arithmetic")
+    host_peak_bytes: int | None = figure("Peak host memory", Unit.BYTES)
+    device_peak_bytes: int | None = figure("Peak GPU memory", Unit.BYTES)
+    joules_per_step: float | None = figure("GPU energy", Unit.JOULES, "a step")
     overhead: Spread | None
-    host_peak_bytes: int | None
-    device_peak_bytes: int | None
+    overhead_share: float | None = figure("Profiler overhead", Unit.SHARE, "of a step, at its start and end")
     processes: list[ProcessSummary]
     devices: list[DeviceSummary]
     nodes: list[NodeSummary]
@@ -81,19 +92,23 @@ class Summary(DeviceFigures):
     nodes_outside_steps: list[NodeSummary]
     phases: list[PhaseSummary]
     ops: list[OpSummary]
-    flops: int | None
     ops_without_flops: list[str]
     trainable_parameters: dict[str, int]
-    memory_at_peak: list[dict[str, Any]]
-    collectives: list[dict[str, Any]]
+    memory_at_peak: list[RankPeak]
+    collectives: list[RankCollective]
     gpus: list[GpuSummary]
-    alerts: list[dict[str, Any]]
+    alerts: list[AlertNote]
     kernels: list[KernelSummary]
     messages: list[str]
-    memory_reports: list[dict[str, Any]]
+    memory_reports: list[RankMemoryReport]
 
 
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
+    """Add up traces that are in memory, such as those from `load()` or `StepStatsCollector.trace()`.
+
+    The result has the verdict, the advice and every figure that `stepstats summary --json` prints.
+    For a run on disk, `summarize_files()` needs less memory.
+    """
     totals = Totals()
     for source, trace in enumerate([traces] if isinstance(traces, Trace) else traces):
         totals.merge(Totals.of(trace, source))
@@ -106,54 +121,50 @@ def summary_of(totals: Totals) -> Summary:
     steps_of_rank: Counter[int] = Counter()
     for each in processes:
         steps_of_rank[each.process.rank] += each.steps
-    is_inflated = ("time", False) not in totals.series and ("time", True) in totals.series
-
-    def spread(figure: str) -> Spread | None:
-        return totals.series.get((figure, is_inflated), Series()).spread()
-
-    def counts(table: str, names: Sequence[str]) -> dict[str, int]:
-        return {name: count for name in names if (count := int(totals.whole_run[table].get(name, 0)))}
-
-    step_time, run = spread("time"), totals.whole_run["counts"]
-    nodes, time_in_no_node = totals.nodes.means()
-    ops, gpus, late_rank = op_summaries(totals.sums), _gpus(processes), _late_rank(processes)
+    steps, details = totals.steps, totals.details
+    period, step_time, overhead = steps.period.spread(), steps.time.spread(), steps.overhead.spread()
+    is_inflated = bool(steps.turns.inflated_steps)
+    nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
-    findings = Findings(totals, processes, gpus, late_rank)
-    bound, verdict = findings.verdict()
+    joules = [gpu.joules_per_step for gpu in gpus if gpu.joules_per_step is not None]
+    evidence = Evidence(totals, processes, gpus, _late_rank(processes))
+    bound, sentence = verdict(evidence)
     return Summary(
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
         bound=bound,
-        verdict=verdict,
-        split=findings.split,
-        split_of=findings.split_of,
-        advice=findings.advice(),
-        mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum((findings.split or {}).values())),
-        late_rank=late_rank,
+        verdict=sentence,
+        split=evidence.split or None,
+        split_of=evidence.split_of if evidence.split else None,
+        advice=advise(evidence),
+        late_rank=evidence.late_rank,
         steps=max(steps_of_rank.values(), default=0),
-        dropped_records=int(run["dropped_records"]),
-        damaged_bytes=int(run["damaged_bytes"]),
-        incomplete_steps=int(run["incomplete_steps"]),
-        steps_by_level=counts("levels", [level.name.lower() for level in Level]),
-        steps_by_gpu_source=counts("sources", [source.name.lower() for source in GpuSource][1:]),
-        steps_by_error=counts("errors", list(totals.whole_run["errors"])),
-        step_period=totals.periods[1].spread(),
-        step_time=step_time or spread("longest_time"),
-        step_time_is_upper_bound=step_time is None and bool(totals.series),
+        dropped_records=details.dropped_records,
+        damaged_bytes=details.damaged_bytes,
+        incomplete_steps=steps.incomplete,
+        steps_by_level=_counts(steps.by_level, LEVEL_NAMES),
+        steps_by_gpu_source=_counts(steps.by_gpu_source, GPU_SOURCE_NAMES[1:]),
+        steps_by_error=_counts(details.steps_by_error, list(details.steps_by_error)),
+        step_period=period,
+        step_time=step_time or steps.longest_time.spread(),
+        step_time_is_upper_bound=step_time is None and bool(steps.time.grade),
         step_time_is_inflated=is_inflated,
-        steps_outlasted_by_jax=int(run["steps_outlasted_by_jax"]),
-        gpu_step_time=spread("gpu_ns"),
-        input_wait=spread("input_wait_ns"),
-        overhead=spread("overhead_ns"),
-        host_peak_bytes=if_known(totals.peaks["host_peak_bytes"]),
-        device_peak_bytes=if_known(totals.peaks["device_peak_bytes"]),
+        steps_outlasted_by_jax=steps.outlasted_by_jax,
+        gpu_step_time=steps.gpu_time.spread(),
+        input_wait=steps.input_wait.spread(),
+        flops=sum(flops) if flops else None,
+        mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum(evidence.split.values())),
+        host_peak_bytes=if_known(max((each.host_peak_bytes for each in processes), default=UNKNOWN)),
+        device_peak_bytes=if_known(max((each.device_peak_bytes for each in processes), default=UNKNOWN)),
+        joules_per_step=sum(joules) if joules else None,
+        overhead=overhead,
+        overhead_share=overhead.p50_ns / period.p50_ns if overhead and period and period.p50_ns else None,
         processes=list(map(_process, processes)),
         devices=devices,
         nodes=nodes,
-        time_in_no_node=time_in_no_node,
-        nodes_outside_steps=totals.outside.totals(),
-        phases=phase_summaries(totals.sums),
+        time_in_no_node=details.nodes.time_in_no_node(),
+        nodes_outside_steps=details.nodes_outside_steps.summaries(),
+        phases=details.ops.phase_summaries(),
         ops=ops,
-        flops=sum(flops) if flops else None,
         ops_without_flops=[each.op for each in ops if each.flops is None],
         trainable_parameters=_parameters(totals.parameters),
         memory_at_peak=_of_last_ops_step(processes, "peaks"),
@@ -161,9 +172,13 @@ def summary_of(totals: Totals) -> Summary:
         gpus=gpus,
         alerts=[alert for alerts in totals.alerts.values() for alert in alerts],
         kernels=_kernels(totals),
-        messages=list(totals.messages),
-        memory_reports=totals.memory_reports,
+        messages=list(details.messages),
+        memory_reports=details.memory_reports,
     )
+
+
+def _counts(counts: ByName, names: Sequence[str]) -> dict[str, int]:
+    return {name: int(counts[name]) for name in names if counts[name]}
 
 
 def _in_order(totals: Totals) -> list[ProcessTotals]:
@@ -185,21 +200,18 @@ def _in_order(totals: Totals) -> list[ProcessTotals]:
 
 
 def _process(totals: ProcessTotals) -> ProcessSummary:
-    step, communication = totals.means.means("step"), totals.communication.means("step")
-    figures = (
-        step.get("period"),
-        step.get("input") or None,
-        communication.get("time"),
-        if_known(totals.device_peak_bytes),
-    )
+    turn, communication = totals.turns.mean(), totals.communication.mean()
     return ProcessSummary(
-        totals.process.rank,
-        totals.process.pid,
-        totals.steps,
-        totals.note("model"),
-        totals.note("world_size"),
-        totals.note("gpu_name"),
-        *(None if figure is None else round(figure) for figure in figures),
+        rank=totals.process.rank,
+        pid=totals.process.pid,
+        model=totals.note("model"),
+        world_size=totals.note("world_size"),
+        gpu_name=totals.note("gpu_name"),
+        steps=totals.steps,
+        step_ns=round(turn.period_ns) if turn.steps else None,
+        input_wait_ns=round(turn.parts["input"]) or None,
+        communication_ns=round(communication.time_ns) if communication.steps else None,
+        device_peak_bytes=if_known(totals.device_peak_bytes),
     )
 
 
@@ -209,7 +221,7 @@ def _parameters(own: dict[str, int]) -> dict[str, int]:
     return totals | {"": sum(own.values())} if own else {}
 
 
-def _of_last_ops_step(processes: Sequence[ProcessTotals], kind: str) -> list[dict[str, Any]]:
+def _of_last_ops_step(processes: Sequence[ProcessTotals], kind: str) -> list[Any]:
     latest = {each.process.rank: each.notes[kind] for each in processes if kind in each.notes}
     return [{"rank": rank, "step": note.step, **entry} for rank, note in latest.items() for entry in note.body]
 
@@ -228,11 +240,11 @@ def _late_rank(processes: Sequence[ProcessTotals]) -> LateRank | None:
     launches: defaultdict[int, dict[int, ProcessTotals]] = defaultdict(dict)
     seen: Counter[int] = Counter()
     for each in processes:
-        if each.means.steps:
+        if each.turns.steps:
             launches[seen[each.process.rank]][each.process.rank] = each
             seen[each.process.rank] += 1
     ranks = next((launch for launch in reversed(launches.values()) if len(launch) > 1), {})
-    waiting = {rank: time for rank, each in ranks.items() if (time := each.communication.means("step").get("time"))}
+    waiting = {rank: time for rank, each in ranks.items() if (time := each.communication.mean().time_ns)}
     is_ddp_on_cpu = all(
         not each.note("gpu_name")
         and any(call["node"].startswith("communication/") for call in each.note("collectives") or ())
@@ -241,12 +253,12 @@ def _late_rank(processes: Sequence[ProcessTotals]) -> LateRank | None:
     signs = {rank: each.signs for rank, each in ranks.items()}
     found = [late] if (late := least_waiting(waiting)) else suspects(signs, is_ddp_on_cpu)
     return next(
-        (late for late in found if late.delay_ns >= _LATE_SHARE * ranks[late.rank].means.means("step")["period"]), None
+        (late for late in found if late.delay_ns >= _LATE_SHARE * ranks[late.rank].turns.mean().period_ns), None
     )
 
 
 def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> float | None:
-    """Recomputing is no work of the model's. Without a figure for each matrix op, it would be too low."""
+    """Recomputation does not count as useful work. If a matrix op has no FLOPs, the result would be too low."""
     peaks = {peak_flops(name) for each in totals.processes.values() if (name := each.note("gpu_name"))}
     gpus = max((len(each.devices) for each in totals.processes.values()), default=0) or 1
     # In PyTorch's traces an op can have the figure, and an op of its kind inside it the kernels.
@@ -256,10 +268,10 @@ def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> floa
     }
     if len(peaks) != 1 or (peak := peaks.pop()) is None or not flops or not step_ns or is_lacking:
         return None
-    return (flops - totals.sums.ops.means("step").get("recomputed flops", 0)) / (step_ns / 1e9 * peak * gpus)
+    return (flops - totals.details.ops.ops.mean().recomputed_flops) / (step_ns / 1e9 * peak * gpus)
 
 
 def _kernels(totals: Totals) -> list[KernelSummary]:
-    calls, times = totals.whole_run["kernel calls"], totals.whole_run["kernel times"]
+    calls, times = totals.details.kernel_calls, totals.details.kernel_ns
     heaviest = heapq.nlargest(_TOP_KERNELS, times, key=times.__getitem__)
     return [KernelSummary(demangled(name), int(calls[name]), int(times[name])) for name in heaviest]

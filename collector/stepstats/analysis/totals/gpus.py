@@ -1,10 +1,10 @@
 """What the daemon's samples say about a run's GPUs."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from stepstats.analysis.totals.sums import Additive
 from stepstats.trace.intervals import innermost
 from stepstats.trace.model import UNKNOWN, Trace
 from stepstats.trace.samples import gpu_samples
@@ -32,26 +32,37 @@ def is_throttled(samples: Table) -> Array:
 
 
 @dataclass
-class GpuUse:
-    """One process's, over the time from its first step to its last."""
+class GpuUse(Additive):
+    """One process's use of one GPU, over the time from its first step to its last."""
 
-    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    utilization_sum: int = 0
+    utilization_samples: int = 0
+    joules: float = 0
+    metered_seconds: float = 0
+    metered_steps: int = 0
     throttled_steps: list[int] = field(default_factory=list)
-
-    def merge(self, later: "GpuUse") -> None:
-        for name, total in later.sums.items():
-            self.sums[name] += total
-        self.throttled_steps += later.throttled_steps
+    throttled_ns: int = 0
+    other_steps: int = 0
+    other_ns: int = 0
 
     def summary(self, uuid: str, ranks: list[int]) -> GpuSummary:
-        def ratio(total: str, count: str) -> float | None:
-            return self.sums[total] / self.sums[count] if self.sums[count] else None
+        throttled, lost_ns = len(self.throttled_steps), None
+        if throttled and self.other_steps:
+            slowdown = max(self.throttled_ns / throttled - self.other_ns / self.other_steps, 0)
+            lost_ns = round(slowdown * throttled / (throttled + self.other_steps))
+        return GpuSummary(
+            uuid,
+            ranks,
+            utilization=_ratio(self.utilization_sum, self.utilization_samples),
+            watts=_ratio(self.joules, self.metered_seconds),
+            joules_per_step=_ratio(self.joules, self.metered_steps),
+            throttled_steps=self.throttled_steps,
+            throttling_ns=lost_ns,
+        )
 
-        throttled, others = ratio("throttled ns", "throttled steps"), ratio("other ns", "other steps")
-        share = self.sums["throttled steps"] / (self.sums["throttled steps"] + self.sums["other steps"])
-        lost = None if throttled is None or others is None else round(max(throttled - others, 0) * share)
-        figures = ratio("utilization", "samples"), ratio("joules", "seconds"), ratio("joules", "metered steps")
-        return GpuSummary(uuid, ranks, *figures, self.throttled_steps, lost)
+
+def _ratio(total: float, count: float) -> float | None:
+    return total / count if count else None
 
 
 def gpu_uses(trace: Trace) -> dict[str, GpuUse]:
@@ -64,20 +75,20 @@ def _use(steps: Table, samples: Table) -> GpuUse:
     use, start, end = GpuUse(), int(steps["start"][0]), int(steps["end"].max())
     during = samples.take((samples["time"] >= start) & (samples["time"] <= end))
     busy, power = (during[column][during[column] != UNKNOWN] for column in ("utilization", "milliwatts"))
-    use.sums.update(utilization=int(busy.sum()), samples=len(busy))
+    use.utilization_sum, use.utilization_samples = int(busy.sum()), len(busy)
 
     # The energy counter is exact but slow to read, so the power stands in where there are too few readings.
     watts, counted = float(power.mean()) / 1e3 if len(power) else None, during.take(during["millijoules"] != UNKNOWN)
     if len(counted) and np.ptp(counted["time"]) and (np.diff(counted["millijoules"]) >= 0).all():
         watts = float(np.ptp(counted["millijoules"]) / np.ptp(counted["time"])) * 1e6
     if watts is not None:
-        seconds = (end - start) / 1e9
-        use.sums.update({"joules": watts * seconds, "seconds": seconds, "metered steps": len(steps)})
+        use.metered_seconds, use.metered_steps = (end - start) / 1e9, len(steps)
+        use.joules = watts * use.metered_seconds
 
     times = during["time"][is_throttled(during)]
     rows = innermost(np.zeros(len(steps)), steps["start"], steps["end"], np.zeros(len(times)), times)
     is_slowed, durations = np.isin(np.arange(len(steps)), rows), steps["end"] - steps["start"]
     use.throttled_steps = steps["number"][is_slowed].tolist()
-    for name, is_counted in (("throttled", is_slowed), ("other", ~is_slowed)):
-        use.sums.update({f"{name} ns": int(durations[is_counted].sum()), f"{name} steps": int(is_counted.sum())})
+    use.throttled_ns, use.other_ns = int(durations[is_slowed].sum()), int(durations[~is_slowed].sum())
+    use.other_steps = len(steps) - len(use.throttled_steps)
     return use

@@ -1,14 +1,14 @@
 """The tree of nodes, with each one's time and its largest use of memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 import numpy as np
 
-from stepstats.analysis.steps.selection import MeasuredSteps
-from stepstats.analysis.totals.sums import StepSums, Sums
+from stepstats.analysis.steps.selection import Chosen, MeasuredSteps
+from stepstats.analysis.totals.sums import ByName, OverSteps
 from stepstats.trace.labels import PHASE_LABELS
 from stepstats.trace.model import NO_NODE, NO_STEP, UNKNOWN, Level, Trace
 from stepstats.trace.table import Array, Groups
@@ -50,83 +50,95 @@ def _path(name: str) -> str:
     return "/".join(path_parts(name)) if "//" in f"/{name}/" else name
 
 
-class NodeTotals:
-    """Keyed by path. A node has a time if it ran in the steps counted for that."""
+@dataclass
+class _NodeSums(OverSteps):
+    """Each node's own figures, by its path. A node has a time if it ran in the steps that are counted."""
 
-    def __init__(self, measured: MeasuredSteps | None = None) -> None:
-        self._sums = StepSums.over(measured)
-        self._ops: dict[str, str] = {}
+    time_ns: ByName = field(default_factory=ByName)
+    time_ns_by_phase: dict[str, ByName] = field(default_factory=dict)
+    calls: ByName = field(default_factory=ByName)
+    flops: ByName = field(default_factory=ByName)
+    ops_ns: ByName = field(default_factory=ByName)  # The time of the ops that ran inside each of the program's nodes.
+    step_ns: float = 0
+    steps_with_ops: float = 0
+    in_no_node_ns: float = 0
+
+    def set_times(self, paths: dict[int, str], nodes: Array, times: Array, phases: Array) -> None:
+        self.time_ns.merge(ByName.of(paths, nodes, times))
+        for phase in np.flatnonzero(np.bincount(phases)[1:]) + 1:
+            self.time_ns_by_phase[PHASE_LABELS[phase]] = ByName.of(
+                paths, nodes[phases == phase], times[phases == phase]
+            )
+
+
+class NodeTotals:
+    def __init__(self) -> None:
+        # The program's own nodes on the host, ops on the host, and both on the GPU. Each has its own steps.
+        self._host, self._ops, self._gpu = _NodeSums(), _NodeSums(), _NodeSums()
+        self._op_types: dict[str, str] = {}
         self._persistent: dict[str, int] = {}  # Has every node.
         self._peaks: dict[tuple[str, str], int] = {}  # By node and allocator.
 
     @classmethod
     def in_steps(cls, trace: Trace, measured: MeasuredSteps) -> Self:
-        totals = cls(measured)
-        host, ops, gpu, _ = (chosen.numbers[0] for chosen in measured)
-        totals._add(trace, trace.spans["step"] != NO_STEP, host, ops, gpu)
-        steps = trace.steps.take(np.isin(trace.steps["number"], host))
-        totals._sums.host["step"].update(
-            time=int((steps["end"] - steps["start"]).sum()), inflated=int((steps["level"] == Level.OPS).sum())
-        )
+        totals, steps = cls(), trace.steps
+        totals._add(trace, trace.spans["step"] != NO_STEP, measured.host, measured.ops, measured.gpu)
+        is_counted = measured.host.includes(steps["number"])
+        totals._host.step_ns = int((steps["end"] - steps["start"])[is_counted].sum())
+        totals._host.steps_with_ops = int((steps["level"][is_counted] == Level.OPS).sum())
         return totals
 
     @classmethod
     def outside_steps(cls, trace: Trace) -> Self:
-        totals, outside = cls(), np.array([NO_STEP])
+        totals, outside = cls(), Chosen(np.array([NO_STEP]))
         is_outside, is_traced = trace.spans["step"] == NO_STEP, (trace.device_events["step"] == NO_STEP).any()
         if is_traced or is_outside.any():
-            totals._add(trace, is_outside, outside, outside, outside if is_traced else outside[:0])
-            totals._sums.host["step"]["inflated"] = (
-                1  # Nodes and ops were timed together, so none has the other's time.
-            )
+            totals._add(trace, is_outside, outside, outside, outside if is_traced else Chosen(outside.numbers[:0]))
+            totals._host.steps = totals._ops.steps = totals._gpu.steps = 0  # These are totals, and are not divided.
+            totals._host.steps_with_ops = 1  # Nodes and ops were timed together, so none has the other's time.
         return totals
 
     def merge(self, other: "NodeTotals") -> None:
-        self._sums.merge(other._sums)
-        self._ops |= other._ops
+        self._host.merge(other._host)
+        self._ops.merge(other._ops)
+        self._gpu.merge(other._gpu)
+        self._op_types |= other._op_types
         _keep_largest(self._persistent, other._persistent.items())
         _keep_largest(self._peaks, other._peaks.items())
 
-    def means(self) -> tuple[list[NodeSummary], TimeInNoNode | None]:
-        """For one step, and the rest of that step. Parents come first, and siblings heaviest first."""
-        host, ops, gpu, _ = self._sums
-        nodes = self._summaries(host.steps or 1, ops.steps or 1, gpu.steps or 1)
-        if not host.steps:
-            return nodes, None
-        in_nodes = sum(self._own_times(host.steps, ops.steps or 1).values())
-        unattributed = round(gpu["step"]["unattributed"] / gpu.steps) if gpu.steps else None
-        return nodes, TimeInNoNode(round(max(host["step"]["time"] / host.steps - in_nodes, 0)), unattributed)
+    def time_in_no_node(self) -> TimeInNoNode | None:
+        """The rest of a mean step."""
+        if not self._host.steps:
+            return None
+        on_host = max(self._host.step_ns / self._host.steps - sum(self._own_host_times().values()), 0)
+        on_gpu = round(self._gpu.in_no_node_ns / self._gpu.steps) if self._gpu.steps else None
+        return TimeInNoNode(round(on_host), on_gpu)
 
-    def totals(self) -> list[NodeSummary]:
-        """Of what ran outside steps. They leave out the steps that ran inside these nodes."""
-        return self._summaries(1, 1, 1)
-
-    def _add(self, trace: Trace, is_included: Array, host_steps: Array, ops_steps: Array, gpu_steps: Array) -> None:
+    def _add(self, trace: Trace, is_included: Array, host_steps: Chosen, ops_steps: Chosen, gpu_steps: Chosen) -> None:
         spans, events, infos = trace.spans, trace.device_events, trace.names.nodes
         used = np.flatnonzero(np.bincount(np.concatenate((spans["node"], events["node"])))).tolist()
         paths = {node: _path(infos[node].name) for node in used}
-        self._ops = {paths[node]: infos[node].op for node in used if infos[node].is_op}
-        host, ops, gpu, _ = self._sums
-
-        is_op, phase_of = trace.names.of_nodes("is_op")[spans["node"]], trace.names.of_nodes("phase")
-        for sums, is_counted in (
-            (host, ~is_op & np.isin(spans["step"], host_steps)),
-            (ops, is_op & np.isin(spans["step"], ops_steps)),
-        ):
-            nodes, times, flops = (spans[column][is_counted] for column in ("node", "self_ns", "flops"))
-            sums.add_up("calls", paths, nodes, np.ones(len(nodes)))
-            sums.add_up("flops", paths, nodes[flops != UNKNOWN], flops[flops != UNKNOWN])
-            _add_times(sums, paths, nodes, times, phase_of[nodes])
-        ops.add_up(
-            "within", {node: (within := infos[node].within or "") and _path(within) for node in used}, nodes, times
+        self._op_types = {paths[node]: infos[node].op for node in used if infos[node].is_op}
+        host, ops, gpu = self._host, self._ops, self._gpu = tuple(
+            map(_NodeSums.over, (host_steps, ops_steps, gpu_steps))
         )
 
-        traced = spans["node"][np.isin(spans["step"], gpu_steps)]
-        gpu.add_up("time", paths, traced, np.zeros(len(traced)))
-        durations, is_counted = events["end"] - events["start"], np.isin(events["step"], gpu_steps)
+        is_op, phase_of = trace.names.of_nodes("is_op")[spans["node"]], trace.names.of_nodes("phase")
+        is_counted_op = is_op & ops_steps.includes(spans["step"])
+        for sums, is_counted in ((host, ~is_op & host_steps.includes(spans["step"])), (ops, is_counted_op)):
+            nodes, times, flops = (spans[column][is_counted] for column in ("node", "self_ns", "flops"))
+            sums.calls = ByName.of(paths, nodes)
+            sums.flops = ByName.of(paths, nodes[flops != UNKNOWN], flops[flops != UNKNOWN])
+            sums.set_times(paths, nodes, times, phase_of[nodes])
+        around = {node: (within := infos[node].within or "") and _path(within) for node in used}
+        ops.ops_ns = ByName.of(around, spans["node"][is_counted_op], spans["self_ns"][is_counted_op])
+
+        traced = spans["node"][gpu_steps.includes(spans["step"])]
+        gpu.time_ns = ByName.of(paths, traced, np.zeros(len(traced)))  # A node that launched nothing took 0.
+        durations, is_counted = events["end"] - events["start"], gpu_steps.includes(events["step"])
         is_owned = is_counted & (events["node"] != NO_NODE)
-        _add_times(gpu, paths, events["node"][is_owned], durations[is_owned], events["phase"][is_owned])
-        gpu["step"]["unattributed"] += int(durations[is_counted & ~is_owned].sum())
+        gpu.set_times(paths, events["node"][is_owned], durations[is_owned], events["phase"][is_owned])
+        gpu.in_no_node_ns = int(durations[is_counted & ~is_owned].sum())
 
         kept = np.full(len(infos), UNKNOWN)
         np.maximum.at(kept, spans["node"][is_included], spans["persistent_bytes"][is_included].clip(0))
@@ -139,35 +151,38 @@ class NodeTotals:
         rows = largest.rows("node", "allocator", "peak_bytes")
         _keep_largest(self._peaks, (((paths[node], trace.names.strings[name]), peak) for node, name, peak in rows))
 
-    def _on_host(self, table: str, host_steps: int, ops_steps: int) -> dict[str, float]:
-        """Means. Ops are timed in fewer steps than other nodes."""
-        means = {name: total / host_steps for name, total in self._sums.host[table].items()}
-        for name, total in self._sums.ops[table].items():
-            means[name] = means.get(name, 0) + total / ops_steps
+    def _on_host(self, totals_of: Callable[[_NodeSums], ByName]) -> ByName:
+        """For a mean step. Ops are timed in fewer steps than other nodes."""
+        means = totals_of(self._host).per(self._host.steps or 1)
+        means.merge(totals_of(self._ops).per(self._ops.steps or 1))
         return means
 
-    def _own_times(self, host_steps: int, ops_steps: int) -> dict[str, float]:
-        times = self._on_host("time", host_steps, ops_steps)
-        if not self._sums.host["step"]["inflated"]:
-            # In those steps, the time of ops is part of the own time of the node that they ran in.
-            for path, total in self._sums.ops["within"].items():
+    def _own_host_times(self) -> ByName:
+        times = self._on_host(lambda sums: sums.time_ns)
+        if not self._host.steps_with_ops:
+            # In steps that did not record ops, their time is part of the own time of the node that they ran in.
+            for path, time in self._ops.ops_ns.per(self._ops.steps or 1).items():
                 if path and path in times:
-                    times[path] = max(times[path] - total / ops_steps, 0)
+                    times[path] = max(times[path] - time, 0)
         return times
 
-    def _summaries(self, host_steps: int, ops_steps: int, gpu_steps: int) -> list[NodeSummary]:
-        def on_host(table: str) -> dict[str, float]:
-            return self._on_host(table, host_steps, ops_steps)
-
-        def on_gpu(table: str) -> dict[str, float]:
-            return {name: total / gpu_steps for name, total in self._sums.gpu[table].items()}
-
-        own_host, own_gpu, calls = self._own_times(host_steps, ops_steps), on_gpu("time"), on_host("calls")
-        host, gpu, flops = map(with_descendants, (own_host, own_gpu, on_host("flops")))
+    def summaries(self) -> list[NodeSummary]:
+        """For a mean step, or in all if these are outside steps. Parents come first, and siblings heaviest first."""
+        gpu_steps = self._gpu.steps or 1
+        own_host, own_gpu = self._own_host_times(), self._gpu.time_ns.per(gpu_steps)
+        calls, own_flops = self._on_host(lambda sums: sums.calls), self._on_host(lambda sums: sums.flops)
+        host, gpu, flops = map(with_descendants, (own_host, own_gpu, own_flops))
         names = with_descendants(dict.fromkeys([*self._persistent, *own_gpu], 0))
+
+        def host_times_in(phase: str) -> ByName:
+            return self._on_host(lambda sums: sums.time_ns_by_phase.get(phase, ByName()))
+
+        def gpu_times_in(phase: str) -> ByName:
+            return self._gpu.time_ns_by_phase.get(phase, ByName()).per(gpu_steps)
+
         host_phases, gpu_phases = (
-            {phase: with_descendants(times) for phase in PHASE_LABELS[1:] if (times := means(phase))}
-            for means in (on_host, on_gpu)
+            {phase: with_descendants(times) for phase in PHASE_LABELS[1:] if (times := times_in(phase))}
+            for times_in in (host_times_in, gpu_times_in)
         )
         peaks: defaultdict[str, dict[str, int]] = defaultdict(dict)
         for (name, allocator), peak in self._peaks.items():
@@ -193,16 +208,10 @@ class NodeTotals:
                 host_ns_by_phase=by_phase(host_phases, name),
                 gpu_ns_by_phase=by_phase(gpu_phases, name),
                 flops=rounded(flops, name, flops),
-                op=self._ops.get(name),
+                op=self._op_types.get(name),
             )
             for name in _depth_first(sorted(names, key=lambda name: (gpu.get(name, 0), host.get(name, 0))))
         ]
-
-
-def _add_times(sums: Sums, paths: dict[int, str], nodes: Array, times: Array, phases: Array) -> None:
-    sums.add_up("time", paths, nodes, times)
-    for phase in np.flatnonzero(np.bincount(phases)[1:]) + 1:
-        sums.add_up(PHASE_LABELS[phase], paths, nodes[phases == phase], times[phases == phase])
 
 
 def _keep_largest(largest: dict[_Key, int], values: Iterable[tuple[_Key, int]]) -> None:

@@ -1,22 +1,27 @@
-"""Splits steps into parts that add up, and gathers the evidence for advice. docs/analysis.md defines each part."""
+"""Splits the GPU's time into parts that add up, and gathers the evidence for advice.
+
+docs/analysis.md defines each part.
+"""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
-from stepstats.analysis.steps.selection import is_inflated
+from stepstats.analysis.steps.selection import Chosen
 from stepstats.analysis.totals.devices import named_like
-from stepstats.analysis.totals.sums import Sums
+from stepstats.analysis.totals.steps import Turns
+from stepstats.analysis.totals.sums import ByName, OverSteps
 from stepstats.trace.intervals import covered_within, merged
-from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, GpuSource, Phase, Trace
-from stepstats.trace.steps import step_periods, time_in_phase, times_between_steps, waits_before_steps
+from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
+from stepstats.trace.steps import is_inflated, waits_before_steps
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
 BUSY_PARTS = "compute", "exposed_communication", "copies"
 GPU_PARTS = *BUSY_PARTS, "idle_input", "between_steps", "idle_launch", "idle_sync", "idle_other"
 
-_HOST_PHASES = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "optimizer": Phase.OPTIMIZER}
 _LAUNCH_LATENCY_NS = 30_000
 _QUEUED_NS = 1_000_000
 _SIDE_DEVICE_SHARE = 0.05
@@ -33,59 +38,62 @@ _MATMULS = {
 }
 
 
-def add_host_split(sums: Sums, trace: Trace, numbers: Array) -> None:
-    is_chosen = np.isin(trace.steps["number"], numbers)
-    waits = trace.steps["input_wait_ns"][is_chosen]
-    sums["step"]["period"] += int(step_periods(trace)[is_chosen].sum())
-    sums["step"]["inflated"] += int(is_inflated(trace.steps)[is_chosen].sum())
-    sums["step"]["untraced"] += int((trace.steps["gpu_source"][is_chosen] == GpuSource.NONE).sum())
-    sums["step"]["between_steps"] += int(times_between_steps(trace)[is_chosen].sum())
-    sums["step"]["input"] += int(waits[waits != UNKNOWN].sum())
-    for name, phase in _HOST_PHASES.items():
-        sums["step"][name] += int(time_in_phase(trace.steps, trace.phases, phase)[is_chosen].sum())
+@dataclass
+class GpuTimeline(OverSteps):
+    """What the GPU did in the traced steps. Each step of each GPU counts as one step."""
 
+    parts: ByName = field(default_factory=ByName)
+    inflated_steps: float = 0
+    syncs: float = 0
+    sync_ns_by_place: ByName = field(default_factory=ByName)
+    launches: float = 0  # Of kernels and copies that are not replayed from a CUDA graph.
+    launched_ns: float = 0
+    replayed_kernels: float = 0
+    compiled_kernels: float = 0
+    sixteen_bit_kernels: float = 0
+    matmul_ns_by_precision: ByName = field(default_factory=ByName)
+    pageable_bytes: float = 0
+    pageable_ns: float = 0  # With no kernel running.
+    optimizer_kernels: float = 0
+    fused_optimizer_kernels: float = 0
+    optimizer_ns: float = 0
 
-def host_split(sums: Sums) -> dict[str, int]:
-    step = sums.means("step")
-    rounded = {name: round(step[name]) for name in ("input", *_HOST_PHASES, "between_steps")}
-    return rounded | {"other": max(round(step["period"]) - sum(rounded.values()), 0)}
+    @classmethod
+    def of(cls, trace: Trace, chosen: Chosen, devices: Sequence[Table]) -> Self:
+        """A GPU that the process hardly used is left out."""
+        timed = [events.take(events["start"] > 0) for events in devices]
+        loads = [int((events["end"] - events["start"]).sum()) for events in timed]
+        timeline = cls(chosen.grade)
+        for events, load in zip(timed, loads, strict=True):
+            if len(events) and load >= _SIDE_DEVICE_SHARE * max(loads):
+                events = events.take(np.argsort(events["start"], kind="stable"))
+                windows = _windows(trace, events)
+                windows = windows.take(chosen.includes(windows["number"]))
+                if len(windows):
+                    timeline.steps += len(windows)
+                    timeline.inflated_steps += int(windows["is_inflated"].sum())
+                    _add_parts(timeline, trace, events, windows)
+                    _add_kernel_evidence(timeline, trace, events.take(np.isin(events["step"], windows["number"])))
+        return timeline
 
+    def split(self, turns: Turns) -> dict[str, int]:
+        """The mean of the traced steps, with its idle time fitted to the length of the steps that were not traced.
 
-def gpu_split(timeline: Sums, host: Sums) -> dict[str, int]:
-    """The mean of the traced steps, with its idle time fitted to the length of the steps that were not traced.
-
-    Tracing slows the host but not the kernels, and a few traced steps can miss a stall that comes now and then.
-    """
-    parts = timeline.means("split")
-    if parts and host.steps and host["step"]["untraced"]:
-        usual = host.means("step")
-        missing = usual["period"] - sum(parts.values())
-        if missing > 0:
-            for part, on_host in (("idle_input", usual["input"]), ("between_steps", usual["between_steps"])):
-                added = min(max(on_host - parts[part], 0), missing)
-                parts[part], missing = parts[part] + added, missing - added
-            parts["idle_other"] += missing
-        elif idle := sum(time for part, time in parts.items() if part not in BUSY_PARTS):
-            kept = max(1 + missing / idle, 0)
-            parts = {part: time if part in BUSY_PARTS else time * kept for part, time in parts.items()}
-    return {part: round(time) for part, time in parts.items()}
-
-
-def add_gpu_split(sums: Sums, trace: Trace, numbers: Array, devices: Sequence[Table]) -> None:
-    """Each step of each GPU counts as one, apart from GPUs that the process hardly used."""
-    timed = [events.take(events["start"] > 0) for events in devices]
-    loads = [int((events["end"] - events["start"]).sum()) for events in timed]
-    sums.steps = 0
-    for events, load in zip(timed, loads, strict=True):
-        if len(events) and load >= _SIDE_DEVICE_SHARE * max(loads):
-            events = events.take(np.argsort(events["start"], kind="stable"))
-            windows = _windows(trace, events)
-            windows = windows.take(np.isin(windows["number"], numbers))
-            if len(windows):
-                sums.steps += len(windows)
-                sums["evidence"]["inflated"] += int(windows["is_inflated"].sum())
-                _add_parts(sums, trace, events, windows)
-                _add_kernel_evidence(sums, trace, events.take(np.isin(events["step"], windows["number"])))
+        Tracing slows the host but not the kernels, and a few traced steps can miss a stall that comes now and then.
+        """
+        parts: dict[str, float] = self.mean().parts
+        if parts and turns.untraced_steps:
+            usual = turns.mean()
+            missing = usual.period_ns - sum(parts.values())
+            if missing > 0:
+                for part, on_host in (("idle_input", "input"), ("between_steps", "between_steps")):
+                    added = min(max(usual.parts[on_host] - parts[part], 0), missing)
+                    parts[part], missing = parts[part] + added, missing - added
+                parts["idle_other"] += missing
+            elif idle := sum(time for part, time in parts.items() if part not in BUSY_PARTS):
+                kept = max(1 + missing / idle, 0)
+                parts = {part: time if part in BUSY_PARTS else time * kept for part, time in parts.items()}
+        return {part: round(time) for part, time in parts.items()}
 
 
 def gpu_step_times(trace: Trace) -> Array:
@@ -120,7 +128,7 @@ def _windows(trace: Trace, events: Table) -> Table:
     )
 
 
-def _add_parts(sums: Sums, trace: Trace, events: Table, windows: Table) -> None:
+def _add_parts(timeline: GpuTimeline, trace: Trace, events: Table, windows: Table) -> None:
     def covered(mask: Array) -> int:
         return int(covered_within(events["start"][mask], events["end"][mask], windows["start"], windows["end"]).sum())
 
@@ -134,13 +142,13 @@ def _add_parts(sums: Sums, trace: Trace, events: Table, windows: Table) -> None:
     for_sync = min(int((waits["end"] - waits["start"]).sum()), for_host)
     parts = compute, kernels - compute, busy - kernels, for_input, between, for_host - for_sync, for_sync
     for name, time in zip(GPU_PARTS, (*parts, idle - for_input - between - for_host), strict=True):
-        sums["split"][name] += time
+        timeline.parts[name] += time
 
-    sums["evidence"]["syncs"] += len(waits)
+    timeline.syncs += len(waits)
     nodes = {node: _place(trace, node) for node in np.unique(waits["node"]).tolist()}
-    sums.add_up("syncs", nodes, waits["node"], waits["end"] - waits["start"])
+    timeline.sync_ns_by_place.merge(ByName.of(nodes, waits["node"], waits["end"] - waits["start"]))
     is_pageable = named_like(trace, events, _PAGEABLE)
-    sums["evidence"]["pageable"] += covered(is_kernel | is_pageable) - kernels
+    timeline.pageable_ns += covered(is_kernel | is_pageable) - kernels
 
 
 def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int, int]:
@@ -196,18 +204,18 @@ def _place(trace: Trace, node: int) -> str:
     return " at ".join(filter(None, (info.name, *lines)))
 
 
-def _add_kernel_evidence(sums: Sums, trace: Trace, events: Table) -> None:
-    evidence, durations = sums["evidence"], events["end"] - events["start"]
+def _add_kernel_evidence(timeline: GpuTimeline, trace: Trace, events: Table) -> None:
+    durations = events["end"] - events["start"]
     is_launched = events["graph_node"] == 0
-    evidence["launches"] += int(is_launched.sum())
-    evidence["replayed"] += int((~is_launched).sum())
-    evidence["compiled"] += int(named_like(trace, events, _COMPILED).sum())
-    evidence["16-bit"] += int(named_like(trace, events, _SIXTEEN_BITS).sum())
-    evidence["launched time"] += int(durations[is_launched].sum())
-    evidence["pageable bytes"] += int(events["bytes"][named_like(trace, events, _PAGEABLE)].clip(0).sum())
+    timeline.launches += int(is_launched.sum())
+    timeline.replayed_kernels += int((~is_launched).sum())
+    timeline.compiled_kernels += int(named_like(trace, events, _COMPILED).sum())
+    timeline.sixteen_bit_kernels += int(named_like(trace, events, _SIXTEEN_BITS).sum())
+    timeline.launched_ns += int(durations[is_launched].sum())
+    timeline.pageable_bytes += int(events["bytes"][named_like(trace, events, _PAGEABLE)].clip(0).sum())
     for name, pattern in _MATMULS.items():
-        evidence[name] += int(durations[named_like(trace, events, pattern)].sum())
+        timeline.matmul_ns_by_precision[name] += int(durations[named_like(trace, events, pattern)].sum())
     is_update = (events["phase"] == Phase.OPTIMIZER) & events["is_compute"] & (events["kind"] == DeviceKind.KERNEL)
-    evidence["optimizer kernels"] += int(is_update.sum())
-    evidence["optimizer time"] += int(durations[is_update].sum())
-    evidence["fused kernels"] += int((is_update & named_like(trace, events, _FUSED)).sum())
+    timeline.optimizer_kernels += int(is_update.sum())
+    timeline.optimizer_ns += int(durations[is_update].sum())
+    timeline.fused_optimizer_kernels += int((is_update & named_like(trace, events, _FUSED)).sum())

@@ -1,59 +1,91 @@
-"""Totals over steps that can be merged, so that a run is added up a batch and a rank at a time."""
+"""The one way to add things up over steps.
 
-import functools
-from collections import defaultdict
+A run is read in parts: batches of a log, and ranks. Each part gives a record of totals, and the records are merged.
+Merging is associative, so the parts can be grouped in any way, also on a cluster.
+"""
+
+import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from stepstats.analysis.steps.selection import Chosen, MeasuredSteps
+from stepstats.analysis.steps.selection import Chosen
 from stepstats.trace.table import Array
 
 
-class Sums:
-    """Tables of totals by name. Merging is associative: the better grade of step wins, and equal grades add up."""
-
-    def __init__(self, chosen: Chosen | None = None) -> None:
-        self.grade, self.steps = (chosen.grade, chosen.total) if chosen else (0, 0)
-        self.tables: defaultdict[str, defaultdict[str, float]] = defaultdict(functools.partial(defaultdict, float))
-
-    def __getitem__(self, table: str) -> defaultdict[str, float]:
-        return self.tables[table]
-
-    def add_up(self, table: str, names: Mapping[int, str] | Sequence[str], ids: Array, values: Array) -> None:
-        """A name gets an entry if it has any value, even 0."""
-        totals, sums = self.tables[table], np.bincount(ids, values).tolist()
-        for each in np.flatnonzero(np.bincount(ids)).tolist():
-            totals[names[each]] += sums[each]
-
-    def means(self, table: str) -> dict[str, float]:
-        return {name: total / self.steps for name, total in self.tables[table].items()} if self.steps else {}
-
-    def merge(self, other: "Sums") -> None:
-        if other.grade > self.grade:
-            self.grade, self.steps = other.grade, 0
-            self.tables.clear()
-        if other.grade == self.grade:
-            self.steps += other.steps
-            for table, theirs in other.tables.items():
-                totals = self.tables[table]
-                for name, total in theirs.items():
-                    totals[name] += total
-
-
-class StepSums(NamedTuple):
-    """One for each choice of MeasuredSteps."""
-
-    host: Sums
-    ops: Sums
-    gpu: Sums
-    timeline: Sums
+class ByName(dict[str, float]):
+    """A total for each name. A name that is not there reads as 0."""
 
     @classmethod
-    def over(cls, measured: MeasuredSteps | None = None) -> Self:
-        return cls._make(map(Sums, measured or [None] * len(cls._fields)))
+    def of(cls, names: Mapping[int, str] | Sequence[str], ids: Array, values: Array | None = None) -> Self:
+        """Adds up the values, or else counts the rows, that have each id. A name with any row gets an entry."""
+        totals, sums = cls(), np.bincount(ids, values).tolist()
+        for each in np.flatnonzero(np.bincount(ids)).tolist():
+            totals[names[each]] = totals.get(names[each], 0) + sums[each]
+        return totals
 
-    def merge(self, other: Self) -> None:
-        for ours, theirs in zip(self, other, strict=True):
-            ours.merge(theirs)
+    def __missing__(self, name: str) -> float:
+        return 0
+
+    def merge(self, other: Mapping[str, float]) -> None:
+        for name, total in other.items():
+            self[name] = self.get(name, 0) + total
+
+    def per(self, steps: int) -> "ByName":
+        return ByName({name: total / steps for name, total in self.items()})
+
+
+@dataclass
+class Additive:
+    """A record that merges field by field: numbers add, lists join, and dicts and other records merge in turn."""
+
+    def merge(self, later: Self) -> None:
+        """This uses `later` up: parts of it may become parts of this record."""
+        _merge_entries(vars(self), vars(later))
+
+
+@dataclass
+class OverSteps(Additive):
+    """Totals over the best steps of a run. The totals of better steps replace those of worse ones."""
+
+    grade: int = 0
+    steps: int = 0
+
+    @classmethod
+    def over(cls, chosen: Chosen) -> Self:
+        return cls(chosen.grade, len(chosen.numbers))
+
+    def admits(self, grade: int) -> bool:
+        """Whether steps of this grade count. If they are better than those so far, the totals start again."""
+        if grade > self.grade:
+            vars(self).update(vars(type(self)(grade)))
+        return grade == self.grade
+
+    def merge(self, later: Self) -> None:
+        if self.admits(later.grade):
+            super().merge(later)
+            self.grade = later.grade
+
+    def mean(self) -> Self:
+        """The same record for one mean step. `steps` still says how many there were."""
+        mean, steps = copy.copy(self), self.steps or 1
+        for name, total in vars(self).items():
+            if isinstance(total, ByName):
+                setattr(mean, name, total.per(steps))
+            elif isinstance(total, int | float) and name not in ("grade", "steps"):
+                setattr(mean, name, total / steps)
+        return mean
+
+
+def _merge_entries(ours: dict[Any, Any], theirs: Mapping[Any, Any]) -> None:
+    for key, value in theirs.items():
+        if key not in ours:
+            ours[key] = value
+        elif hasattr(value, "merge"):
+            ours[key].merge(value)
+        elif isinstance(value, dict):
+            _merge_entries(ours[key], value)
+        else:
+            ours[key] += value

@@ -62,7 +62,7 @@ class Batches:
         """The steps whose records are all in. If `final`, everything."""
         payloads, self._payloads, self._new_bytes = self._payloads, [], 0
         records = Records.decode(payloads)
-        starts = turn_starts(records)
+        starts = self.turn_starts = turn_starts(records)  # A live reader ends its earlier steps' turns with these.
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)

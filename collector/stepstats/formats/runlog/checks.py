@@ -5,7 +5,7 @@ Only what no writer can produce is refused. Times from the hardware can be anyth
 
 import functools
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -29,10 +29,10 @@ from stepstats.trace.model import (
     Program,
     ThreadInfo,
 )
+from stepstats.trace.notes import AlertNote, CollectiveNote, Count, GpuNote, LoaderNote, PeakNote
 from stepstats.trace.table import Array
 
 _Entry = TypeVar("_Entry")
-_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 _TIME, _STEP, _SMALL = range(LATEST_TIME), range(NO_STEP, 1 << 31), range(1 << 32)
 _DURATION, _ID, _PHASE = range(-LATEST_TIME, LATEST_TIME), range(MAX_NAMES), range(len(Phase))
@@ -68,55 +68,17 @@ _SHORT_LINE_BYTES = 2048
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-class _Peak(TypedDict):
-    allocator: str
-    bytes: _Count
-    node: str | None
-    by_kind: dict[str, _Count]
-    by_module: dict[str, dict[str, _Count]]
-
-
-class _Collective(TypedDict):
-    node: str
-    op: str
-    group: str
-    ranks: list[_Count]
-    bytes: _Count
-
-
-class _Loader(TypedDict):
-    persistent_workers: bool
-    pin_memory: bool
-
-
-class _Gpu(TypedDict):
-    uuid: str
-    name: str
-    total_bytes: _Count | None
-
-
-class _Alert(TypedDict):
-    kind: str
-    rank: int | None
-    step: int | None
-    subject: str
-    message: str
-    time: Annotated[int, msgspec.Meta(ge=0, lt=LATEST_TIME)]
-    details: NotRequired[str]
-    occurrence: NotRequired[int]
-
-
 _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
-    **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), _Count),
-    "loader": _Loader,
+    **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), Count),
+    "loader": LoaderNote,
     "memory_report": MemoryReport,
-    "parameters": dict[str, _Count],
+    "parameters": dict[str, Count],
     "unused": dict[str, list[str]],
-    "peaks": list[_Peak],
-    "collectives": list[_Collective],
-    "gpus": list[_Gpu],
-    "alert": _Alert,
+    "peaks": list[PeakNote],
+    "collectives": list[CollectiveNote],
+    "gpus": list[GpuNote],
+    "alert": AlertNote,
 }
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from stepstats.formats.tensorflow.event_files import framed
 from stepstats.protos import Event, GraphDef, RunMetadata
 from stepstats.trace.labels import PHASE_LABELS
-from stepstats.trace.model import IMPORTED, UNKNOWN, DeviceKind, Level, Trace
-from stepstats.trace.steps import step_times
+from stepstats.trace.model import UNKNOWN, DeviceKind, Trace
+from stepstats.trace.steps import is_inflated, step_periods, step_times
 from stepstats.trace.table import Array, position_of
 
 _MS, _MIB = 1e6, 1 << 20
@@ -51,7 +51,7 @@ def _began(trace: Trace) -> float:
 def _scalars(trace: Trace) -> dict[str, Array]:
     """By tag, a value for each step: NaN where it was not measured."""
     steps = trace.steps
-    is_inflated = (steps["level"] == Level.OPS) & (trace.process.level != IMPORTED)
+    inflated = is_inflated(steps)
 
     def known(column: Array, unit: float) -> Array:
         return np.where(column == UNKNOWN, np.nan, column / unit)
@@ -64,15 +64,16 @@ def _scalars(trace: Trace) -> dict[str, Array]:
     times = known(step_times(trace).known, _MS)
     kernels = trace.device_events.take(trace.device_events["kind"] == DeviceKind.KERNEL)
     scalars = {
-        "step/time_ms": np.where(is_inflated, np.nan, times),
-        "step/time_at_level_ops_ms": np.where(is_inflated, times, np.nan),
+        "step/period_ms": np.where(inflated | (steps["turn_end"] == 0), np.nan, step_periods(trace) / _MS),
+        "step/time_ms": np.where(inflated, np.nan, times),
+        "step/time_at_level_ops_ms": np.where(inflated, times, np.nan),
         "step/input_wait_ms": known(steps["input_wait_ns"], _MS),
-        "step/gpu_time_ms": np.where(is_inflated, np.nan, known(steps["gpu_ns"], _MS)),
+        "step/gpu_time_ms": np.where(inflated, np.nan, known(steps["gpu_ns"], _MS)),
         "step/kernel_time_ms": totals(kernels["step"], kernels["end"] - kernels["start"]),
         "memory/host_peak_mib": known(steps["host_peak_bytes"], _MIB),
         "memory/device_peak_mib": known(steps["device_peak_bytes"], _MIB),
     }
     for phase in np.unique(trace.phases["phase"]).tolist():
         own = trace.phases.take(trace.phases["phase"] == phase)
-        scalars[f"phase/{PHASE_LABELS[phase]}_ms"] = np.where(is_inflated, np.nan, totals(own["step"], own["own_ns"]))
+        scalars[f"phase/{PHASE_LABELS[phase]}_ms"] = np.where(inflated, np.nan, totals(own["step"], own["own_ns"]))
     return scalars

@@ -45,7 +45,11 @@ def op_times(traces: Sequence[Trace], infos: Sequence[NodeInfo], is_on_gpu: bool
 
 def _plain_phase_times(traces: Sequence[Trace], phase: Phase) -> list[int]:
     found: list[int] = []
-    for trace, numbers in zip(traces, measured_steps(traces).host.numbers, strict=True):
+    chosen = [measured_steps(trace).host for trace in traces]
+    best = max((steps.grade for steps in chosen), default=0)
+    for trace, (numbers, grade) in zip(traces, chosen, strict=True):
+        if grade < best:
+            continue
         plain = numbers[trace.of_steps("level", numbers, Level.OPS) != Level.OPS]
         rows = trace.phases.take((trace.phases["phase"] == phase) & np.isin(trace.phases["step"], plain))
         found += Groups(rows["step"]).sum(rows["own_ns"]).tolist() if len(rows) else []

@@ -1,0 +1,50 @@
+"""What the verdict and the rules of advice are told about a run."""
+
+from stepstats.analysis.steps.lateness import LateRank
+from stepstats.analysis.totals.gpus import GpuSummary
+from stepstats.analysis.totals.run import ProcessTotals, Totals
+from stepstats.analysis.totals.split import BUSY_PARTS
+
+
+class Evidence:
+    """Times are nanoseconds in a mean step, unless their name says otherwise."""
+
+    def __init__(
+        self, totals: Totals, processes: list[ProcessTotals], gpus: list[GpuSummary], late_rank: LateRank | None
+    ) -> None:
+        self.details, self.processes, self.gpus, self.late_rank = totals.details, processes, gpus, late_rank
+        self.has_gpu = bool(self.details.ops.gpu.steps) or any(each.note("gpu_name") for each in processes)
+        self.timeline, turns = self.details.timeline.mean(), totals.steps.turns
+        self.host_split, self.gpu_split = turns.split(), self.details.timeline.split(turns)
+        # Recording ops leaves the GPU idle for longer, so the host's plain steps say more, if there are any.
+        self.is_timeline_inflated = bool(self.timeline.inflated_steps)
+        prefers_host = self.is_timeline_inflated and turns.steps and not turns.inflated_steps
+        self.split_of = "gpu" if self.gpu_split and not prefers_host else "host"
+        self.split = self.gpu_split if self.split_of == "gpu" else self.host_split
+        self.step_ns = sum(self.split.values()) or 1
+
+    @property
+    def late_ns(self) -> int:
+        return self.late_rank.delay_ns if self.late_rank else 0
+
+    @property
+    def input_ns(self) -> int:
+        """The wait for input, as far as it left the GPU idle."""
+        waited = self.host_split.get("input", 0)
+        if not self.gpu_split:
+            return waited
+        if self.details.ops.host.steps <= self.timeline.steps:
+            return self.gpu_split["idle_input"]
+        # The few traced steps can miss a loader's stalls, so the wait of all steps counts.
+        idle = sum(self.host_split.values()) - sum(self.gpu_split[part] for part in BUSY_PARTS)
+        return max(self.gpu_split["idle_input"], min(waited, idle))
+
+    @property
+    def recompiling_ns(self) -> int:
+        """It is usual for each process to compile once more, at its first evaluation, so that alone is not counted."""
+        if self.details.recompiling_steps <= len(self.processes):
+            return 0
+        return round(self.details.recompiling_ns / max(self.details.steps, 1))
+
+    def share(self, nanoseconds: float) -> str:
+        return f"{min(nanoseconds / self.step_ns, 1):.0%}"

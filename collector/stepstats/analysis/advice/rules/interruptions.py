@@ -1,0 +1,33 @@
+"""Advice about things that hold up some steps and not others."""
+
+from stepstats import text
+from stepstats.analysis.advice.evidence import Evidence
+from stepstats.analysis.advice.registry import Advice, rule
+
+
+@rule
+def recompiling(run: Evidence) -> Advice | None:
+    if not run.recompiling_ns:
+        return None
+    steps, time = run.details.recompiling_steps, text.duration(run.details.recompiling_ns)
+    evidence = f"{steps:,} steps after warm-up compiled, for {time} in all"
+    remedy = "Pad to a few fixed shapes. TORCH_LOGS=recompiles or JAX_LOG_COMPILES=1 says why."
+    return Advice("recompiles", "Recompiling", run.recompiling_ns, evidence, remedy)
+
+
+@rule
+def throttling(run: Evidence) -> Advice | None:
+    if not (throttled := [gpu for gpu in run.gpus if gpu.throttled_steps]):
+        return None
+    worst = max(throttled, key=lambda gpu: (gpu.throttling_ns or 0, len(gpu.throttled_steps)))
+    evidence = f"GPU {worst.uuid} was throttled in {len(worst.throttled_steps):,} steps"
+    return Advice("throttling", "Throttling", worst.throttling_ns, evidence, "Check its cooling and its power supply.")
+
+
+@rule
+def garbage_collection(run: Evidence) -> Advice:
+    pauses = round(run.details.ops.host.mean().by_phase["garbage_collection"])
+    evidence = f"Python's garbage collector takes {text.duration(pauses)} a step"
+    remedy = "Call gc.freeze() after set-up, or collect by hand at the same step on every rank."
+    saving = min(pauses, run.gpu_split["idle_launch"]) if run.gpu_split else pauses
+    return Advice("garbage_collection", "Garbage collection", saving, evidence, remedy)

@@ -1,0 +1,52 @@
+"""Advice for a step that waits: for its batch, for the rest of the loop, or for other ranks."""
+
+import statistics
+
+from stepstats import text
+from stepstats.analysis.advice.evidence import Evidence
+from stepstats.analysis.advice.registry import Advice, rule
+
+_NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so do we.
+
+
+@rule
+def input_wait(run: Evidence) -> Advice:
+    loaders = [options for each in run.processes if (options := each.note("loader"))]
+    useful = ["persistent_workers", "pin_memory"] if run.has_gpu else ["persistent_workers"]
+    unused = [option for option in useful if not any(loader[option] for loader in loaders)]
+    options = f", with {' and '.join(unused)}" if unused else ""
+    evidence = f"a step waits {text.duration(run.host_split.get('input', 0))} for its batch"
+    remedy = f"Give the loader more workers{options}, or prepare the data ahead."
+    return Advice("input", "Input-bound", run.input_ns, evidence, remedy)
+
+
+@rule
+def time_between_steps(run: Evidence) -> Advice | None:
+    if (between := run.split["between_steps"]) < _NOTICEABLE_GAP_NS:
+        return None
+    evidence = f"the loop spends {text.duration(between)} between the end of a step and the start of the next"
+    remedy = "Look at what runs there, such as making a batch by hand, logging, evaluating or saving."
+    return Advice("between_steps", "Time between steps", between, evidence, remedy)
+
+
+@rule
+def late_rank(run: Evidence) -> Advice | None:
+    if (late := run.late_rank) is None:
+        return None
+    evidence = f"the other ranks wait {text.duration(late.delay_ns)} a step for it"
+    remedy = "Compare its share of the work, and its GPU's clock, with those of the other ranks."
+    waits = {each.process.rank: each.turns.mean().parts["input"] for each in run.processes}
+    own, usual = waits.pop(late.rank), statistics.median(waits.values())
+    if own - usual >= late.delay_ns / 2:
+        evidence += f"; it waits {text.duration(own)} for its batch, and they wait {text.duration(usual)}"
+        remedy = "Find out why its data loads more slowly than theirs."
+    return Advice("late_rank", f"Rank {late.rank} is late", late.delay_ns, evidence, remedy)
+
+
+@rule
+def exposed_collectives(run: Evidence) -> Advice | None:
+    if not (exposed := run.gpu_split.get("exposed_communication")):
+        return None
+    evidence = f"collectives run for {text.duration(exposed)} a step with no computation beside them"
+    remedy = "Overlap them with backward, skip them while accumulating (no_sync), or send 16-bit gradients."
+    return Advice("collectives", "Exposed collectives", max(exposed - run.late_ns, 0), evidence, remedy)

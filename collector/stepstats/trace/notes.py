@@ -1,0 +1,68 @@
+"""The bodies of the notes that are records. docs/run-log.md says what each means."""
+
+from typing import Annotated, Any, NotRequired, TypedDict
+
+import msgspec
+
+from stepstats.trace.model import LATEST_TIME
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class PeakNote(TypedDict):
+    allocator: str
+    bytes: Count
+    node: str | None
+    by_kind: dict[str, Count]
+    by_module: dict[str, dict[str, Count]]
+
+
+class CollectiveNote(TypedDict):
+    node: str
+    op: str
+    group: str
+    ranks: list[Count]
+    bytes: Count
+
+
+class LoaderNote(TypedDict):
+    persistent_workers: bool
+    pin_memory: bool
+
+
+class GpuNote(TypedDict):
+    uuid: str
+    name: str
+    total_bytes: Count | None
+
+
+class AlertNote(TypedDict):
+    kind: str
+    rank: int | None
+    step: int | None
+    subject: str
+    message: str
+    time: Annotated[int, msgspec.Meta(ge=0, lt=LATEST_TIME)]
+    details: NotRequired[str]
+    occurrence: NotRequired[int]
+
+
+# A summary lists the notes of all ranks together, so it adds where each came from.
+
+
+class _Origin(TypedDict):
+    rank: int
+    step: int
+
+
+class RankPeak(_Origin, PeakNote):
+    pass
+
+
+class RankCollective(_Origin, CollectiveNote):
+    pass
+
+
+class RankMemoryReport(_Origin):
+    allocators: list[dict[str, Any]]  # As in MemoryReport.
+    failed_node: NotRequired[str | None]

@@ -1,0 +1,158 @@
+"""The tables of a Summary, for the terminal and for the report alike."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+
+from stepstats import text
+from stepstats.analysis.figures import Unit
+from stepstats.analysis.summary.build import KernelSummary, ProcessSummary, Summary
+from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
+from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
+from stepstats.trace.model import LINE_OP
+from stepstats.trace.notes import RankPeak
+from stepstats.ui.tables import Column, Table, figure_columns, figure_values
+
+IN_NO_NODE = "(in no node)"
+
+_PEAK_OWNERS = 5
+_DEEPEST_INDENT = 12
+
+
+def rank_table(summary: Summary, limit: int) -> Table:
+    """The late rank comes first. A run of one rank has no rows."""
+    late, has_ranks = summary.late_rank, len({each.rank for each in summary.processes}) > 1
+    remarks = {late.rank: f"late by {text.duration(late.delay_ns)} a step"} if late else {}
+    processes = sorted(summary.processes, key=lambda each: each.rank not in remarks) if has_ranks else []
+    columns = [Column("Rank", Unit.ID), Column("Remark"), *figure_columns(ProcessSummary)]
+    columns = [each._replace(is_detail=each.label in ("GPU", "GPU peak")) for each in columns]
+    rows = [
+        (each.rank, remarks.get(each.rank, "" if late else None), *figure_values(each)) for each in processes[:limit]
+    ]
+    table = Table("ranks", "Ranks, in a mean step", columns, rows, len(processes) - len(rows))
+    if table.left_out:
+        table.notes.append(f"{table.left_out:,} more: see --json, or a report.")
+    return table
+
+
+def node_tables(summary: Summary, limit: int, *, as_tree: bool) -> list[Table]:
+    """A tree has short, indented names and leaves out the ops. A list has whole paths, heaviest first."""
+    return [
+        _node_table("nodes", "Nodes, in a mean step", summary.nodes, summary.time_in_no_node, limit, as_tree),
+        _node_table("outside", "Nodes outside steps, in all", summary.nodes_outside_steps, None, limit, as_tree),
+    ]
+
+
+def _node_table(
+    key: str, title: str, nodes: list[NodeSummary], rest: TimeInNoNode | None, limit: int, as_tree: bool
+) -> Table:
+    listed = [node for node in nodes if not as_tree or node.op in (None, LINE_OP) or not node.depth]
+    has_gpu = any(node.gpu_ns is not None for node in nodes)
+    has_phases = any(node.host_ns_by_phase or node.gpu_ns_by_phase for node in nodes)
+    all_host, all_gpu = (time or 1 for time in whole_times(nodes, rest))
+    columns = [
+        Column("Node"),
+        Column("Calls", Unit.COUNT, is_spare=True),
+        Column("Host", Unit.TIME, "?"),
+        Column("Host share" if has_gpu else "Share", Unit.PERCENT, is_spare=has_gpu),
+        Column("GPU", Unit.TIME, "?"),
+        Column("Share", Unit.PERCENT),
+        Column("Forward", Unit.TIME),
+        Column("Backward", Unit.TIME),
+        Column("Own host", Unit.TIME, is_detail=True),
+        Column("Own GPU", Unit.TIME, is_detail=True),
+        Column("FLOPs", Unit.FLOPS, is_detail=True),
+        # A framework's memory belongs to its ops, and has a table of its own.
+        Column("Peak", Unit.BYTES, is_detail=has_phases),
+        Column("Kept", Unit.BYTES, is_detail=has_phases),
+    ]
+
+    def times(part: NodeSummary | TimeInNoNode) -> list[float | None]:
+        host, gpu = part.host_ns, part.gpu_ns if has_gpu else None
+        return [host, host and 100 * host / all_host, gpu, gpu and 100 * gpu / all_gpu]
+
+    shown = heaviest_nodes(listed, all_host, all_gpu, limit)
+    if not as_tree:
+        shown.sort(key=lambda node: (-(node.gpu_ns or 0), -(node.host_ns or 0)))
+    rows: list[Sequence[object]] = []
+    for node in shown:
+        name = "  " * min(node.depth, _DEEPEST_INDENT) + path_parts(node.name)[-1] if as_tree else node.name
+        passes = (time or None for time in pass_times(node.gpu_ns_by_phase if has_gpu else node.host_ns_by_phase))
+        memory = sum(node.peak_bytes.values()) or None, node.persistent_bytes or None
+        own = node.self_host_ns, node.self_gpu_ns, node.flops
+        rows.append((name, node.calls or None, *times(node), *passes, *own, *memory))
+    if rest and rows and as_tree:
+        rows.append((IN_NO_NODE, None, *times(rest), *[None] * (len(columns) - 6)))
+
+    table = Table(key, title, columns, rows, len(listed) - len(shown))
+    if table.left_out:
+        table.notes.append(f"{table.left_out:,} lighter nodes are left out: see --rows.")
+    if any(column.unknown and row[index] is None for row in table.rows for index, column in enumerate(table.columns)):
+        table.notes.append("?: ran in none of the steps measured for that column.")
+    return table
+
+
+def whole_times(nodes: list[NodeSummary], rest: TimeInNoNode | None) -> tuple[int, int]:
+    """The host time and the GPU time of all the nodes and the rest of the step."""
+    parts: list[NodeSummary | TimeInNoNode] = [*(node for node in nodes if not node.depth), *filter(None, [rest])]
+    return sum(part.host_ns or 0 for part in parts), sum(part.gpu_ns or 0 for part in parts)
+
+
+def heaviest_nodes(nodes: list[NodeSummary], all_host: int, all_gpu: int, count: int) -> list[NodeSummary]:
+    """They keep their order. A parent weighs at least as much as its child and comes first, so it is always kept."""
+
+    def share(row: int) -> float:
+        return max((nodes[row].host_ns or 0) / all_host, (nodes[row].gpu_ns or 0) / all_gpu)
+
+    return [nodes[row] for row in sorted(heapq.nlargest(count, range(len(nodes)), key=share))]
+
+
+def pass_times(by_phase: dict[str, int]) -> tuple[int, int]:
+    """Forward and backward. Backward includes recomputation."""
+    return by_phase.get("forward", 0), by_phase.get("backward", 0) + by_phase.get("recompute", 0)
+
+
+def op_table(summary: Summary, limit: int) -> Table:
+    columns = [Column("Op"), *figure_columns(OpSummary, unknown="?"), Column("GPU FLOP/s", Unit.FLOPS, is_detail=True)]
+    rows = [
+        (op.op, *figure_values(op), round(op.flops * 1e9 / op.gpu_ns) if op.flops and op.gpu_ns else None)
+        for op in summary.ops[:limit]
+    ]
+    return Table("ops", "Ops, in a mean step", columns, rows, len(summary.ops) - len(rows))
+
+
+def kernel_table(kernels: Sequence[KernelSummary], title: str = "Heaviest kernels, over all traced steps") -> Table:
+    columns = [Column("Kernel"), *figure_columns(KernelSummary), Column("Mean", Unit.TIME, is_detail=True)]
+    rows = [
+        (each.name.removeprefix("void "), *figure_values(each), round(each.total_ns / each.count)) for each in kernels
+    ]
+    return Table("kernels", title, columns, rows, has_long_names=True)
+
+
+def phase_table(summary: Summary) -> Table:
+    rows = [(phase.name.replace("_", " "), *figure_values(phase)) for phase in summary.phases]
+    return Table("phases", "Phases, in a mean step", [Column("Phase"), *figure_columns(PhaseSummary)], rows)
+
+
+def collective_table(summary: Summary, limit: int) -> Table:
+    columns = [
+        Column("Node"),
+        Column("Rank", Unit.ID),
+        Column("Group"),
+        Column("Members", Unit.COUNT),
+        Column("Size", Unit.BYTES),
+    ]
+    rows = [
+        (each["node"], each["rank"], each["group"] or None, len(each["ranks"]) or None, each["bytes"])
+        for each in summary.collectives[:limit]
+    ]
+    return Table("collectives", "Collectives of one step", columns, rows, len(summary.collectives) - len(rows))
+
+
+def peak_table(peak: RankPeak) -> Table:
+    """What held the memory at its peak: first by kind, and then the largest modules."""
+    owners = Counter({module or "(the model itself)": sum(own.values()) for module, own in peak["by_module"].items()})
+    rows = [(kind.replace("_", " "), size) for kind, size in Counter(peak["by_kind"]).most_common()]
+    rows += [(f"in {module}", size) for module, size in owners.most_common(_PEAK_OWNERS)]
+    title = f"At the peak of step {peak['step']} in {peak['allocator']}"
+    return Table("peak", title, [Column("Owner"), Column(text.size(peak["bytes"]), Unit.BYTES)], rows)
