@@ -91,7 +91,7 @@ def _ours(stats: StepStatsCollector, step: Step, sync: Step) -> Block:
     def block(count: int) -> None:
         nonlocal paused_at
         if schedule := stats._recorder._schedule:
-            schedule._last_end += clock.now() - paused_at  # The others' turns must not earn us any budget.
+            schedule._span.began_at += clock.now() - paused_at  # The others' turns must not earn us any budget.
         for _ in range(count):
             with stats.step():
                 step()

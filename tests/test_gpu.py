@@ -405,15 +405,15 @@ def test_a_graph_capture_is_left_intact(gpu, cupy):
     assert (stats.trace().steps["gpu_ns"] > 0).tolist() == [True, False, False]
 
 
-def test_plain_steps_share_a_few_events_and_every_one_gets_its_own_time(gpu, cupy):
+def test_plain_steps_share_a_few_events_and_each_timed_one_gets_its_own_time(gpu, cupy):
     with StepStatsCollector(level="steps") as stats:
-        for number in range(100):
+        for number in range(64):  # Later ones are timed only ten times a second.
             with stats.step():
-                gpu.kernel("k", 30 * MS if number % 50 == 49 else 1000)
+                gpu.kernel("k", 30 * MS if number % 32 == 31 else 1000)
             gpu.synchronize()
     times = stats.trace().steps["gpu_ns"]
     assert len(cupy.standin.live_events) <= 20
-    assert min(times) > 0 and min(times[49], times[99]) >= 30 * MS
+    assert min(times) > 0 and min(times[31], times[63]) >= 30 * MS
 
 
 @pytest.mark.parametrize("level", ["auto", "kernels"])

@@ -116,6 +116,10 @@ def workers_of(loader_iterator: Any) -> int | None:
     return getattr(loader_iterator, "_num_workers", None)
 
 
+def loader_options(loader_iterator: Any) -> dict[str, bool]:
+    return {name: bool(getattr(loader_iterator, f"_{name}", False)) for name in ("persistent_workers", "pin_memory")}
+
+
 def optimizer_call(frame: FrameType) -> tuple[Any, bool]:
     """From the frame that opens "Optimizer.step#...": the optimizer, and whether it was given a closure."""
     values = frame.f_locals

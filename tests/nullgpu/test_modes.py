@@ -79,7 +79,6 @@ def test_the_advice_never_suggests_what_the_job_already_does(run, mode):
     assert [suggestion for suggestion in already_done if suggestion in remedies] == [], remedies
 
 
-@pytest.mark.xfail(strict=True, reason="the options of a DataLoader are not recorded yet")
 def test_the_advice_does_not_suggest_pin_memory_to_a_loader_that_pins(run):
     [advice] = (each for each in run("eager").summary.advice if each.kind == "input")
     assert "pin_memory" not in advice.remedy

@@ -19,8 +19,8 @@ from tests.live_helpers import caught_up, job, until
 JOB = """
     import sys
     from stepstats import StepStatsCollector
-    from stepstats.record import recorder, spooled_log
-    spooled_log._CLOSE_SECONDS, recorder._CHECK_PERIOD_NS = float(sys.argv[2]), 0
+    from stepstats.record import core, spooled_log
+    spooled_log._CLOSE_SECONDS, core._CHECK_PERIOD_NS, core._HOUSEKEEPING_PERIOD_NS = float(sys.argv[2]), 0, 0
     if sys.argv[3:]:
         spooled_log._MAX_SPOOL_BYTES = spooled_log._MAX_BACKLOG_BYTES = spooled_log._CHUNK_BYTES = int(sys.argv[3])
     with StepStatsCollector(sys.argv[1], level="steps", window=8) as stats:

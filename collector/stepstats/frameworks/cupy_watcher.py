@@ -30,6 +30,8 @@ _SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("ident", "u4"), ("node", "i8"
 
 
 class CupyWatcher:
+    needs_every_step = can_mark_modules = False
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._stacks = Stacks(host.journal)

@@ -4,18 +4,22 @@ from ctypes import c_size_t
 from typing import Protocol
 
 from stepstats.formats.runlog.journal import Journal
+from stepstats.frameworks.phases import PhaseTimer
 from stepstats.trace.lessons import Teaching
-from stepstats.trace.model import Level
+from stepstats.trace.model import NO_STEP, UNKNOWN, Level
 from stepstats.trace.table import Table
 
 
-class Step(Protocol):
-    number: int
-    level: Level
-    thread: int
-    task: int
-    flags: int
-    device_peak_bytes: int
+class Step(PhaseTimer):
+    """What watchers use of a step. Making one must be cheap, so the defaults are the class's."""
+
+    number = NO_STEP
+    level = Level.STEPS
+    is_light = False  # Most short steps are. Watchers then hear of neither their start nor their end.
+    ident = 0  # Its thread's, if it is light.
+    thread = task = flags = 0
+    device_peak_bytes = UNKNOWN
+    other_rows = 0  # What a watcher has recorded besides SPANS rows, for the model of a detailed step's cost.
 
 
 class Enclosure(Protocol):
@@ -29,6 +33,7 @@ class Enclosure(Protocol):
 
 class Host(Protocol):
     journal: Journal
+    light_step: Step | None  # While a light step is the only one that is open.
 
     def open_step(self) -> Step | None:
         """The one in this thread or task."""
@@ -41,6 +46,8 @@ class Host(Protocol):
     def loader_waited(self, nanoseconds: int) -> None: ...
 
     def forget_input_wait(self) -> None: ...
+
+    def steps_begun(self) -> int: ...
 
     def show_progress(self) -> None:
         """Work outside steps is no hang."""

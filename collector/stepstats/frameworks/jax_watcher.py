@@ -40,6 +40,8 @@ def _compile_ns() -> list[int]:
 
 class JaxWatcher:
     can_name_ops = False  # The compiled programs name the kernels, in any traced step.
+    can_mark_modules = False
+    needs_every_step = True  # Any step may leave work running.
 
     def __init__(self, host: Host) -> None:
         self._host = host

@@ -16,45 +16,50 @@ _OTHER, _INPUT, _FORWARD, _BACKWARD, _OPTIMIZER = (
 class PhaseTimer:
     """Phases nest, and time counts towards the innermost. Each row is start, end, own time and phase."""
 
-    __slots__ = ("_since", "_stack", "current", "has_run_backward", "has_run_forward", "rows")
+    current = _OTHER
+    since = 0  # When the current phase began or was resumed.
+    _stack: tuple[tuple[Phase | None, Phase], ...] = ()  # Each open phase, and the one that it interrupted.
 
     def __init__(self) -> None:
-        self.current = _OTHER
-        self.has_run_forward = self.has_run_backward = False
         self.rows: list[list[int]] = []
-        self._stack: list[tuple[Phase | None, Phase]] = []  # Each open phase, and the one that it interrupted.
-        self._since = 0
+
+    @property
+    def has_run_forward(self) -> bool:
+        return any(row[3] is _FORWARD for row in self.rows)
+
+    @property
+    def has_run_backward(self) -> bool:
+        return any(row[3] is _BACKWARD for row in self.rows)
 
     def enter(self, phase: Phase | None, now: int, is_waiting: bool = False) -> None:
         """None goes on with the current one. An optimizer `is_waiting` if its closure has yet to run."""
         if phase is _FORWARD and self.current in (_BACKWARD, _INPUT):
             phase = None  # Checkpointing and datasets call modules too.
-        self._stack.append((phase, self.current))
+        self._stack += ((phase, self.current),)
         if phase is not None:
-            self._switch(_OTHER if is_waiting else phase, now)
+            self.switch(_OTHER if is_waiting else phase, now)
 
     def leave(self, now: int) -> None:
         # With nothing open, it began before the step did.
-        phase, resumed = self._stack.pop() if self._stack else (None, self.current)
+        phase, resumed = self._stack[-1] if self._stack else (None, self.current)
+        self._stack = self._stack[:-1]
         if phase is None:
             return
         if self._stack and self._stack[-1][0] is _OPTIMIZER and phase in (_FORWARD, _BACKWARD):
             resumed = _OPTIMIZER if phase is _BACKWARD else _OTHER  # A closure ends with backward.
-        self.has_run_forward |= phase is _FORWARD
-        self.has_run_backward |= phase is _BACKWARD
-        self._switch(resumed, now)
+        self.switch(resumed, now)
 
     def finish(self, now: int) -> None:
-        self._switch(_OTHER, now)
+        self.switch(_OTHER, now)
 
     def table(self, step: int) -> Table:
         return Table.from_tuples(PHASE, ((start, end, own, step, phase) for start, end, own, phase in self.rows))
 
-    def _switch(self, phase: Phase, now: int) -> None:
+    def switch(self, phase: Phase, now: int) -> None:
         if self.current:
             if self.rows and (last := self.rows[-1])[3] == self.current:
                 last[1] = now
-                last[2] += now - self._since
+                last[2] += now - self.since
             else:
-                self.rows.append([self._since, now, now - self._since, self.current])
-        self.current, self._since = phase, now
+                self.rows.append([self.since, now, now - self.since, self.current])
+        self.current, self.since = phase, now

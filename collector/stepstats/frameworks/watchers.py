@@ -10,6 +10,14 @@ from stepstats.frameworks.host import Host, Step
 
 class Watcher(Protocol):
     @property
+    def needs_every_step(self) -> bool:
+        """Or else it hears only of the steps that are not light."""
+
+    @property
+    def can_mark_modules(self) -> bool:
+        """Whether a `kernels` step would time the modules, even with no GPU."""
+
+    @property
     def can_name_ops(self) -> bool:
         """Whether an `ops` step would show who launches the kernels."""
 
@@ -43,6 +51,12 @@ class Watchers:
                         self._awaited[name] = start
                 except Exception as error:
                     self._host.report_failure(error)
+
+    def need_every_step(self) -> bool:
+        return any(watcher.needs_every_step for watcher in self._active)
+
+    def can_mark_modules(self) -> bool:
+        return any(watcher.can_mark_modules for watcher in self._active)
 
     def can_name_ops(self) -> bool:
         return any(watcher.can_name_ops for watcher in self._active)

@@ -53,7 +53,7 @@ class StepDriver:
             step.__exit__(None if error is None else type(error), error, None)
 
     def end_turn(self, *, only_if_overdue: bool = False) -> None:
-        if self.collector is not None:
+        if self.collector is not None and self.collector._recorder.unfinished_turn:
             self.collector._recorder.end_turn(only_if_overdue=only_if_overdue)
 
     def withdraw(self) -> None:

@@ -76,6 +76,8 @@ class FoundSteps:
                 self._end()
             self._begin()
             self._has_trained, self._is_in_backward = self._driver.is_in_step, event is events.BACKWARD
+            if self._is_in_backward and self._has_trained:  # On a GPU, autograd's own thread calls in from here on.
+                self._trainer = threading.get_ident()
         else:
             self._driver.end_turn(only_if_overdue=True)
 

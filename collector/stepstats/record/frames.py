@@ -2,34 +2,25 @@
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stepstats.formats.runlog.journal import Scope
-from stepstats.trace.model import NO_STEP, UNKNOWN, Level
+from stepstats.frameworks.host import Step
+from stepstats.trace.model import UNKNOWN
 
 if TYPE_CHECKING:
     from stepstats.cuda.results import GpuStep
 
 
-@dataclass(eq=False, slots=True)
-class StepState:
-    number: int = NO_STEP
-    level: Level = Level.STEPS
-    is_open: bool = False
-    start: int = 0
-    thread: int = 0
-    task: int = 0
-    input_wait_ns: int = UNKNOWN
-    overhead_ns: int = 0
-    flags: int = 0
-    host_peak_bytes: int = UNKNOWN
-    device_peak_bytes: int = UNKNOWN
-    high_water_mark: int = UNKNOWN  # Of the process's resident memory, when the step began.
+class StepState(Step):
+    is_open = False
+    start = overhead_ns = 0
+    input_wait_ns = host_peak_bytes = UNKNOWN
+    first_span_byte = 0  # How many bytes of SPANS the journal had given when a detailed step began.
     gpu: "GpuStep | None" = None
     # The innermost node that an exception left, and the id of that exception.
     failed_node: str | None = None
-    failure: int = 0
+    failure = 0
 
 
 OUTSIDE_STEPS = StepState()

@@ -2,17 +2,15 @@
 
 import weakref
 from ctypes import c_size_t
-from typing import TYPE_CHECKING
 
 from stepstats import clock
 from stepstats.cuda import detaching
 from stepstats.formats.runlog import board
+from stepstats.frameworks.host import Step
+from stepstats.record.core import RecorderCore
 from stepstats.record.frames import Frame, StepState, open_frame
 from stepstats.trace.lessons import Teaching
 from stepstats.trace.table import Table
-
-if TYPE_CHECKING:
-    from stepstats.record.recorder import Recorder
 
 
 class _Enclosure:
@@ -26,10 +24,11 @@ class _Enclosure:
 
 
 class FrameworkHost:
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: RecorderCore) -> None:
         self.journal = recorder.journal
-        self._recorder: Recorder = weakref.proxy(recorder)  # It holds us, and the garbage collector may be off.
-        self._pauses = recorder.pauses
+        self._recorder: RecorderCore = weakref.proxy(recorder)  # It holds us, and the garbage collector may be off.
+        self.light_step: Step | None = None
+        self._local, self._pauses = recorder.local, recorder.pauses
         self._current, self._gpu, self._lock = recorder.current, recorder.gpu, recorder.lock
 
     def open_step(self) -> StepState | None:
@@ -45,11 +44,14 @@ class FrameworkHost:
         return _Enclosure(open_frame(self._current))
 
     def loader_waited(self, nanoseconds: int) -> None:
-        if not self._recorder.local.is_in_iterate:
+        if not self._local.is_in_iterate:
             self._recorder.waited_for_input(nanoseconds)
 
     def forget_input_wait(self) -> None:
         self._recorder.forget_input_wait()
+
+    def steps_begun(self) -> int:
+        return self._recorder.step_count
 
     def show_progress(self) -> None:
         if shared := self._recorder.watched.board:

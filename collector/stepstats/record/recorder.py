@@ -1,20 +1,24 @@
-"""Everything that happens at the boundaries of steps, and now and then at those of nodes."""
+"""What happens at the boundaries of steps.
 
-import contextvars
+After a step has computed, our code runs on cold caches, where each Python call costs about a microsecond. So most short
+steps are *light*: they note their times and copy one frame to the log. Ten times a second, and for any step that is
+detailed or unusual, a *full* step also does the rest: it reads the gauges, times the GPU, and asks the schedule.
+"""
+
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from pathlib import Path
+from threading import get_ident
 from time import thread_time_ns
 
 from stepstats import clock
-from stepstats.cuda.options import Options
 from stepstats.cuda.tasks import current_task
 from stepstats.formats.runlog import board
-from stepstats.formats.runlog.journal import Journal, logger
-from stepstats.formats.runlog.records import encode_line, encode_saved
+from stepstats.formats.runlog.frames import pack_section_header, section_parts
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
     CAPTURED_GRAPH,
@@ -27,88 +31,43 @@ from stepstats.formats.runlog.rows import (
     Section,
 )
 from stepstats.frameworks.watchers import Watchers
-from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame, root_frame
+from stepstats.record.core import GUARDS_PER_PERIOD, SPAN_BYTES, RecorderCore
+from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
 from stepstats.record.framework_host import FrameworkHost
-from stepstats.record.gc_pauses import GcPauses
-from stepstats.record.gpu import GpuConnection
-from stepstats.record.memory.monitor import MemoryMonitor
-from stepstats.record.schedule import Schedule
-from stepstats.record.settings import Settings, current_rank
-from stepstats.record.store import Store
-from stepstats.record.watched import Watched
-from stepstats.trace.model import UNKNOWN, GpuSource, Level, Phase, Process, Saved
+from stepstats.record.schedule import Abilities, Schedule, Usage
+from stepstats.record.settings import Settings
+from stepstats.trace.model import UNKNOWN, Level, Phase
 
-_HOUSEKEEPING_PERIOD_NS = 20_000_000
-_GUARDS_PER_PERIOD = 32  # So every node that is long enough to be interrupted gets one.
-_SPILL_ROWS = 4096
-_STEPLESS_COMMIT_NS = 500_000_000
+_FULL_STEP_PERIOD_NS = 100_000_000
+_FIRST_FULL_STEPS = 64  # So that a short run has every figure for every step.
+_MOST_LIGHT_STEPS = 1024  # In a row. Their frames wait until the next full step.
+_LONGEST_LIGHT_OVERHEAD_NS = 200_000  # Any more is time in which the system ran another process.
 _LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not count towards the turn before it.
 _LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
-_CHECK_PERIOD_NS = 500_000_000
 _MAX_STEPS = (1 << 31) - 1
-_SPAN_BYTES = DTYPES[Section.SPANS].itemsize
 
 _pack_step, _pack_phase = PACKERS[Section.STEPS], PACKERS[Section.PHASES]
+_STEP_HEADER = bytes(section_parts(Section.STEPS, bytes(DTYPES[Section.STEPS].itemsize))[0])
+_PHASES, _STEP_ON_BOARD = int(Section.PHASES), board.STEP
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
 
-class _ThreadState(threading.local):
-    def __init__(self, journal: Journal) -> None:
-        self.thread = journal.thread_id(threading.current_thread())
-        self.input_wait_ns = UNKNOWN  # For this thread's next step.
-        self.is_in_iterate = False  # That times the whole wait, so a DataLoader inside it must not.
-
-
-class Recorder:
-    """The methods that run during training catch every exception of their own."""
-
+class Recorder(RecorderCore):
     def __init__(self, folder: Path | None, settings: Settings, model: object = None) -> None:
-        self.lock = threading.RLock()  # Reentrant, since a signal handler or a __del__ can call in.
-        self.journal = Journal()
-        self.local = _ThreadState(self.journal)
-        self.root = root_frame(self.journal.root)
-        self.current = contextvars.ContextVar("stepstats", default=self.root)
-        self.spans = self.journal.spans
-        self.latest_step = OUTSIDE_STEPS  # For nodes in threads that opened no step themselves.
-        self.attention_at = 0  # A node boundary after this time calls attend(). It is the hot path's one check.
-        self.guards = _GUARDS_PER_PERIOD  # How many more nodes may be GuardedNodes.
-        self.step_count = 0
+        self._least_level = settings.level or Level.STEPS
+        is_scheduled = settings.level is None or (settings.level is Level.KERNELS and settings.frameworks)
+        self._schedule = Schedule(settings.budget, clock.now(), self._least_level) if is_scheduled else None
+        super().__init__(folder, settings, self._schedule.relearn if self._schedule else int)
         self.raised_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
-        self.late_records = 0
         self.follows_turns = False  # The caller will say, with end_turn(), when the loop goes on to the next step.
-        self.has_captured_graph = False  # Since the last step ended.
-        self._unfinished_turn: tuple[StepState, int] | None = None  # A step, and its end.
-        self.is_closed = False
-        self._is_silent = False
+        self.unfinished_turn: tuple[StepState, int] | None = None  # A step, and its end.
+        self._light_until_step = self._light_until_time = 0
+        self._peaks = UNKNOWN, UNKNOWN  # On the host and on the GPU, in the last full step.
+        self._owed_ns = 0  # The cost of writing a step is known only afterwards, so it counts towards the next one.
+        self._runs_event_loop = False
 
-        level = settings.level
-        self._least_level = level or Level.STEPS
-        self.may_trace = level is not Level.STEPS
-        self._open_steps: list[StepState] = []
-        self._committed_at, self._housekeeping_at, self._commit_ns = clock.now(), 0, 0
-        self._needs_no_lock = self._needs_tasks = False
-        is_scheduled = level is None or (level is Level.KERNELS and settings.frameworks)
-        self._schedule = Schedule(settings.budget, self._committed_at, self._least_level) if is_scheduled else None
-        always_trace = self._least_level >= Level.KERNELS
-        options = Options(always_trace, settings.gpu_buffer_bytes, settings.detach and not always_trace, level is None)
-        self.gpu = GpuConnection(self.journal, self.lock, options, self._schedule.relearn if self._schedule else int)
-
-        self._is_rank_given = settings.rank is not None
-        rank = current_rank() if settings.rank is None else settings.rank
-        process = Process(
-            rank,
-            os.getpid(),
-            "auto" if level is None else level.name.lower(),
-            board.machine_id(),
-            clock.EPOCH_OFFSET_NS,
-        )
-        self.journal.add(Section.NAMES, encode_line(**process._asdict()))
-        self.store = Store(folder, process, self.journal, self.lock, settings.window)
-        self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)
-        self.pauses = GcPauses()
-        self.watched = Watched(self.store.log, self.journal)
-        self._check_at = 0
-        self._watchers = Watchers(FrameworkHost(self), model, is_on=settings.frameworks)
+        self._host = FrameworkHost(self)
+        self._watchers = Watchers(self._host, model, is_on=settings.frameworks)
         _recorders.add(self)
         with self.lock:
             self.gpu.find(self._committed_at)
@@ -121,75 +80,72 @@ class Recorder:
                 self.watched.start_daemon()
             self._commit(self._committed_at)
 
-    def set_rank(self, rank: int) -> None:
-        if not self._is_rank_given and rank != self.store.process.rank:
-            self.store.set_process(process := self.store.process._replace(rank=rank))
-            self.journal.add(Section.NAMES, encode_line(**process._asdict()))
+    def _find_frameworks(self) -> None:
+        self._watchers.find()
 
-    def leave_context(self, token: contextvars.Token[Frame]) -> None:
-        try:  # noqa: SIM105 - suppress() costs as much as half a node.
-            self.current.reset(token)
-        except ValueError:  # A generator that is closed from another context.
-            pass
+    # Beginning a step
 
-    def take_guard(self) -> bool:
-        if self.guards <= 0:
-            return False
-        self.guards -= 1
-        return True
-
-    # Steps
-
-    def begin_step(self, frame: Frame, level: Level | None) -> None:
-        called_at, cpu_at = clock.now(), thread_time_ns()
+    def begin_step(self, frame: Frame, level: Level | None, called_at: int) -> None:
         with self.lock:
-            if self.step_count == _MAX_STEPS:
-                self.close()
-            if self.is_closed:
-                self._count_late(1)
+            number = self.step_count
+            is_light = (
+                number < self._light_until_step
+                and called_at < self._light_until_time
+                and not (level or self._open_steps)
+            )
+            if not is_light and self._refuses_step():
                 return
-            frame._step = step = StepState(self.step_count, self._least_level, True, called_at, self.local.thread)
-            self.step_count += 1
+            local = self.local
+            frame._step = self.latest_step = step = StepState()
+            step.number, step.thread, step.start, step.is_open = number, local.thread, called_at, True
+            step.input_wait_ns, local.input_wait_ns = local.input_wait_ns, UNKNOWN
+            self.step_count, self.guards = number + 1, 0
             self._open_steps.append(step)
-            self.latest_step, self.guards = step, 0
-            step.input_wait_ns, self.local.input_wait_ns = self.local.input_wait_ns, UNKNOWN
-            try:
+            if shared := self.watched.board:
+                shared[_STEP_ON_BOARD] = number
+            if self.unfinished_turn:
                 self.end_turn()
-                self._begin_measuring(step, frame._parent, level, called_at)
-            except Exception as error:
-                self.report_failure(error)
-            step.start = clock.now()
-            # Time in which the system ran another process is the job's own loss, and no cost of ours.
-            step.overhead_ns = min(step.start - called_at, thread_time_ns() - cpu_at)
-            if step.start - called_at > _LONG_PREPARATION_NS:
-                row = _pack_phase(called_at, step.start, step.start - called_at, step.number, PREPARING)
-                self.journal.add(Section.PHASES, row)
+            if not is_light:
+                self._begin_full_step(step, frame._parent, level)
+                return
+            step.is_light = True
+            if not self._runs_event_loop:  # There, other tasks run on the step's thread.
+                step.ident, self._host.light_step = get_ident(), step
+
+    def _refuses_step(self) -> bool:
+        if self.step_count == _MAX_STEPS:
+            self.close()
+        if self.is_closed:
+            self._count_late(1)
+        return self.is_closed
+
+    def _begin_full_step(self, step: StepState, parent: Frame, level: Level | None) -> None:
+        called_at, cpu_at = step.start, thread_time_ns()
+        self._host.light_step, self._light_until_step = None, 0
+        self._light_until_time = called_at + _FULL_STEP_PERIOD_NS
+        step.level = self._least_level
+        try:
+            self._begin_measuring(step, parent, level, called_at)
+        except Exception as error:
+            self.report_failure(error)
+        step.start = clock.now()
+        # Time in which the system ran another process is the job's own loss, and no cost of ours.
+        step.overhead_ns = min(step.start - called_at, thread_time_ns() - cpu_at)
+        if step.start - called_at > _LONG_PREPARATION_NS:
+            row = _pack_phase(called_at, step.start, step.start - called_at, step.number, PREPARING)
+            self.journal.add(Section.PHASES, row)
 
     def _begin_measuring(self, step: StepState, parent: Frame, level: Level | None, now: int) -> None:
         gpu = self.gpu
         if now >= gpu.probe_at:
             gpu.find(now)
         self._watchers.find()
-        watched = self.watched
-        watched.check()
-        if now >= self._check_at:
-            self._check_at = now + _CHECK_PERIOD_NS
-            self.store.check_log()
-            gpu.note_device()
-        if watched.requested and level is None:
-            level = watched.requested.pop() or (Level.KERNELS if gpu.monitor else Level.OPS)
-        if watched.board:
-            watched.board[board.STEP] = step.number
-        if has_given_up := gpu.monitor and gpu.monitor.has_given_up:
-            self._schedule = None
-        if level is None and self._schedule:
-            level = self._schedule.level_of(step.number, gpu.monitor is not None, self._watchers.can_name_ops)
-        if level and level > step.level:
-            step.level = level
-        if step.level is Level.KERNELS and has_given_up:
-            step.level = Level.STEPS
+        self._check_surroundings(now)
+        self._runs_event_loop = sys.get_asyncgen_hooks().firstiter is not None
+        step.level = self._choose_level(step.number, level, now)
         if step.level:
             self.raised_steps.append((step.number, now))
+            step.first_span_byte = self.journal.taken_bytes[Section.SPANS]
         self.memory.begin_step(step, parent, now)
         if gpu.monitor:
             step.gpu = gpu.guarded(gpu.monitor.begin_step, step.number, traced=step.level >= Level.KERNELS)
@@ -200,182 +156,153 @@ class Recorder:
         self._update_attention()
         self._watchers.begin_step(step)
 
-    def end_step(self, frame: Frame, end: int, error: BaseException | None) -> None:
-        with self.lock:
-            if frame._step.is_open:
-                try:
-                    self._end_step(frame._step, frame, end, error)
-                except Exception as failure:
-                    self.report_failure(failure)
+    def _choose_level(self, number: int, level: Level | None, now: int) -> Level:
+        monitor, watchers = self.gpu.monitor, self._watchers
+        if has_given_up := monitor is not None and monitor.has_given_up:
+            self._schedule = None
+        if level is None and self.watched.requested:
+            can_trace = monitor is not None or watchers.can_mark_modules()
+            level = self.watched.requested.pop() or (Level.KERNELS if can_trace else Level.OPS)
+        if level is None and self._schedule and number >= self._schedule.next_step:
+            abilities = Abilities(monitor is not None, watchers.can_mark_modules(), watchers.can_name_ops())
+            events = self.journal.taken_bytes[Section.DEVICE_EVENTS] // DTYPES[Section.DEVICE_EVENTS].itemsize
+            usage = Usage(monitor.launches_seen if monitor else 0, events, self.store.total_bytes)
+            level = self._schedule.level_of(number, now, abilities, usage)
+        level = max(level or Level.STEPS, self._least_level)
+        return Level.STEPS if level is Level.KERNELS and has_given_up else level
 
-    def _end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None, flags: int = 0) -> None:
+    # Ending a step
+
+    def end_step(self, frame: Frame, end: int, error: BaseException | None) -> None:
+        step = frame._step
+        with self.lock:
+            if not step.is_open:
+                return
+            try:
+                is_usual = error is None and end - step.start < _FULL_STEP_PERIOD_NS and not step.flags
+                if not (step.is_light and is_usual and len(self._open_steps) == 1 and not self.has_captured_graph):
+                    self._end_full_step(step, frame, end, error)
+                    return
+                self._open_steps.clear()
+                self.latest_step, self.guards, step.is_open = OUTSIDE_STEPS, GUARDS_PER_PERIOD, False
+                self._host.light_step = None
+                if shared := self.watched.board:
+                    shared[_STEP_ON_BOARD] = OUTSIDE_STEPS.number
+
+                host_peak, device_peak = self._peaks
+                if step.host_peak_bytes != UNKNOWN:  # Its nodes have read the gauges.
+                    host_peak, device_peak = step.host_peak_bytes, max(step.device_peak_bytes, device_peak)
+                payload = _STEP_HEADER + _pack_step(
+                    step.start, end, step.input_wait_ns, host_peak, device_peak, step.number, self._owed_ns,
+                    step.thread, 0, 0, 0, 0,
+                )  # fmt: skip
+                if phases := self._phase_rows(step, end):
+                    payload += pack_section_header(len(phases) << 4 | _PHASES) + phases
+                if self.spans or any(self.journal.pending):
+                    self._commit(end, payload)
+                else:
+                    self.store.append(payload, True, end)
+                cost = clock.now() - end
+                if cost < _LONGEST_LIGHT_OVERHEAD_NS:
+                    self._owed_ns = cost
+            except Exception as failure:
+                self.report_failure(failure)
+
+    def _phase_rows(self, step: StepState, end: int) -> bytes:
+        if step.current:
+            step.finish(end)
+        rows, number = b"", step.number
+        for start, stop, own_ns, phase in step.rows:
+            rows += _pack_phase(start, stop, own_ns, number, phase)
+        if self.pauses.stamps and (pauses := self.pauses.take(step.start)):
+            rows += _pack_phase(*pauses, number, Phase.GARBAGE_COLLECTION)
+        return rows
+
+    def _end_full_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
         cpu_at = thread_time_ns()
+        self._host.light_step = None
         if step in self._open_steps:  # Unless this is a second try, after an interrupt.
             self._open_steps.remove(step)
         if self._open_steps:
             self.latest_step = self._open_steps[-1]
         else:
-            self.latest_step, self.guards = OUTSIDE_STEPS, _GUARDS_PER_PERIOD
-        gpu = self.gpu
-        if self.pauses.stamps and (pauses := self.pauses.take(step.start)):
-            self.journal.add(Section.PHASES, _pack_phase(*pauses, step.number, Phase.GARBAGE_COLLECTION))
-        self._watchers.end_step(step, end, has_failed=error is not None)
-        flags |= step.flags
-        if self.has_captured_graph:
-            flags, self.has_captured_graph = flags | CAPTURED_GRAPH, False
-            if self._schedule:
-                self._schedule.graph_captured(step.number)
-        if step.gpu:
-            flags |= AWAITS_GPU
-            if self.follows_turns and not flags & (WITHDRAWN | INCOMPLETE) and error is None:
-                self._unfinished_turn = step, end
-            elif gpu.monitor:
-                gpu.guarded(gpu.monitor.end_step, step.gpu)
-        try:
-            self.memory.end_step(step, frame, end, error)
-        except Exception as failure:
-            self.report_failure(failure)
+            self.latest_step, self.guards = OUTSIDE_STEPS, GUARDS_PER_PERIOD
+        phases = self._phase_rows(step, end)
+        self._end_measuring(step, frame, end, error)
         step.is_open = False
         if shared := self.watched.board:
-            shared[board.STEP] = self.latest_step.number
+            shared[_STEP_ON_BOARD] = self.latest_step.number
         self._update_attention()
 
-        # The cost of a commit is known only after it, so it counts towards the next step.
-        committing_at = clock.now()
-        committing_cpu_at = thread_time_ns()
-        overhead = step.overhead_ns + min(committing_at - end, committing_cpu_at - cpu_at) + self._commit_ns
+        committing_at, committing_cpu_at = clock.now(), thread_time_ns()
+        own_overhead = step.overhead_ns + min(committing_at - end, committing_cpu_at - cpu_at)
         # The error's type alone: a message can hold anything, a token included.
         has_failed = error is not None and not isinstance(error, GeneratorExit)
         failure_id = self.journal.string_id(type(error).__name__) if has_failed else 0
         row = _pack_step(
             step.start, end, step.input_wait_ns, step.host_peak_bytes, step.device_peak_bytes, step.number,
-            min(overhead, 0xFFFFFFFF), step.thread, step.task, failure_id, step.level, flags,
+            min(own_overhead + self._owed_ns, 0xFFFFFFFF), step.thread, step.task, failure_id, step.level, step.flags,
         )  # fmt: skip
-        self.journal.add(Section.STEPS, row)
-        self._commit(committing_at, True)
-        if self._schedule:
-            sizes = self.journal.taken_bytes
-            launches = gpu.monitor.launches_seen if gpu.monitor else 0
-            usage = sizes[Section.SPANS] // _SPAN_BYTES, launches, sum(sizes), sizes[Section.DEVICE_EVENTS]
-            self._schedule.step_ended(step.level, end - step.start, overhead, usage, end)
-        self._commit_ns = min(clock.now() - committing_at, thread_time_ns() - committing_cpu_at)
+        self._commit(committing_at, b"".join((_STEP_HEADER, row, *(section_parts(_PHASES, phases) if phases else ()))))
+        self.store.trim()
+        self._peaks = step.host_peak_bytes, step.device_peak_bytes
+        self._owed_ns = min(clock.now() - committing_at, thread_time_ns() - committing_cpu_at, 0xFFFFFFFF)
+        self._tell_schedule(step, end - step.start, own_overhead + self._owed_ns)
+        self._allow_light_steps()
+
+    def _end_measuring(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
+        self._watchers.end_step(step, end, has_failed=error is not None)
+        if self.has_captured_graph:
+            step.flags, self.has_captured_graph = step.flags | CAPTURED_GRAPH, False
+        if step.gpu:
+            if self.follows_turns and not step.flags & (WITHDRAWN | INCOMPLETE) and error is None:
+                self.unfinished_turn = step, end
+            elif self.gpu.monitor:
+                self.gpu.guarded(self.gpu.monitor.end_step, step.gpu)
+            step.flags |= AWAITS_GPU
+        try:
+            self.memory.end_step(step, frame, end, error)
+        except Exception as failure:
+            self.report_failure(failure)
+
+    def _tell_schedule(self, step: StepState, duration: int, overhead: int) -> None:
+        if (schedule := self._schedule) is None:
+            return
+        if step.flags & CAPTURED_GRAPH:
+            schedule.graph_captured(step.number)
+        if step.flags & WITHDRAWN:
+            schedule.step_withdrawn(step.number, step.level)
+        else:
+            rows = (self.journal.taken_bytes[Section.SPANS] - step.first_span_byte) // SPAN_BYTES + step.other_rows
+            schedule.step_ended(step.number, step.level, duration, overhead, rows)
+
+    def _allow_light_steps(self) -> None:
+        needs_full_steps = (
+            self.step_count < _FIRST_FULL_STEPS
+            or self._least_level
+            or self.is_closed
+            or self.watched.requested
+            or self._watchers.need_every_step()
+        )
+        next_asked = self._schedule.next_step if self._schedule else _MAX_STEPS
+        self._light_until_step = (
+            0 if needs_full_steps else min(next_asked, self.step_count + _MOST_LIGHT_STEPS, _MAX_STEPS)
+        )
 
     def end_turn(self, *, only_if_overdue: bool = False) -> None:
         """With `follows_turns`, the GPU's work counts towards a step until this is called."""
-        if self._unfinished_turn is None:
-            return
         with self.lock:
-            if self._unfinished_turn is None:
+            if self.unfinished_turn is None:
                 return
-            (step, end), now = self._unfinished_turn, clock.now()
+            (step, end), now = self.unfinished_turn, clock.now()
             if only_if_overdue and now - end < max(_LONGEST_TRACED_GAP_NS, end - step.start):
                 return
-            self._unfinished_turn = None
+            self.unfinished_turn = None
             if step.level:
                 self.journal.add(Section.PHASES, _pack_phase(end, now, now - end, step.number, TRACING_AFTER_STEP))
             if self.gpu.monitor and step.gpu:
                 self.gpu.guarded(self.gpu.monitor.end_step, step.gpu)
             self._update_attention()
-
-    def waited_for_input(self, nanoseconds: int) -> None:
-        step = open_frame(self.current)._step
-        holder = step if step.is_open else self.local
-        holder.input_wait_ns = max(holder.input_wait_ns, 0) + nanoseconds
-
-    def forget_input_wait(self) -> None:
-        self.local.input_wait_ns = UNKNOWN
-
-    # Nodes
-
-    def attend(self, left: Frame, entered: Frame, now: int) -> int:
-        """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
-        if shared := self.watched.board:
-            shared[board.NODE] = node = entered._scope.id
-            shared[board.TICKS] += 1
-            if node > self.watched.named_until:  # If it hangs, the daemon needs its name.
-                self.watched.named_until = node
-                self.flush()
-                now = clock.now()
-        if self._needs_no_lock and now < self._housekeeping_at:
-            if self._needs_tasks and left._is_open:
-                entered._task = current_task()
-            return now
-        with self.lock:
-            try:
-                if self.is_closed:
-                    self.memory.unhook_this_thread()
-                    self._discard_late_rows()
-                else:
-                    self._attend(left, entered, now)
-            except Exception as error:
-                self.report_failure(error)
-        return clock.now()
-
-    def _attend(self, left: Frame, entered: Frame, now: int) -> None:
-        self.memory.boundary(left, entered, now)
-        if (monitor := self.gpu.monitor) and monitor.source is not GpuSource.NONE:
-            if left._is_open:
-                entered._task = current_task()
-            self.gpu.guarded(monitor.node_boundary, now, in_node_afterwards=entered.is_node)
-        if now >= self._housekeeping_at:
-            self._keep_house(now)
-        self._update_attention()
-
-    def _keep_house(self, now: int) -> None:
-        """What the end of a step does, for programs whose steps are very long or absent."""
-        self._housekeeping_at = now + _HOUSEKEEPING_PERIOD_NS
-        if not self._open_steps:
-            self.guards = _GUARDS_PER_PERIOD
-            if now >= self.gpu.probe_at:
-                self.gpu.find(now)
-            self._watchers.find()
-        if not self._open_steps and now - self._committed_at > _STEPLESS_COMMIT_NS:
-            self.memory.consider_sampling(now)
-            self.flush()
-        elif len(self.spans) // _SPAN_BYTES + sum(map(len, self.journal.pending)) > _SPILL_ROWS:
-            self._commit(now)
-
-    def save(self, step_stats: bytes) -> None:
-        with self.lock:
-            if self.is_closed:
-                self._count_late(1)
-                return
-            step = open_frame(self.current)._step
-            number = step.number if step.is_open else self.latest_step.number
-            self.journal.add(Section.SAVED, encode_saved(Saved(number, step_stats)))
-            if (now := clock.now()) >= self._housekeeping_at:
-                self._keep_house(now)
-
-    def _update_attention(self) -> None:
-        source = self.gpu.monitor.source if self.gpu.monitor else GpuSource.NONE
-        needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
-        self._needs_tasks = source is GpuSource.CUPTI
-        self._needs_no_lock = not needs_more and source is not GpuSource.CUDA_EVENTS
-        self.attention_at = 0 if source or needs_more or self.watched.board else self._housekeeping_at
-
-    # Frames
-
-    def flush(self) -> None:
-        """Put all that has been recorded, and whatever the GPU has finished, in the store."""
-        with self.lock:
-            if self.is_closed:
-                return
-            if self.gpu.monitor:
-                self.gpu.guarded(self.gpu.monitor.poll)
-            self._commit(clock.now())
-            self._update_attention()
-
-    def _commit(self, now: int, ends_step: bool = False) -> None:
-        self._committed_at = now
-        try:
-            if payload := self.journal.take():
-                self.store.append(payload, ends_step, now)
-            self.store.trim()
-        except Exception as error:
-            self.report_failure(error)
-        except BaseException:  # An interrupt may cost this frame, but must not cost later ones their names.
-            self.journal.repeat_names()
-            raise
 
     # The end
 
@@ -383,12 +310,13 @@ class Recorder:
         with self.lock:
             if self.is_closed:
                 return
-            self.is_closed = True
+            self.is_closed, self._light_until_step = True, 0
             self._update_attention()
             try:
                 self.end_turn()
                 while self._open_steps:
-                    self._end_step(self._open_steps[-1], open_frame(self.current), clock.now(), None, INCOMPLETE)
+                    self._open_steps[-1].flags |= INCOMPLETE
+                    self._end_full_step(self._open_steps[-1], open_frame(self.current), clock.now(), None)
                 self.memory.close(open_frame(self.current))
             except Exception as error:
                 self.report_failure(error)
@@ -406,7 +334,8 @@ class Recorder:
     def silence(self) -> None:
         """For a copy in another process, which must record nothing and leave the parent's files and GPU alone."""
         self.is_closed = self._is_silent = True
-        self.latest_step, self._unfinished_turn = OUTSIDE_STEPS, None
+        self.latest_step, self.unfinished_turn = OUTSIDE_STEPS, None
+        self._light_until_step, self._host.light_step = 0, None
         self._update_attention()
         for step in self._open_steps:
             step.is_open = False
@@ -417,20 +346,6 @@ class Recorder:
         self.watched.close()
         self.memory.release()
         self.store.abandon()
-
-    def _discard_late_rows(self) -> None:
-        before = self.journal.taken_bytes[Section.SPANS]
-        self.journal.take()
-        self._count_late((self.journal.taken_bytes[Section.SPANS] - before) // _SPAN_BYTES)
-
-    def _count_late(self, count: int) -> None:
-        if count and not self._is_silent:
-            self.late_records += count
-            self.journal.report("late", "something was recorded after finalize(), and is only counted in late_records")
-
-    def report_failure(self, error: Exception) -> None:
-        logger.debug("internal error", exc_info=error)
-        self.journal.report("internal", f"internal error, so some records are missing: {type(error).__name__}: {error}")
 
 
 def count_open_recorders() -> int:

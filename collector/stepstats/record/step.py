@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from stepstats import clock
-from stepstats.record.frames import OUTSIDE_STEPS, Frame, open_frame
+from stepstats.record.frames import OUTSIDE_STEPS, Frame
 from stepstats.record.interrupts import GuardedExit
 from stepstats.record.recorder import Recorder, silent_recorder
 from stepstats.trace.model import Level
@@ -38,17 +38,20 @@ class Step(Frame):
     def __enter__(self) -> Self:
         if hasattr(self, "_parent"):
             raise RuntimeError("this step was already entered: call stats.step() for each step")
-        parent = open_frame(self._recorder.current)
+        recorder = self._recorder
+        parent = recorder.current.get()
+        while not parent._is_open:  # This is open_frame(), which costs too much to call.
+            parent = parent._parent
         self._parent, self._scope = parent, parent._scope
         self._children_ns = self._children_open = 0
-        self._token = self._recorder.current.set(self)
+        self._token = recorder.current.set(self)
         # To a node around it, a step is a child like any other.
         since = clock.now()
         if not parent._children_open:
             parent._children_since = since
         parent._children_open += 1
         self._is_open = True
-        self._recorder.begin_step(self, self._level)
+        recorder.begin_step(self, self._level, since)
         return self
 
     @GuardedExit
@@ -62,7 +65,7 @@ class Step(Frame):
         if self._is_open:
             self._is_open = False
             parent._children_open -= 1
-            if not parent._children_open:
+            if not parent._children_open and parent.is_node:
                 parent._children_ns += clock.now() - parent._children_since
             self._recorder.leave_context(self._token)
         self._guard = None

@@ -64,7 +64,7 @@ class Store:
         self._new: list[_Frame] = []  # These join the window many at a time, which is cheaper.
         self._window: deque[_Frame] = deque()
         self._steps_in_window = self._bytes_in_window = 0
-        self._frames = self.evicted_frames = 0
+        self._frames = self.evicted_frames = self.total_bytes = 0
         self._evicted_until = 0
 
         # The log holds the first `_logged_frames`. Evicted frames that it lacks go to `_unlogged` at once;
@@ -111,7 +111,8 @@ class Store:
         window += new
         self._frames += len(new)
         self._steps_in_window += sum(step_ends)
-        self._bytes_in_window += sum(map(len, payloads)) + _FRAME_OVERHEAD_BYTES * len(new)
+        self.total_bytes += (size := sum(map(len, payloads)))
+        self._bytes_in_window += size + _FRAME_OVERHEAD_BYTES * len(new)
         limit = _WINDOW_BYTES_BESIDE_LOG if self._logged_frames == math.inf else _WINDOW_BYTES
         while self._steps_in_window > self._window_steps or (self._bytes_in_window > limit and len(window) > 1):
             payload, ends_step, self._evicted_until = window.popleft()

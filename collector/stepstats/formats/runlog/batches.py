@@ -20,6 +20,7 @@ _BATCH_BYTES = 1 << 20
 _BATCH_FRAMES = 1024
 # A step that never ends must not hold its records for ever.
 _MAX_HELD_BYTES = 64 << 20
+_MAX_GPU_LAG_NS = 10_000_000_000
 _MAX_OPEN_STEPS = 1 << 16  # Those of lost frames count too, and there can be any number of them.
 
 _RELEASED = -2
@@ -76,6 +77,9 @@ class Batches:
     def _release_finished_steps(self, records: Records) -> None:
         steps, settled = records.rows[Section.STEPS], records.rows[Section.GPU_STEPS]["step"]
         is_finished = (steps["flags"] & AWAITS_GPU == 0) | np.isin(steps["number"], settled)
+        # Steps come out in order, unless one has waited so long that its GPU records may never come.
+        is_recent = steps["end"] > steps["end"].max(initial=0) - _MAX_GPU_LAG_NS
+        is_finished &= steps["number"] < steps["number"][~is_finished & is_recent].min(initial=(1 << 31) - 1)
         if self._waits_for_turn_ends:
             is_finished &= steps["number"] < steps["number"].max(initial=NO_STEP)
         finished = steps["number"][is_finished]

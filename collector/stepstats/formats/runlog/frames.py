@@ -28,6 +28,8 @@ _CHECKED_SECTIONS = 64
 # Damage wastes about the file's size in checksums that fail. Only frames inside frames waste its square.
 _MAX_WASTE_RATIO, _FREE_WASTE_BYTES = 4, 256 << 20
 
+pack_section_header = _SECTION_HEADER.pack
+
 
 def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
     """A payload is these parts, for any number of sections, joined."""

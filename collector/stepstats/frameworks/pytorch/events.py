@@ -12,6 +12,7 @@ class Event:
 
     def __init__(self, phase: Phase | None = None) -> None:
         self.phase = phase
+        self.simple_phase = phase if phase in (Phase.FORWARD, Phase.BACKWARD) else None  # If timing it is enough.
 
 
 LOADER = Event(Phase.INPUT)  # A DataLoader is starting its workers. The loader.

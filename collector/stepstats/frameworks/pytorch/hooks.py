@@ -9,58 +9,84 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from threading import get_ident
+from time import monotonic_ns
 from typing import Any
 
 import torch
 
 from stepstats import torch_private
+from stepstats.clock import EPOCH_OFFSET_NS
+from stepstats.frameworks.host import Host, Step
+from stepstats.frameworks.phases import PhaseTimer
 from stepstats.frameworks.pytorch import events
 from stepstats.frameworks.pytorch.events import FAILED, Event, Listener
 from stepstats.frameworks.pytorch.modules import has_parameters, live_modules, outermost
 from stepstats.patching import CallObserver, Patch
 from stepstats.torch_private import compiled_as
+from stepstats.trace.model import Phase
 
 _ENTERING = object()
+_OTHER, _OPTIMIZER = Phase.OTHER, Phase.OPTIMIZER
+_MOST_NESTED_CALLS = 12
 _PLAIN_CALL = torch_private.ModuleCalls.plain_call
 
 
 class _ThreadState(threading.local):
-    is_in_forward = False
+    depth = 0  # How many calls of watched modules are open.
+
+
+class _NoHost:
+    light_step = None
 
 
 class _Hooks:
     def __init__(self) -> None:
         self.listeners: tuple[Listener, ...] = ()
+        # If only one collector listens, its light steps are timed here, and only the other listeners are told.
+        self.host: Host | _NoHost = _NoHost()
+        self.other_listeners: tuple[Listener, ...] = ()
+        self._hosts: dict[Listener, Host] = {}
         self._lock = threading.RLock()
         self._patches: list[Patch] = []
         self._missing: dict[str, Exception] = {}
         self._module_calls: torch_private.ModuleCalls | None = None
-        self._watched_classes: set[type] = set()
+        self._watched_classes: dict[type, Patch] = {}
         self._search: list[Patch] = []
         self._watches_inductor = False
         self._modules_imported = 0
-        self._open_ranges: dict[int, tuple[Any, bool]] = {}
+        self._open_ranges: dict[int, tuple[tuple[Any, bool], Step | None]] = {}
         self.switch_compiler: Callable[[object], object] = _no_compiler
 
-    def add(self, listener: Listener, *, first: bool = False) -> None:
+    def add(self, listener: Listener, *, first: bool = False, host: Host | None = None) -> None:
         """The first listener is the first to hear of an entry, and the last to hear of its end."""
         with self._lock:
             if not self.listeners:
                 self._install()
             self.listeners = (listener, *self.listeners) if first else (*self.listeners, listener)
+            if host:
+                self._hosts[listener] = host
+            self._choose_host()
             for feature, error in self._missing.items():
                 listener.on_missing(feature, error)
 
     def remove(self, listener: Listener) -> None:
         with self._lock:
             self.listeners = tuple(each for each in self.listeners if each is not listener)
+            self._hosts.pop(listener, None)
+            self._choose_host()
             if not self.listeners:
                 self.stop_searching()
                 while self._patches:
                     self._patches.pop().remove()
-                self._watched_classes.clear()
+                while self._watched_classes:
+                    self._watched_classes.popitem()[1].remove()
                 self._open_ranges.clear()
                 self._watches_inductor, self._modules_imported = False, 0
+
+    def _choose_host(self) -> None:
+        self.host = next(iter(self._hosts.values())) if len(self._hosts) == 1 else _NoHost()
+        self.other_listeners = tuple(each for each in self.listeners if each not in self._hosts)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -117,8 +143,22 @@ class _Hooks:
     def _watch_class(self, kind: type) -> None:
         with self._lock:
             if self.listeners and kind not in self._watched_classes:
-                self._watched_classes.add(kind)
-                self._patches.append(Patch(kind, torch_private.ModuleCalls.attribute, _call_module))
+                self._watched_classes[kind] = Patch(kind, torch_private.ModuleCalls.attribute, _call_module)
+
+    def step_aside(self) -> tuple[list[type], bool]:
+        """Stops watching modules, and returns what `come_back()` needs."""
+        with self._lock:
+            watched = list(self._watched_classes), bool(self._search)
+            while self._watched_classes:
+                self._watched_classes.popitem()[1].remove()
+            self.stop_searching()
+        return watched
+
+    def come_back(self, classes: list[type], was_searching: bool) -> None:
+        for kind in classes:
+            self._watch_class(kind)
+        if was_searching:
+            self.search()
 
     # Installing
 
@@ -132,11 +172,11 @@ class _Hooks:
             self._watches_inductor = True
             return
         self.switch_compiler = self._dynamo.switch
-        self._dynamo.never_compile(_call_module, _run, _notify)
+        self._dynamo.never_compile(_call_module, _call_deep_module, _run, _notify, PhaseTimer.switch)
         with self._feature("timing forward"):
             self._module_calls = torch_private.ModuleCalls()
         with self._feature("timing backward"):
-            self._surround(*torch_private.backward_function(), events.BACKWARD, lambda *_: None)
+            self._surround(*torch_private.backward_function(), events.BACKWARD, None)
         with self._feature("timing DataLoaders"):
             self._surround(torch_private.loader_iterator_class(), "__next__", events.BATCH)
             self._surround(torch.utils.data.DataLoader, "__iter__", events.LOADER)
@@ -158,14 +198,14 @@ class _Hooks:
                 listener.on_missing(name, error)
 
     def _surround(
-        self, owner: Any, name: str, event: Event, subject_of: Callable[..., Any] = lambda first, *_: first
+        self, owner: Any, name: str, event: Event, subject_of: Callable[..., Any] | None = lambda first, *_: first
     ) -> None:
         original = getattr(owner, name)
 
         def surrounded(*args: Any, **kwargs: Any) -> Any:
-            return _run(event, subject_of(*args), original, args, kwargs)
+            return _run(event, subject_of and subject_of(*args), original, args, kwargs)
 
-        self._dynamo.never_compile(surrounded, subject_of)
+        self._dynamo.never_compile(surrounded, subject_of or surrounded)
         self._patches.append(Patch(owner, name, compiled_as(original)(functools.wraps(original)(surrounded))))
 
     def _watch_optimizers(self) -> None:
@@ -175,16 +215,26 @@ class _Hooks:
 
         def enter_range(self: Any) -> Any:
             if isinstance(self.name, str) and self.name.startswith("Optimizer.step#"):
-                open_ranges[id(self)] = subject = torch_private.optimizer_call(sys._getframe(1))
-                _notify(events.OPTIMIZER, subject, _ENTERING)
+                subject, step = torch_private.optimizer_call(sys._getframe(1)), hooks.host.light_step
+                if step is None or step.current or step.ident != get_ident() or subject[1]:
+                    step = None
+                open_ranges[id(self)] = subject, step
+                if step is None or hooks.other_listeners:
+                    _notify(events.OPTIMIZER, subject, _ENTERING, step is not None)
+                if step is not None:
+                    step.current, step.since = _OPTIMIZER, monotonic_ns() + EPOCH_OFFSET_NS
             return enter(self)
 
         def leave_range(self: Any, error_type: Any, error: Any, traceback: Any) -> Any:
             try:
                 return leave(self, error_type, error, traceback)
             finally:
-                if (subject := open_ranges.pop(id(self), None)) is not None:
-                    _notify(events.OPTIMIZER, subject, None if error is None else FAILED)
+                if open_ranges and (call := open_ranges.pop(id(self), None)):
+                    subject, step = call
+                    if step is not None:
+                        step.switch(_OTHER, monotonic_ns() + EPOCH_OFFSET_NS)
+                    if step is None or hooks.other_listeners:
+                        _notify(events.OPTIMIZER, subject, None if error is None else FAILED, step is not None)
 
         self._dynamo.never_compile(enter_range, leave_range, torch_private.optimizer_call)
         self._patches += Patch(ranges, "__enter__", enter_range), Patch(ranges, "__exit__", leave_range)
@@ -201,46 +251,75 @@ def _call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 @compiled_as(_call_plainly)
 def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """This becomes a method of the program's classes. It is no closure, so that they can still be pickled by value."""
-    if _thread.is_in_forward:
-        return getattr(module, _PLAIN_CALL)(*args, **kwargs)
-    _thread.is_in_forward = True
+    thread = _thread
+    depth = thread.depth
+    thread.depth = depth + 1
     try:
-        return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+        if not depth:
+            return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+        if depth == _MOST_NESTED_CALLS:
+            return _call_deep_module(module, args, kwargs)
+        return getattr(module, _PLAIN_CALL)(*args, **kwargs)
     finally:
-        _thread.is_in_forward = False
+        thread.depth = depth
+
+
+def _call_deep_module(module: Any, args: Any, kwargs: Any) -> Any:
+    """Each call through us takes a frame, which would make a recursive model overflow the stack sooner."""
+    compiler = hooks.switch_compiler(None)
+    watched = hooks.step_aside()
+    hooks.switch_compiler(compiler)
+    try:
+        return getattr(module, _PLAIN_CALL)(*args, **kwargs)
+    finally:
+        compiler = hooks.switch_compiler(None)
+        hooks.come_back(*watched)
+        hooks.switch_compiler(compiler)
 
 
 def _run(event: Event, subject: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    result = FAILED
+    """An outermost phase of a light step is timed right here, since each further call costs a microsecond."""
+    result, step = FAILED, hooks.host.light_step
+    if step is None or step.current or step.ident != get_ident() or (phase := event.simple_phase) is None:
+        try:
+            _notify(event, subject, _ENTERING)
+            result = function(*args, **kwargs)
+            return result
+        finally:
+            _notify(event, subject, result)
     try:
-        _notify(event, subject, _ENTERING)
+        if hooks.other_listeners:
+            _notify(event, subject, _ENTERING, True)
+        step.current, step.since = phase, monotonic_ns() + EPOCH_OFFSET_NS
         result = function(*args, **kwargs)
         return result
     finally:
-        _notify(event, subject, result)
+        step.switch(_OTHER, monotonic_ns() + EPOCH_OFFSET_NS)
+        if hooks.other_listeners:
+            _notify(event, subject, result, True)
 
 
-def _notify(event: Event, subject: Any, result: Any) -> None:
+def _notify(event: Event, subject: Any, result: Any, only_others: bool = False) -> None:
     compiler = hooks.switch_compiler(None)
+    listeners = hooks.other_listeners if only_others else hooks.listeners
     try:
-        for listener in _with_newcomers() if result is _ENTERING else hooks.listeners[::-1]:
-            try:
-                if result is _ENTERING:
-                    listener.enter(event, subject)
-                else:
-                    listener.leave(event, subject, result)
-            except Exception as error:
-                listener.on_error(error)
+        while listeners:
+            told = hooks.listeners
+            for listener in listeners if result is _ENTERING else listeners[::-1]:
+                try:
+                    if result is _ENTERING:
+                        listener.enter(event, subject)
+                    else:
+                        listener.leave(event, subject, result)
+                except Exception as error:
+                    listener.on_error(error)
+            if hooks.listeners is told or result is not _ENTERING:
+                break
+            # `stepstats run` makes its collector on hearing of the first forward, which that must hear of too.
+            listeners = tuple(listener for listener in hooks.listeners if listener not in told)
     finally:
         if compiler is not None:
             hooks.switch_compiler(compiler)
-
-
-def _with_newcomers() -> Iterator[Listener]:
-    """`stepstats run` makes its collector on hearing of the first forward, which that must hear of too."""
-    yield from (told := hooks.listeners)
-    if hooks.listeners is not told:
-        yield from (listener for listener in hooks.listeners if listener not in told)
 
 
 _thread = _ThreadState()

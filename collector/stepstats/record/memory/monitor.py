@@ -44,7 +44,7 @@ class MemoryMonitor:
         self._can_read_pool = True
         self._journal, self._current, self._always_track = journal, current, always_track
         self._resident = ResidentMemory()
-        self._high_water_mark, self._fresh_until = UNKNOWN, 0
+        self._high_water_mark, self._fresh_until, self._next_step = UNKNOWN, 0, 0
         self._allowance = SamplingAllowance()
         self._estimates: dict[str, OwnerEstimate] = {}
         self._final_report: MemoryReport | None = None
@@ -71,9 +71,9 @@ class MemoryMonitor:
             self._end_stretch(parent, now)
             self._innermost.discard(parent)
         self._latest_step = step
-        if now > self._fresh_until:
+        # After light steps, the mark stays as it was, so that a peak in one of them counts towards this step.
+        if step.number == self._next_step and now > self._fresh_until:
             self._high_water_mark = self._resident.high_water_mark()
-        step.high_water_mark = self._high_water_mark
         self.consider_sampling(now)
         if step.level is Level.OPS:
             self._tracked_steps.add(step)
@@ -82,14 +82,16 @@ class MemoryMonitor:
             self._pools.watch_this_thread(True)
 
     def end_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
+        self._next_step = step.number + 1
         try:
             if self.is_tracking:
                 self._end_stretch(frame, end)
             if end > self._fresh_until or self.is_sampling:
                 self._sample(NO_NODE, step)
+                mark = self._high_water_mark
                 self._high_water_mark, self._fresh_until = self._resident.high_water_mark(), end + _FRESH_NS
                 # Samples can miss a peak, but not one that is the highest of the process so far.
-                if self._high_water_mark > step.high_water_mark != UNKNOWN:
+                if self._high_water_mark > mark != UNKNOWN:
                     step.host_peak_bytes = max(step.host_peak_bytes, self._high_water_mark)
             else:
                 step.host_peak_bytes = self._estimates[RESIDENT].level
