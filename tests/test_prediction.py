@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from stepstats import InputError, StepStatsCollector, clock, load, summarize
 from stepstats.analysis.prediction import excerpt, predict, predict_files
-from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.protos import NodeExecStats, RunMetadata
 from stepstats.trace.model import IMPORTED, NO_STEP, DeviceKind, Level, NodeInfo, Note, Phase
 from tests import prediction_jobs as jobs

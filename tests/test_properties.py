@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from stepstats import load, summarize
 from stepstats.analysis.summary.build import summary_of
 from stepstats.analysis.totals.run import Totals
+from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.log_file import LogFile
 from stepstats.formats.runlog.records import encode_line
 from stepstats.formats.runlog.rows import AWAITS_GPU, PACKERS, Section
-from stepstats.formats.runlog.stream import read_log_in_batches
 from stepstats.trace.attribution import attribute
 from stepstats.trace.intervals import covered_within, merged
 from stepstats.trace.model import NO_STEP, GpuSource, NodeInfo, Process, ThreadInfo

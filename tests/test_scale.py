@@ -11,7 +11,7 @@ from stepstats.analysis.steps.selection import Chosen
 from stepstats.analysis.summary.build import summary_of
 from stepstats.analysis.totals import spreads
 from stepstats.analysis.totals.run import Totals
-from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.trace.table import Table
 from tests.helpers import run_code
 from tests.standins.gpu import COPY

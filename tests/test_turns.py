@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, clock, compare, load, summarize, summarize_files
-from stepstats.formats.runlog.stream import read_log_in_batches
+from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.trace.model import Level
 from stepstats.trace.steps import step_periods
 from tests.drawn_traces import ORIGIN, Drawing

@@ -16,8 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stepstats import StepStatsCollector, load
 from stepstats.analysis.prediction import excerpt
 from stepstats.errors import InputError
+from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.formats.runlog.frames import MAGIC
-from stepstats.formats.runlog.stream import read_log_in_batches
 from stepstats.graph.partition import partition
 from stepstats.graph.placement import (
     Cluster,

@@ -14,8 +14,8 @@ import numpy as np
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath, Source, has_records, nothing_readable, sources
 from stepstats.formats.runlog.board import SAMPLES_SUFFIX
+from stepstats.formats.runlog.follower import BATCH_BYTES, read_log_in_batches
 from stepstats.formats.runlog.samples import SamplesReader
-from stepstats.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
 from stepstats.trace.model import Samples, Trace
 from stepstats.trace.table import Array, Table, stacked
 

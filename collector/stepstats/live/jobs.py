@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import struct
 from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +13,7 @@ from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
 from stepstats.formats.runlog import board
-from stepstats.formats.runlog.batches import Batches
-from stepstats.formats.runlog.frames import FrameReader
-from stepstats.formats.runlog.records import Records
+from stepstats.formats.runlog.follower import LogFollower
 from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
 from stepstats.trace.table import lookup, position_of
 
@@ -44,13 +41,13 @@ class Job:
         self.error: str | None = None
         self._traces: deque[Trace] = deque(maxlen=_KEPT_TRACES)
         self._raised: dict[int, Trace] = {}  # The latest that has a step of each level.
-        self._frames, self._batches = FrameReader(path), Batches(self.process, self.names)
+        self._log = LogFollower(path)
         self._alerts = StepAlerts()
         self._size = 0
 
     @property
     def state(self) -> str:
-        if self.error or "closed" in self.notes:
+        if self.error or self._log.is_closed:
             return "unreadable" if self.error else "finished"
         if self.is_running is not False or self.is_behind:
             return "running"
@@ -92,23 +89,18 @@ class Job:
         except OSError as error:
             self.error = f"{self.path}: {error.strerror}"
             return [], []
-        except (InputError, ValueError, LookupError, TypeError, struct.error) as error:
-            self.error = str(error) if isinstance(error, InputError) else f"{self.path}: malformed: {error}"
+        except InputError as error:
+            self.error = str(error)
             return [], []
-        news = self.recent.add(trace, self._batches.turn_starts, is_last=self.state != "running")
+        news = self.recent.add(trace, self._log.turn_starts, is_last=self.state != "running")
         self._keep(trace, news.finished)
         self.total_ns += sum(max(step.period_ns - step.time_ns, 0) for step in news.with_periods)
         return news.finished, [alert for step in news.with_periods for alert in self._alerts.add(step)]
 
     def _read(self, most_frames: int) -> Trace:
-        payloads = list(self._frames.payloads(most_frames))
-        self.is_behind = len(payloads) == most_frames
-        records = Records.decode(payloads)
-        self.process = self._batches.process = records.add_names(self.process, self.names)
-        self.notes |= {note.kind: note.body for note in records.notes}
-        self._batches.add_all(payloads)
-        trace = self._batches.take(final=self.state != "running")
-        trace.notes = records.notes  # Only these have been checked.
+        trace = self._log.read(most_frames=most_frames, has_ended=self.is_running is False)
+        self.process, self.names, self.is_behind = self._log.process, self._log.names, self._log.is_behind
+        self.notes |= {note.kind: note.body for note in trace.notes}
         return trace
 
     def _keep(self, trace: Trace, steps: list[StepRecord]) -> None:

@@ -10,7 +10,7 @@ from stepstats.analysis.reading import joined
 from stepstats.analysis.steps.selection import measured_steps
 from stepstats.errors import InputError
 from stepstats.formats.inputs import Source, has_records, nothing_readable
-from stepstats.formats.runlog.stream import BATCH_BYTES, read_log_in_batches
+from stepstats.formats.runlog.follower import BATCH_BYTES, read_log_in_batches
 from stepstats.trace.model import NO_STEP, Level, Note, Trace
 from stepstats.trace.table import Array, Groups, position_of
 

@@ -33,7 +33,7 @@ class Batches:
 
     def __init__(self, process: Process, names: Names, *, waits_for_turn_ends: bool = False) -> None:
         """With `waits_for_turn_ends`, a step is held until the next one is in, so that its `turn_end` is known."""
-        self.process, self._waits_for_turn_ends = process, waits_for_turn_ends
+        self.process, self.waits_for_turn_ends = process, waits_for_turn_ends
         self.may_align = True  # That can take a second, for a long step that is unlike the lessons.
         self._names = names
         self._payloads: list[bytes] = []
@@ -80,7 +80,7 @@ class Batches:
         # Steps come out in order, unless one has waited so long that its GPU records may never come.
         is_recent = steps["end"] > steps["end"].max(initial=0) - _MAX_GPU_LAG_NS
         is_finished &= steps["number"] < steps["number"][~is_finished & is_recent].min(initial=(1 << 31) - 1)
-        if self._waits_for_turn_ends:
+        if self.waits_for_turn_ends:
             is_finished &= steps["number"] < steps["number"].max(initial=NO_STEP)
         finished = steps["number"][is_finished]
         self._released_until = int(steps["end"][is_finished].max(initial=self._released_until))

@@ -63,32 +63,48 @@ class FrameReader:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
-        self._position = 0
+        self.position = 0  # After the last intact frame.
+        self._is_seeking = False
         self.damaged_bytes = 0  # Between intact frames.
         self.tail_bytes = 0  # After the last intact frame: torn, or being written.
-        self.is_at_end = False  # A pass has finished.
+        self.is_at_end = False  # The last pass read all that there was.
 
-    def payloads(self, most: int | None = None, *, file: BinaryIO | None = None) -> Iterator[bytes]:
-        """`file` is the log, if the caller has opened it. It is closed afterwards."""
+    def payloads(
+        self, most: int | None = None, *, most_bytes: int | None = None, file: BinaryIO | None = None
+    ) -> Iterator[bytes]:
+        """Stops after `most` frames, or after the frame that takes it `most_bytes` further.
+
+        `file` is the log, if the caller has opened it. It is closed afterwards.
+        """
         with file or open_log(self.path) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(0)
-            if self._position or self._read_file_header(file):
-                file.seek(self._position)
-                yield from itertools.islice(self._read_frames(file, size), most)
-            self.tail_bytes = max(size - self._position, 0)
-        self.is_at_end = True
+            count, stop = 0, size if most_bytes is None else self.position + most_bytes
+            is_at_limit = False
+            if self.position or self._read_file_header(file):
+                file.seek(self.position)
+                for payload in itertools.islice(self._read_frames(file, size), most):
+                    count += 1
+                    yield payload
+                    if is_at_limit := self.position >= stop:
+                        break
+            self.tail_bytes = max(size - self.position, 0)
+        self.is_at_end = not (self.tail_bytes and (is_at_limit or count == most))
+
+    def seek(self, offset: int) -> None:
+        """Goes on at the first intact frame that starts at `offset` or later. What is passed over is no damage."""
+        self.position, self._is_seeking = offset, True
 
     def _read_file_header(self, file: BinaryIO) -> bool:
         header = file.read(len(FILE_HEADER))
         if header == FILE_HEADER:
-            self._position = len(header)
+            self.position = len(header)
             return True
         if FILE_HEADER.startswith(header):
             return False
         version = int.from_bytes(header[len(MAGIC) :], "little")
         if not header.startswith(MAGIC) or not version:  # The frames behind a damaged header may still be intact.
-            self._position = self.damaged_bytes = len(header)
+            self.position = self.damaged_bytes = len(header)
             return True
         raise InputError(
             f"{self.path}: run log format {version} needs a newer stepstats; this reads {VERSION}. "
@@ -96,15 +112,17 @@ class FrameReader:
         )
 
     def _read_frames(self, file: BinaryIO, size: int) -> Iterator[bytes]:
-        start, header_size = self._position, _FRAME_HEADER.size
+        start, header_size = self.position, _FRAME_HEADER.size
         may_waste = _MAX_WASTE_RATIO * size + _FREE_WASTE_BYTES
         while start + header_size <= size:
             marker, length, checksum = _FRAME_HEADER.unpack(file.read(header_size))
             end = start + header_size + length
             if marker == _MARKER and end <= size and (length < _LONG_FRAME_BYTES or _sections_fill(file, length)):
                 if zlib.crc32(payload := file.read(length)) == checksum:
-                    self.damaged_bytes += start - self._position
-                    self._position = start = end
+                    if not self._is_seeking:
+                        self.damaged_bytes += start - self.position
+                    self._is_seeking = False
+                    self.position = start = end
                     yield payload
                     continue
                 if (may_waste := may_waste - length) < 0:
