@@ -10,8 +10,8 @@ import pytest
 from stepstats import CostModel, InputError, load
 from stepstats.formats.tensorflow.files import read_graph
 from stepstats.graph import DeadlineExceeded, MetaOptimizer, Node, Pass, PassError, optimize, register_pass
-from stepstats.graph.optimizer import passes as registry
-from stepstats.protos import RunMetadata
+from stepstats.graph.optimizer import registry
+from stepstats.protos import GraphDef, RunMetadata
 from tests.graph_builders import UNKNOWN_FIELD, call, function, graph, node, placeholder, recorded
 from tests.helpers import DATA, stepstats
 
@@ -53,7 +53,7 @@ def test_toggles_and_lists_choose_the_passes():
         ({"custom": ["mine"]}, "no pass named 'mine'"),
         ({"passes": ["pruning"], "arithmetic": False}, "either a list of passes, or toggles"),
         ({"parameters": {"constfold": {"max_byte": 1}}}, "max_byte"),
-        ({"parameters": {"constfold": {"max_bytes": "big"}}}, "must be a whole number"),
+        ({"parameters": {"constfold": {"max_bytes": "big"}}}, "max_bytes: Expected `int`, got `str`"),
         ({"passes": ["pruning"], "parameters": {"arithmetic": {}}}, "does not run"),
     ],
 )
@@ -193,6 +193,14 @@ def test_tuning_finds_a_bad_rewrite_that_a_good_one_hides(trial):
     optimizer, message = trial
     result = optimizer.tune(message, lambda tried: sum({"Fast": 1, "Slow": 15}.get(n.op, 10) for n in tried), ["c"])
     assert kinds(result) == kinds(optimizer.optimize(message, ["c"])) == ["Fast", "Sin", "Cos"]
+
+
+def test_the_command_writes_the_same_bytes_each_time(tmp_path):
+    source = DATA / "tensorflow/while_rnn/graph.pb"
+    keep = [word for node in GraphDef.FromString(source.read_bytes()).node[-3:] for word in ("--keep", node.name)]
+    for seed in "012":
+        stepstats("optimize", source, *keep, "-o", tmp_path / f"{seed}.pb", PYTHONHASHSEED=seed)
+    assert len({file.read_bytes() for file in tmp_path.glob("*.pb")}) == 1
 
 
 def test_the_command_reads_and_writes_binary_and_text(tmp_path):

@@ -1,8 +1,11 @@
 """Rules about the repository that nothing else would catch."""
 
 import ast
+import graphlib
 import pickle
 import re
+
+import pytest
 
 import stepstats
 from stepstats.protos import RunMetadata
@@ -26,6 +29,7 @@ LAYERS = [
     "cli",
 ]
 RECORDING = ["cuda", "frameworks", "record"]  # What runs inside the job has no use for the graph tools.
+WITH_CIRCLES = "stepstats.frameworks.pytorch", "stepstats.record"  # These still have import circles of their own.
 
 
 def imported_packages(source):
@@ -49,6 +53,38 @@ def test_imports_point_one_way():
             assert not set(imported_packages(source)) & forbidden, source
     for source in set(ROOT.glob("collector/stepstats/*.py")) - set(ROOT.glob("collector/stepstats/__*.py")):
         assert not set(imported_packages(source)) & set(LAYERS), source
+
+
+def import_graph(source_root):
+    """For each module, the modules that it imports, also inside functions and for type checking."""
+    files = {
+        ".".join(file.relative_to(source_root).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in source_root.rglob("*.py")
+    }
+    graph = {}
+    for module, file in files.items():
+        imported = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                submodules = (f"{node.module}.{alias.name}" for alias in node.names)
+                imported.update(name if name in files else node.module for name in submodules)
+        graph[module] = (imported & files.keys()) - {module}
+    return graph
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = import_graph(ROOT / "collector")
+    checked = {module: imported for module, imported in graph.items() if not module.startswith(WITH_CIRCLES)}
+    graphlib.TopologicalSorter(checked).prepare()  # Its error names the modules of the circle.
+
+
+def test_a_circle_through_a_function_is_found(tmp_path):
+    (tmp_path / "first.py").write_text("import second")
+    (tmp_path / "second.py").write_text("def later():\n    from first import name")
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(tmp_path)).prepare()
 
 
 def test_the_cuda_folder_holds_no_python():

@@ -24,6 +24,7 @@ class Unit(enum.StrEnum):
     TIMESTAMP = "timestamp"  # Nanoseconds since the Unix epoch.
     BYTES = "bytes"
     SHARE = "share"  # From 0 to 1.
+    SHARE_CHANGE = "share_change"  # A share, shown with its sign.
     PERCENT = "percent"
     JOULES = "joules"
     MILLIWATTS = "milliwatts"
@@ -65,6 +66,7 @@ _UNITS = {
     Unit.TIMESTAMP: _UnitRules(text.time_of_day, "timestamp_seconds", 1e-9),
     Unit.BYTES: _UnitRules(text.size, "bytes"),
     Unit.SHARE: _UnitRules("{:.1%}".format, "ratio"),
+    Unit.SHARE_CHANGE: _UnitRules("{:+.1%}".format),
     Unit.PERCENT: _UnitRules("{:.0f}%".format, "ratio", 0.01),
     Unit.JOULES: _UnitRules(lambda joules: f"{joules:,.0f} J" if joules >= 100 else f"{joules:.2f} J", "joules"),
     Unit.MILLIWATTS: _UnitRules(lambda milliwatts: f"{milliwatts / 1000:.0f} W", "watts", 1e-3),

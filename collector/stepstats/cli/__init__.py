@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from stepstats import text
+from stepstats import garbage, text
 from stepstats.cli.daemon import daemon
 from stepstats.cli.demo import demo
 from stepstats.cli.diff import diff
@@ -24,30 +24,19 @@ from stepstats.errors import InputError
 
 BAD_INPUT = 2
 
+_READ_AND_EXIT = summary, view, diff, report, export, optimize, partition, place, predict
+
 
 @click.group(
-    commands=[
-        demo,
-        doctor,
-        run,
-        top,
-        daemon,
-        trace,
-        summary,
-        view,
-        diff,
-        report,
-        export,
-        optimize,
-        partition,
-        place,
-        predict,
-    ],
+    commands=[demo, doctor, run, top, daemon, trace, *_READ_AND_EXIT],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="stepstats")
-def stepstats() -> None:
+@click.pass_context
+def stepstats(context: click.Context) -> None:
     """See where each training step's time and memory go."""
+    if context.invoked_subcommand in [command.name for command in _READ_AND_EXIT]:
+        garbage.collect_rarely()
 
 
 def main() -> None:

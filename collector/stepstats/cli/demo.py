@@ -14,7 +14,7 @@ from stepstats.errors import InputError
 
 @click.command()
 @click.option("-o", "--output", type=Path, help="Keep the run in this folder.")
-@click.option("--steps", type=click.IntRange(1), default=150, show_default=True)
+@click.option("--steps", type=click.IntRange(1), default=150, show_default=True, help="How many steps to train for.")
 def demo(output: Path | None, steps: int) -> None:
     """Train a small network under the profiler, and show the result.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from stepstats.cli.options import json_option
 from stepstats.errors import InputError
 
 FAILED_GATE = 1
@@ -14,11 +15,20 @@ FAILED_GATE = 1
 @click.command()
 @click.argument("before", metavar="A", type=Path)
 @click.argument("after", metavar="B", type=Path)
-@click.option("--fail-over", metavar="PERCENT", help="Exit with 1 if B's step is slower by more than this, such as 5%.")
-@click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
-@click.option("--rows", type=click.IntRange(1), default=8, show_default=True, help="In each table.")
+@click.option(
+    "--fail-over",
+    metavar="PERCENT",
+    help="Exit with status 1 if B's step is slower than A's by more than this, such as 5%.",
+)
+@json_option
+@click.option(
+    "--rows", type=click.IntRange(1), default=8, show_default=True, help="How many changes to list in each table."
+)
 def diff(before: Path, after: Path, fail_over: str | None, as_json: bool, rows: int) -> None:
-    """Show what changed from A to B, by phase, module and kernel."""
+    """Compare two runs, by step time, phase, module and kernel.
+
+    A is the run before a change, and B is the run after it. Each is a run folder or a trace.
+    """
     limit = None if fail_over is None else _share(fail_over)
     from stepstats.analysis.comparison import compare
     from stepstats.ui.progress import progress_line

@@ -1,12 +1,12 @@
 """`stepstats export`."""
 
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from stepstats import text
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, op_log_option
 
 FORMATS = "perfetto chrome pprof tensorboard parquet profile run-metadata cost-graph graph op-log".split()  # noqa: SIM905
 
@@ -21,19 +21,21 @@ def _steps(context: click.Context, parameter: click.Parameter, value: str | None
         raise click.BadParameter(f"{value!r} is neither a number nor a range such as 10:20") from None
 
 
-@click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("--format", "format_name", type=click.Choice(FORMATS), required=True)
-@click.option("-o", "--output", type=Path, required=True, help="A file, or for tensorboard and parquet a folder.")
+@click.command(epilog=INPUT_HELP)
+@inputs_argument
+@click.option("--format", "format_name", type=click.Choice(FORMATS), required=True, help="The format to write.")
+@click.option(
+    "-o", "--output", type=Path, required=True, help="The file to write, or the folder for tensorboard and parquet."
+)
 @click.option(
     "--step",
     metavar="N|FIRST:END",
     callback=_steps,
-    help="One step, or those from FIRST to before END. Negative counts from the end, and : is all.",
+    help="Export step N, or steps FIRST to before END. A negative number counts from the end, and : means all.",
 )
-@click.option("--rank", type=click.IntRange(0), help="Only this rank.")
-@click.option("--graph", type=Path, help="The GraphDef that was run.")
-@click.option("--op-log", type=Path, help="Its OpLogProto: FLOPs, types and call stacks.")
+@click.option("--rank", type=click.IntRange(0), help="Export only this rank.")
+@graph_option
+@op_log_option
 def export(
     inputs: Sequence[Path],
     format_name: str,
@@ -45,13 +47,11 @@ def export(
 ) -> None:
     """Write a run for another tool: a timeline, a flame graph, TensorBoard, SQL, or TensorFlow's messages.
 
-    INPUT is a run folder, TensorFlow's files, or PyTorch traces. A file whose name ends in .gz is gzipped,
-    and TensorFlow's messages are text if it ends in .pbtxt.
+    The output is gzipped if its name ends in .gz. TensorFlow's messages are written as text if it ends in .pbtxt.
     """
     from stepstats import exports
     from stepstats.ui.progress import progress_line
 
-    gc.set_threshold(1_000_000)  # Names are many and live to the end, so looking through them is wasted.
     with progress_line("Exporting") as progress:
         remarks = exports.export(
             inputs, format_name, output, step=step, rank=rank, graph=graph, op_log=op_log, progress=progress

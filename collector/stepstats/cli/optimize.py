@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stepstats import text
+from stepstats.cli.options import json_option
 from stepstats.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,21 +38,72 @@ def _parameters(context: click.Context, parameter: click.Parameter, settings: Se
 @click.command()
 @click.argument("graph", type=Path)
 @click.option(
-    "--keep", multiple=True, required=True, metavar="NAME", help="A node that you fetch or run. May be repeated."
+    "--keep",
+    multiple=True,
+    required=True,
+    metavar="NAME",
+    help="A node that you fetch or run, and that must stay. May be repeated.",
 )
-@click.option("-o", "--output", type=Path, required=True, help="The new GraphDef: text if it ends in .pbtxt.")
-@click.option("--feed", "feeds", multiple=True, metavar="NAME", help="A node that you feed, other than a placeholder.")
 @click.option(
-    "--pass", "--passes", "passes", multiple=True, metavar="NAME", callback=_listed, help="Only these, in order."
+    "-o", "--output", type=Path, required=True, help="The GraphDef to write. It is text if the name ends in .pbtxt."
 )
-@click.option("--disable", multiple=True, metavar="NAME", callback=_listed, help="All passes but these.")
-@click.option("--set", "parameters", multiple=True, metavar="PASS.KEY=VALUE", callback=_parameters, help="A parameter.")
-@click.option("--costs", multiple=True, type=Path, metavar="INPUT", help="A run of this graph. May be repeated.")
-@click.option("--iterations", "max_iterations", type=click.IntRange(1), default=10, help="At most.", show_default=True)
-@click.option("--min-nodes", "min_graph_nodes", type=int, default=4, help="Leave smaller graphs.", show_default=True)
-@click.option("--timeout", "timeout_s", type=click.FloatRange(0), metavar="SECONDS", help="Then write what there is.")
-@click.option("--strict", is_flag=True, help="If a pass fails or time runs out, write nothing and exit with 1.")
-@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@click.option(
+    "--feed",
+    "feeds",
+    multiple=True,
+    metavar="NAME",
+    help="A node that you feed, other than a placeholder. May be repeated.",
+)
+@click.option(
+    "--pass",
+    "--passes",
+    "passes",
+    multiple=True,
+    metavar="NAME",
+    callback=_listed,
+    help="Run only these passes, in this order.",
+)
+@click.option("--disable", multiple=True, metavar="NAME", callback=_listed, help="Do not run these passes.")
+@click.option(
+    "--set",
+    "parameters",
+    multiple=True,
+    metavar="PASS.KEY=VALUE",
+    callback=_parameters,
+    help="Set a parameter of a pass. May be repeated.",
+)
+@click.option(
+    "--costs",
+    multiple=True,
+    type=Path,
+    metavar="INPUT",
+    help="A recorded run of this graph, for the passes that use measured times. May be repeated.",
+)
+@click.option(
+    "--iterations",
+    "max_iterations",
+    type=click.IntRange(1),
+    default=10,
+    help="Repeat the passes at most this many times.",
+    show_default=True,
+)
+@click.option(
+    "--min-nodes",
+    "min_graph_nodes",
+    type=int,
+    default=4,
+    help="Leave a graph or function unchanged if it has fewer nodes than this.",
+    show_default=True,
+)
+@click.option(
+    "--timeout",
+    "timeout_s",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Stop after this long, and write the graph as it is by then.",
+)
+@click.option("--strict", is_flag=True, help="If a pass fails or time runs out, write nothing and exit with status 1.")
+@json_option
 def optimize(
     graph: Path,
     output: Path,
@@ -69,7 +121,6 @@ def optimize(
     The passes are pruning, implementation_selection, function_inlining, common_subexpressions, constant_folding,
     arithmetic and dependency. Grappler's names for them work too.
     """
-    import gc
 
     from stepstats.formats.inputs import sources
     from stepstats.formats.outputs import spare_inputs
@@ -77,7 +128,6 @@ def optimize(
 
     optimizer = _optimizer(**options)
     spare_inputs(output, [graph, *sources(*costs)])
-    gc.disable()  # A large graph is millions of objects, and none is garbage.
     message = read_graph(graph)
     model = _cost_model(costs, {node.name for node in message.node}, graph) if costs else None
     try:

@@ -17,22 +17,48 @@ _INDEX = "partitions.json"
 
 @click.command()
 @click.argument("graph", type=Path)
-@click.option("-o", "--output", type=Path, required=True, metavar="DIR", help=f"For the parts and {_INDEX}.")
-@click.option("--feed", "feeds", multiple=True, metavar="TENSOR", help="Becomes an argument. May be repeated.")
-@click.option("--fetch", "fetches", multiple=True, metavar="TENSOR", help="Becomes a result. May be repeated.")
-@click.option("--target", "targets", multiple=True, metavar="NODE", help="Is run, with no result. May be repeated.")
-@click.option("--default-device", default="", metavar="DEVICE", help="For nodes that have none.")
-@click.option("--incarnation", "incarnations", type=(str, int), multiple=True, metavar="DEVICE N", help="Else all 1.")
+@click.option(
+    "-o", "--output", type=Path, required=True, metavar="DIR", help="The folder for the parts and for partitions.json."
+)
+@click.option(
+    "--feed",
+    "feeds",
+    multiple=True,
+    metavar="TENSOR",
+    help="A tensor that becomes an argument of its part. May be repeated.",
+)
+@click.option(
+    "--fetch",
+    "fetches",
+    multiple=True,
+    metavar="TENSOR",
+    help="A tensor that becomes a result of its part. May be repeated.",
+)
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="NODE",
+    help="A node that must run but gives no result. May be repeated.",
+)
+@click.option("--default-device", default="", metavar="DEVICE", help="The device for nodes that name none.")
+@click.option(
+    "--incarnation",
+    "incarnations",
+    type=(str, int),
+    multiple=True,
+    metavar="DEVICE N",
+    help="The incarnation number of a device. Without this option, every device has 1.",
+)
 @click.option("--ints-on-device", is_flag=True, help="Keep int32 arguments and results out of host memory.")
-@click.option("--text", "as_text", is_flag=True, help="Write .pbtxt files.")
+@click.option("--text", "as_text", is_flag=True, help="Write the parts as .pbtxt text files.")
 def partition(
     graph: Path, output: Path, incarnations: Sequence[tuple[str, int]], as_text: bool, **options: Any
 ) -> None:
-    """Split a GraphDef into one for each device, joined by sends and receives.
+    """Split a GraphDef into one graph for each device, joined by sends and receives.
 
-    With --fetch or --target, only what those need is kept.
+    With --fetch or --target, only the nodes that those need are kept.
     """
-    import gc
     import json
 
     from stepstats.formats.files import write_bytes
@@ -40,7 +66,6 @@ def partition(
     from stepstats.formats.tensorflow.files import read_graph, write_message
     from stepstats.graph.partition import partition as split
 
-    gc.disable()  # A large graph is millions of objects, and none is garbage.
     message = read_graph(graph)
     try:
         parts = split(message, incarnations=dict(incarnations) or None, **options)

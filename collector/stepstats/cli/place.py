@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stepstats.cli.options import INPUT_HELP, inputs_argument
 from stepstats.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,20 +22,54 @@ _TIMES = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 _PIPELINE_OPTIONS = "microbatches", "schedule"
 
 
-@click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("--graph", type=Path, help="The GraphDef that ran, if the input lacks it.")
-@click.option("--devices", "count", type=click.IntRange(1, 1024), metavar="N", help="So many like the one measured.")
-@click.option("--device", "named", multiple=True, metavar="NAME[,memory=SIZE][,speed=X]", help="Or each in turn.")
-@click.option("--cluster", "cluster_file", type=Path, help="Or devices and links from JSON, as --json writes them.")
-@click.option("--memory", metavar="SIZE", help="Of each device, such as 24GiB. No limit by default.")
-@click.option("--bandwidth", metavar="RATE", help="Of each link.  [default: 25GB/s]")
-@click.option("--latency", metavar="TIME", help="Of each link.  [default: 10us]")
-@click.option("--link", "links", multiple=True, metavar="A,B[,bandwidth=RATE][,latency=TIME]", help="One that differs.")
-@click.option("--microbatches", type=click.IntRange(1), help="For a pipeline.  [default: 8]")
-@click.option("--schedule", type=click.Choice(["gpipe", "1f1b"], False), help="For a pipeline.  [default: gpipe]")
+@click.command(epilog=INPUT_HELP)
+@inputs_argument
+@click.option("--graph", type=Path, help="The GraphDef that was run, if the input does not hold it.")
+@click.option(
+    "--devices",
+    "count",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Place on N devices that are like the one that was measured.",
+)
+@click.option(
+    "--device",
+    "named",
+    multiple=True,
+    metavar="NAME[,memory=SIZE][,speed=X]",
+    help="Place on this device. Repeat the option for each device.",
+)
+@click.option(
+    "--cluster",
+    "cluster_file",
+    type=Path,
+    help="Read the devices and links from this JSON file, in the form that --json prints.",
+)
+@click.option(
+    "--memory", metavar="SIZE", help="The memory of each device, such as 24GiB. By default there is no limit."
+)
+@click.option("--bandwidth", metavar="RATE", help="The bandwidth between any two devices.  [default: 25GB/s]")
+@click.option("--latency", metavar="TIME", help="The latency between any two devices.  [default: 10us]")
+@click.option(
+    "--link",
+    "links",
+    multiple=True,
+    metavar="A,B[,bandwidth=RATE][,latency=TIME]",
+    help="Another bandwidth or latency between devices A and B. May be repeated.",
+)
+@click.option("--microbatches", type=click.IntRange(1), help="The number of microbatches in a pipeline.  [default: 8]")
+@click.option(
+    "--schedule", type=click.Choice(["gpipe", "1f1b"], False), help="The schedule of a pipeline.  [default: gpipe]"
+)
 @click.option("--by-node", is_flag=True, help="Place a PyTorch run's ops one by one, and not as a pipeline.")
-@click.option("--pin", "pins", type=(str, str), multiple=True, metavar="NODE DEVICE", help="Fix a node's device.")
+@click.option(
+    "--pin",
+    "pins",
+    type=(str, str),
+    multiple=True,
+    metavar="NODE DEVICE",
+    help="Keep a node on a device. May be repeated.",
+)
 @click.option("-o", "--output", type=Path, help="Write the placed GraphDef, for `stepstats partition`.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for `stepstats predict --placement`.")
 def place(
@@ -49,9 +84,8 @@ def place(
     """Choose the devices that make a step fastest within their memory.
 
     A recorded PyTorch model gets split points for torch.distributed.pipelining, and a device_map. In any other
-    graph, each node gets a device. The status is 1 if nothing fits.
+    graph, each node gets a device. The exit status is 1 if nothing fits.
     """
-    import gc
 
     from stepstats.formats.inputs import sources
     from stepstats.formats.outputs import spare_inputs
@@ -60,7 +94,6 @@ def place(
     from stepstats.graph.placement.layers import is_pytorch_run
     from stepstats.graph.placement.plans import naming
 
-    gc.disable()  # A large graph is millions of objects, and little of that is garbage.
     if sum(bool(options[key]) for key in ("count", "named", "cluster_file")) != 1:
         raise click.UsageError("say which devices there are, with one of --devices, --device and --cluster")
     if output:
@@ -158,5 +191,6 @@ def _quantity(written: str, units: Mapping[str, float]) -> float:
     """Case counts, since Gb is an eighth of GB."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?([A-Za-z/]*)", written.strip())
     if match is None or (match[2] not in units and (match[2] or float(match[1]))):
-        raise InputError(f"{written}: expected a number" + f" and one of {', '.join(units)}" * ("" not in units))
+        expected = "a number" if "" in units else f"a number and one of {', '.join(units)}"
+        raise InputError(f"{written}: expected {expected}")
     return float(match[1]) * units.get(match[2], 0)

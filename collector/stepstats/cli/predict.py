@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from stepstats.cli.options import INPUT_HELP, inputs_argument, json_option
+
 DEFAULT_ROWS = 15
 
 
@@ -20,25 +22,41 @@ def _factors(context: click.Context, parameter: click.Parameter, values: Sequenc
     return factors
 
 
-@click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+@click.command(epilog=INPUT_HELP)
+@inputs_argument
 @click.option(
     "--faster",
     metavar="NAME=FACTOR",
     multiple=True,
     callback=_factors,
-    help="A node, module, op, phase or kernel is FACTOR times as fast, on the host and on the GPU.",
+    help="Suppose that a node, module, op, phase or kernel is FACTOR times as fast. May be repeated.",
 )
 @click.option(
-    "--faster-kernels", metavar="NAME=FACTOR", multiple=True, callback=_factors, help="The same, on the GPU alone."
+    "--faster-kernels",
+    metavar="NAME=FACTOR",
+    multiple=True,
+    callback=_factors,
+    help="Suppose that the kernels of NAME are FACTOR times as fast, and its host time is unchanged.",
 )
-@click.option("--no-input-wait", is_flag=True, help="Every batch is ready when it is asked for.")
-@click.option("--no-launch-cost", is_flag=True, help="The step is replayed as a CUDA graph.")
-@click.option("--faster-links", metavar="FACTOR", type=float, default=1, help="For collectives and copies.")
-@click.option("--placement", type=Path, help="The nodes are where this JSON, from `stepstats place`, puts them.")
-@click.option("--step", type=click.IntRange(0), help="Replay this step as it was, and not a typical one.")
-@click.option("--json", "as_json", is_flag=True, help="Print every figure, and the whole critical path, as JSON.")
-@click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="Of the critical path.")
+@click.option("--no-input-wait", is_flag=True, help="Suppose that every batch is ready when it is needed.")
+@click.option("--no-launch-cost", is_flag=True, help="Suppose that the step is replayed as a CUDA graph.")
+@click.option(
+    "--faster-links",
+    metavar="FACTOR",
+    type=float,
+    default=1,
+    help="Suppose that collectives and copies between devices are FACTOR times as fast.",
+)
+@click.option("--placement", type=Path, help="Suppose the placement in this file, from `stepstats place --json`.")
+@click.option("--step", type=click.IntRange(0), help="Predict for this step, and not for a typical one.")
+@json_option
+@click.option(
+    "--rows",
+    type=click.IntRange(1),
+    default=DEFAULT_ROWS,
+    show_default=True,
+    help="How many parts of the critical path to list.",
+)
 def predict(
     inputs: Sequence[Path],
     faster: dict[str, float],
@@ -51,10 +69,7 @@ def predict(
     as_json: bool,
     rows: int,
 ) -> None:
-    """Show a step's critical path, and how long it would take after some changes.
-
-    INPUT is a run folder, TensorFlow's files, or PyTorch traces.
-    """
+    """Predict the step time after a change, and show the step's critical path."""
     from stepstats.analysis.prediction import predict_files
 
     has_others = faster or faster_kernels or no_input_wait or no_launch_cost or faster_links != 1 or step is not None

@@ -5,15 +5,21 @@ from pathlib import Path
 
 import click
 
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, op_log_option
 
-@click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+
+@click.command(epilog=INPUT_HELP)
+@inputs_argument
 @click.option("-o", "--output", metavar="OUT.html", required=True, type=Path, help="The page to write.")
-@click.option("--step", "steps", type=click.IntRange(0), multiple=True, help="Draw this step. Can be repeated.")
-@click.option("--rank", "ranks", type=click.IntRange(0), multiple=True, help="Draw this rank's steps. Can be repeated.")
+@click.option(
+    "--step", "steps", type=click.IntRange(0), multiple=True, help="Draw the timeline of this step. May be repeated."
+)
+@click.option(
+    "--rank", "ranks", type=click.IntRange(0), multiple=True, help="Draw the timelines of this rank. May be repeated."
+)
 @click.option("--title", help="The page's heading. By default, the names of the inputs without their folders.")
-@click.option("--graph", type=Path, help="A GraphDef for TensorFlow's files.")
-@click.option("--op-log", type=Path, help="An OpLogProto for TensorFlow's files.")
+@graph_option
+@op_log_option
 def report(
     inputs: Sequence[Path],
     output: Path,
@@ -23,10 +29,7 @@ def report(
     graph: Path | None,
     op_log: Path | None,
 ) -> None:
-    """Write one HTML page that opens offline.
-
-    INPUT is a run folder, a PyTorch trace, a file of TensorFlow's, or a folder of those.
-    """
+    """Write a report of a run, as one HTML page that opens offline."""
     from stepstats.text import printable, size
     from stepstats.ui.progress import progress_line
     from stepstats.ui.report import write_report

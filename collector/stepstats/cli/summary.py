@@ -1,30 +1,25 @@
 """`stepstats summary`."""
 
-import atexit
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, json_option, op_log_option
+
 DEFAULT_ROWS = 40
 
 
-@click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
-@click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="Nodes in the table.")
-@click.option("--graph", type=Path, help="A GraphDef for TensorFlow's files.")
-@click.option("--op-log", type=Path, help="An OpLogProto, for the FLOPs of TensorFlow's nodes.")
-@click.option("--scheduler", metavar="ADDRESS", help="Spread the ranks over this Dask cluster.")
+@click.command(epilog=INPUT_HELP)
+@inputs_argument
+@json_option
+@click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="How many nodes to list.")
+@graph_option
+@op_log_option
+@click.option("--scheduler", metavar="ADDRESS", help="Read the ranks on the Dask cluster at this address.")
 def summary(inputs: Sequence[Path], as_json: bool, rows: int, **options: Any) -> None:
-    """Show where the time and memory went, and what to do about it.
-
-    INPUT is a run folder or one of its logs, PyTorch's traces, or TensorFlow's files.
-    """
-    gc.set_threshold(100_000)  # Looking through modules and names, here and at exit, takes a tenth of a short run.
-    atexit.register(gc.freeze)
+    """Show where the time and memory went, and what to do about it."""
     show_summary(inputs, as_json=as_json, rows=rows, **options)
 
 

@@ -16,7 +16,10 @@ _PIPED_SECONDS = 2
 @click.argument("folder", metavar="DIR", type=Path)
 @click.option("--once", is_flag=True, help="Show the run as it stands, and exit.")
 def top(folder: Path, once: bool) -> None:
-    """Watch a run. Piped, it prints plain lines until the run ends."""
+    """Watch a run while it trains.
+
+    DIR is the run folder. If the output is not a terminal, plain lines are printed until the run ends.
+    """
     from rich.console import Console
     from rich.live import Live
 

@@ -15,10 +15,23 @@ _PATIENCE_SECONDS = 2
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
-@click.option("--steps", type=click.IntRange(1, board.MAX_TRACED_STEPS), default=3, show_default=True)
-@click.option("--level", type=click.Choice(["kernels", "ops"]), help="[default: ops, and then kernels with a GPU]")
+@click.option(
+    "--steps",
+    type=click.IntRange(1, board.MAX_TRACED_STEPS),
+    default=3,
+    show_default=True,
+    help="How many steps to record in detail.",
+)
+@click.option(
+    "--level",
+    type=click.Choice(["kernels", "ops"]),
+    help="What to record in those steps. By default the first has ops, and the others have kernels if there is a GPU.",
+)
 def trace(folder: Path, steps: int, level: str | None) -> None:
-    """Ask each running job of a run to raise its next steps, whatever they cost."""
+    """Record the next steps of a running job in detail.
+
+    DIR is the job's run folder. These steps do not keep to the overhead budget.
+    """
     from stepstats.formats.runlog.frames import SUFFIX
 
     running = [log for log in folder.glob(f"*{SUFFIX}") if board.is_locked(log) is not False]

@@ -7,31 +7,40 @@ from typing import Any, Literal
 import click
 
 from stepstats import text
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, json_option, op_log_option
 from stepstats.errors import InputError
 
 DEFAULT_ROWS = 30
 
 # These repeat stepstats.analysis.profile.options, which would load NumPy for --help. A test keeps them alike.
-FIGURES = (
-    *("micros", "accelerator_micros", "cpu_micros"),
-    *("bytes", "peak_bytes", "residual_bytes", "output_bytes"),
-    *("params", "float_ops", "occurrence"),
-)
+FIGURES = {
+    "micros": "microseconds in all",
+    "accelerator_micros": "microseconds on the GPU",
+    "cpu_micros": "microseconds on the host",
+    "bytes": "bytes requested",
+    "peak_bytes": "bytes at their peak",
+    "residual_bytes": "bytes left allocated",
+    "output_bytes": "bytes of outputs",
+    "params": "parameters",
+    "float_ops": "FLOPs",
+    "occurrence": "runs",
+}
 _PHASES = "forward", "backward", "recompute", "optimizer", "input", "other"
 _COLUMNS = *FIGURES, "device", "op_types", "input_shapes"
 _PATTERNS = {
-    "--type": ("account_type_regexes", "Count only nodes that have such an op, device, phase or logged type."),
-    "--start": ("start_name_regexes", "Begin at the topmost entries with such a name."),
-    "--show": ("show_name_regexes", "Show only such entries."),
-    "--hide": ("hide_name_regexes", "Hide such entries, but not what is below them."),
-    "--trim": ("trim_name_regexes", "Leave out what is below such entries."),
+    "--type": ("account_type_regexes", "Count only the nodes whose op, device, phase or logged type matches."),
+    "--start": ("start_name_regexes", "Begin the tree at the topmost entries whose names match."),
+    "--show": ("show_name_regexes", "Show only the entries whose names match."),
+    "--hide": ("hide_name_regexes", "Hide the entries whose names match, but not what is below them."),
+    "--trim": ("trim_name_regexes", "Hide what is below the entries whose names match."),
 }
 
 
 def _filters(command: Callable[..., None]) -> Callable[..., None]:
     for figure in reversed(FIGURES):
         flag = f"--min-{figure.replace('_', '-')}"
-        command = click.option(flag, type=click.IntRange(0), default=0, metavar="N")(command)
+        meaning = f"Hide entries with less than N {FIGURES[figure]}."
+        command = click.option(flag, type=click.IntRange(0), default=0, metavar="N", help=meaning)(command)
     for flag, (name, meaning) in reversed(_PATTERNS.items()):
         command = click.option(flag, name, multiple=True, metavar="REGEX", help=meaning)(command)
     return command
@@ -49,20 +58,41 @@ def _columns(_context: click.Context, _option: click.Parameter, values: Sequence
     return names
 
 
-@click.command()
+@click.command(epilog=INPUT_HELP)
 @click.argument("kind", type=click.Choice(["scope", "op", "graph", "code"]))
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print every entry and figure as JSON.")
-@click.option("--phase", type=click.Choice(_PHASES), help="Only this phase.")
-@click.option("--step", type=_step, metavar="N|outside", help="Only this step; negative counts from the end.")
-@click.option("--rank", type=click.IntRange(0), help="Only this rank. By default ranks are averaged.")
-@click.option("--graph", type=Path, help="A GraphDef, for edges, shapes, attributes and nodes that never ran.")
-@click.option("--op-log", type=Path, help="An OpLogProto, for FLOPs, types and call stacks.")
-@click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="Entries in the table.")
-@click.option("--select", multiple=True, callback=_columns, metavar="A,B", help=f"Of {', '.join(_COLUMNS)}.")
-@click.option("--order-by", type=click.Choice(["cost", "name", *FIGURES]), default="cost", show_default=True)
-@click.option("--max-depth", type=click.IntRange(0), help="The root is at depth 1.")
-@click.option("--displayed-only", "account_displayed_op_only", is_flag=True, help="Total only what passes the filters.")
+@inputs_argument
+@json_option
+@click.option("--phase", type=click.Choice(_PHASES), help="Count only the work of this phase.")
+@click.option(
+    "--step",
+    type=_step,
+    metavar="N|outside",
+    help="Show only step N, or what ran outside steps. A negative N counts from the end.",
+)
+@click.option("--rank", type=click.IntRange(0), help="Show only this rank. By default the ranks are averaged.")
+@graph_option
+@op_log_option
+@click.option(
+    "--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="How many entries to list."
+)
+@click.option(
+    "--select",
+    multiple=True,
+    callback=_columns,
+    metavar="A,B",
+    help=f"Show these columns, out of {', '.join(_COLUMNS)}.",
+)
+@click.option(
+    "--order-by",
+    type=click.Choice(["cost", "name", *FIGURES]),
+    default="cost",
+    show_default=True,
+    help="Sort by this figure. `cost` is GPU time, and then host time.",
+)
+@click.option("--max-depth", type=click.IntRange(0), help="Show entries down to this depth. The root is at depth 1.")
+@click.option(
+    "--displayed-only", "account_displayed_op_only", is_flag=True, help="Add up only the entries that pass the filters."
+)
 @_filters
 def view(
     kind: str,
@@ -79,12 +109,9 @@ def view(
 ) -> None:
     """Show time, memory and FLOPs by scope, by type of op, along the graph, or by line of code.
 
-    INPUT is a run folder, one of its logs, a PyTorch trace, or one of TensorFlow's files. Steps are averaged unless one
-    is chosen. A REGEX has to match a whole name, and may be given several times. Each --min option hides the entries
-    that have less of that figure.
+    The steps are averaged unless you choose one. A REGEX must match a whole name, and its option may be repeated.
     """
     from stepstats.analysis.profile import Options, Profile
-    from stepstats.formats.tensorflow.files import paused_gc
     from stepstats.ui.progress import progress_line
 
     try:
@@ -92,35 +119,34 @@ def view(
     except ValueError as error:
         raise InputError(str(error)) from error
 
-    with paused_gc():
-        try:
-            with progress_line("Reading") as progress:
-                profile = Profile.from_files(
-                    *inputs, step=step, phase=phase, rank=rank, graph=graph, op_log=op_log, progress=progress
-                )
-        except IndexError as error:
-            on_rank = "" if rank is None else f" on rank {rank}"
-            raise InputError(f"{inputs[0]}{on_rank}: {error}") from error
-        if not profile.ranks:
-            raise InputError(f"{inputs[0]}: there is no rank {rank}")
-        for message in profile.damage:
-            click.echo(f"stepstats: {text.printable(message)}", err=True)
-        try:
-            result = profile.view(kind, options)
-        except InputError as error:
-            raise InputError(f"{inputs[0]}: {error}") from error
-        if graph is not None and profile.nodes.is_graph_unrelated:
-            raise InputError(f"{graph}: none of its nodes was recorded")
-        if op_log is not None and profile.nodes.is_log_unrelated:
-            raise InputError(f"{op_log}: none of its nodes is in the profile")
+    try:
+        with progress_line("Reading") as progress:
+            profile = Profile.from_files(
+                *inputs, step=step, phase=phase, rank=rank, graph=graph, op_log=op_log, progress=progress
+            )
+    except IndexError as error:
+        on_rank = "" if rank is None else f" on rank {rank}"
+        raise InputError(f"{inputs[0]}{on_rank}: {error}") from error
+    if not profile.ranks:
+        raise InputError(f"{inputs[0]}: there is no rank {rank}")
+    for message in profile.damage:
+        click.echo(f"stepstats: {text.printable(message)}", err=True)
+    try:
+        result = profile.view(kind, options)
+    except InputError as error:
+        raise InputError(f"{inputs[0]}: {error}") from error
+    if graph is not None and profile.nodes.is_graph_unrelated:
+        raise InputError(f"{graph}: none of its nodes was recorded")
+    if op_log is not None and profile.nodes.is_log_unrelated:
+        raise InputError(f"{op_log}: none of its nodes is in the profile")
 
-        if as_json:
-            for piece in result.to_json():
-                click.echo(piece, nl=False, color=True)  # JSON has no escapes for click to look for.
-            click.echo()
-        else:
-            from rich.console import Console
+    if as_json:
+        for piece in result.to_json():
+            click.echo(piece, nl=False, color=True)  # JSON has no escapes for click to look for.
+        click.echo()
+    else:
+        from rich.console import Console
 
-            from stepstats.ui.views import print_view
+        from stepstats.ui.views import print_view
 
-            print_view(result, Console(highlight=False), rows=rows, select=select)
+        print_view(result, Console(highlight=False), rows=rows, select=select)

@@ -52,7 +52,8 @@ class Request:
             numbers = _fitting(trace, sys.maxsize if spares_imported and trace.process.level == IMPORTED else share)
             if len(numbers) > len(trace.steps) or not len(trace.steps):
                 return None
-            self.remarks += ["left out the records outside steps"] * (NO_STEP not in numbers)
+            if NO_STEP not in numbers:
+                self.remarks.append("left out the records outside steps")
             left_out += len(trace.steps) - int((numbers != NO_STEP).sum())
             return numbers
 

@@ -63,7 +63,7 @@ def telling_steps(kept: Trace | None, batch: Trace, last: int) -> Trace:
         return trace
     numbers = [find_step([outline_of(trace)], None)[0], *steps_with_ops(trace)[-1:].tolist()]
     with_nodes = np.intersect1d(trace.steps["number"], trace.spans["step"])[::-1][:last].tolist()
-    return trace.select_steps(np.array(numbers + with_nodes + [NO_STEP] * (not with_nodes)))
+    return trace.select_steps(np.array(numbers + (with_nodes or [NO_STEP])))
 
 
 def _step_with_graph(request: Request) -> tuple[CostModel, Trace]:

@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from stepstats.graph.functions import FunctionLibrary
     from stepstats.graph.implementations.interface import Disagreement, Interface, interface
     from stepstats.graph.implementations.library import ImplementationLibrary
-    from stepstats.graph.model import Graph, Node
+    from stepstats.graph.model import Graph
+    from stepstats.graph.node import Node
     from stepstats.graph.optimizer.config import OptimizerConfig
     from stepstats.graph.optimizer.meta import MetaOptimizer, optimize
-    from stepstats.graph.optimizer.passes import Context, DeadlineExceeded, Feedback, Pass, pass_names, register_pass
+    from stepstats.graph.optimizer.passes import Context, DeadlineExceeded, Feedback, Pass
     from stepstats.graph.optimizer.pipeline import PassError
+    from stepstats.graph.optimizer.registry import pass_names, register_pass
     from stepstats.graph.optimizer.results import Result
 
 __all__ = [
@@ -40,10 +42,12 @@ _NAMES = {
     "functions": ["FunctionLibrary"],
     "implementations.interface": ["Disagreement", "Interface", "interface"],
     "implementations.library": ["ImplementationLibrary"],
-    "model": ["Graph", "Node"],
+    "model": ["Graph"],
+    "node": ["Node"],
     "optimizer.config": ["OptimizerConfig"],
     "optimizer.meta": ["MetaOptimizer", "optimize"],
-    "optimizer.passes": ["Context", "DeadlineExceeded", "Feedback", "Pass", "pass_names", "register_pass"],
+    "optimizer.passes": ["Context", "DeadlineExceeded", "Feedback", "Pass"],
+    "optimizer.registry": ["pass_names", "register_pass"],
     "optimizer.pipeline": ["PassError"],
     "optimizer.results": ["Result"],
 }

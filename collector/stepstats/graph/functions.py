@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from stepstats.graph.model import FreshNames, Node
+from stepstats.graph.node import FreshNames, Node
 from stepstats.protos import AttrValue, FunctionDef, FunctionDefLibrary, NodeDef
 
 INTERFACE = "api_implements"

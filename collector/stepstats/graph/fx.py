@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepstats.graph.model import FreshNames, Graph, Node
+from stepstats.graph.node import FreshNames, Node
 
 CONSTANT = "constant"  # A kind of our own, for a tensor that the optimizer has computed. The target is the tensor.
 
@@ -41,25 +41,21 @@ class Call(NamedTuple):
         return tuple(args), dict(kwargs)
 
 
-def to_graph(program: Any) -> Graph:
+def nodes_of(program: Any) -> list[Node]:
     if not isinstance(program, torch.fx.GraphModule | torch.export.ExportedProgram):
         raise TypeError(f"expected a GraphModule or an ExportedProgram, not {type(program)}: trace or export it first")
-    graph, module = Graph(origin=program), module_of(program)
-    for node in module.graph.nodes:
-        graph.add(_to_node(node, module))
-    return graph
+    module = module_of(program)
+    return [_to_node(node, module) for node in module.graph.nodes]
 
 
-def to_program(graph: Graph) -> Any:
-    if graph.origin is None:
-        raise TypeError("only a graph that came from torch.fx or torch.export converts back to one")
-    original = module_of(graph.origin)
-    is_exported = isinstance(graph.origin, torch.export.ExportedProgram)
-    nodes = graph.topological_order()
+def to_program(nodes: list[Node], origin: Any) -> Any:
+    """`nodes` have their producers first. `origin` is the program that they came from, which holds the weights."""
+    original = module_of(origin)
+    is_exported = isinstance(origin, torch.export.ExportedProgram)
     constants = [node for node in nodes if node.call.kind == CONSTANT]
     # An exported program takes its constants as inputs, before the user's.
     leading = [node for node in nodes if node.call.kind == "placeholder"]
-    place = _first_user_input(graph.origin) if is_exported else len(leading)
+    place = _first_user_input(origin) if is_exported else len(leading)
     leading[place:place] = constants
     rest = [node for node in nodes if node.call.kind not in ("placeholder", CONSTANT)]
     rest.sort(key=lambda node: node.call.kind == "output")
@@ -68,7 +64,7 @@ def to_program(graph: Graph) -> Any:
     fx_graph.set_codegen(original.graph._codegen)  # How inputs and outputs are packed. It has no public getter.
     values: dict[str, Any] = {}
     attributes: dict[str, str] = {}
-    names = FreshNames({*dir(original), *(graph.origin.constants if is_exported else ())})
+    names = FreshNames({*dir(original), *(origin.constants if is_exported else ())})
     for node in (*leading, *rest):
         if node.call.kind == CONSTANT:
             attributes[node.name] = names.numbered("folded_constant")
@@ -83,7 +79,7 @@ def to_program(graph: Graph) -> Any:
         for name, tensor in tensors.items():
             module.register_buffer(name, tensor, persistent=False)
     module.graph = fx_graph
-    return _exported(graph.origin, module, attributes, tensors) if is_exported else module
+    return _exported(origin, module, attributes, tensors) if is_exported else module
 
 
 def module_of(program: Any) -> Any:

@@ -2,66 +2,19 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
-from stepstats.protos import AttrValue, FunctionDefLibrary, GraphDef, NodeDef
+from stepstats.graph.node import Node
+from stepstats.protos import FunctionDefLibrary, GraphDef
 from stepstats.text import printable
 
 if TYPE_CHECKING:
     from stepstats.trace.model import Trace
 
-Port = tuple[str, int]  # A node's name, and the index of one of its outputs.
-
 LOOP_BACK_OPS = frozenset({"NextIteration", "RefNextIteration"})
-_BLANK = NodeDef()
-
-
-class Node(NamedTuple):
-    """Immutable, so that copies of a graph share their nodes. `node._replace(device=...)` gives a changed one."""
-
-    name: str
-    op: str
-    inputs: tuple[Port, ...] = ()
-    controls: tuple[str, ...] = ()  # Nodes that must have run first.
-    device: str = ""
-    # Holds the attributes, and any fields that we do not know. Its name, op, inputs and device do not count.
-    # It is shared: never edit it.
-    source: NodeDef = _BLANK
-    call: Any = None  # In a graph from PyTorch, an `fx.Call`.
-
-    @property
-    def attr(self) -> Mapping[str, AttrValue]:
-        """Read it with `get`: indexing a protobuf map adds the key."""
-        return {} if self.source is _BLANK else self.source.attr
-
-    def producers(self) -> list[str]:
-        """The nodes that it waits for, once for each edge."""
-        return [name for name, _ in self.inputs] + list(self.controls)
-
-    def with_attrs(self, **attrs: AttrValue | None) -> "Node":
-        """None removes an attribute."""
-        source = NodeDef()
-        source.CopyFrom(self.source)
-        for key, value in attrs.items():
-            if value is not None:
-                source.attr[key].CopyFrom(value)
-            elif key in source.attr:
-                del source.attr[key]
-        return self._replace(source=source)
-
-    @staticmethod
-    def from_node_def(message: NodeDef) -> "Node":
-        return Node(message.name, message.op, *_edges(message.input), message.device, message)
-
-    def write_to(self, message: NodeDef) -> None:
-        message.CopyFrom(self.source)
-        message.name, message.op, message.device = self.name, self.op, self.device
-        if _edges(self.source.input) != (self.inputs, self.controls):  # Otherwise "x:0" keeps its spelling.
-            message.input[:] = [*map(spell, self.inputs), *("^" + name for name in self.controls)]
 
 
 @dataclass
@@ -112,20 +65,40 @@ class Graph:
         """From a torch.fx GraphModule or a torch.export ExportedProgram, which is left as it is."""
         from stepstats.graph import fx
 
-        return fx.to_graph(program)
+        return Graph({node.name: node for node in fx.nodes_of(program)}, origin=program)
 
     def to_fx(self) -> Any:
         """A GraphModule or an ExportedProgram, whichever the graph came from. It shares the original's weights."""
         from stepstats.graph import fx
 
-        return fx.to_program(self)
+        if self.origin is None:
+            raise TypeError("only a graph that came from torch.fx or torch.export converts back to one")
+        return fx.to_program(self.topological_order(), self.origin)
 
     @staticmethod
     def from_trace(trace: "Trace", step: int | None = None) -> "Graph":
-        """Of a recorded step: by default the last `ops` step, or else all the nodes that ran."""
-        from stepstats.graph import recorded
+        """The graph of a recorded step: by default the last `ops` step, or else all the nodes that ran.
 
-        return recorded.to_graph(trace, step)
+        A name that ran several times is one node. Where that would close a cycle, its later inputs are left out.
+        """
+        from stepstats.analysis.costs.model import CostModel
+        from stepstats.formats.tensorflow import op_graph
+        from stepstats.formats.tensorflow.run_metadata import step_with_graph
+
+        selected, costs = step_with_graph(trace, step), CostModel()
+        costs.add(trace)
+        graph = Graph.from_graph_def(op_graph.to_graph(selected, costs.gpus(trace.process.rank)))
+        earlier: set[str] = set()
+        for node in graph.copy():
+            # A parameter is noted only as its first user runs, but it has no inputs, so it closes no cycle.
+            late = {name for name in node.producers() if name not in earlier and graph[name].producers()}
+            if late:
+                graph.nodes[node.name] = node._replace(
+                    inputs=tuple(port for port in node.inputs if port[0] not in late),
+                    controls=tuple(name for name in node.controls if name not in late),
+                )
+            earlier.add(node.name)
+        return graph
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -221,37 +194,3 @@ class Graph:
                     entered.add(name)
                     pending.extend(reversed(waiting))
         return list(done.values())
-
-
-class FreshNames:
-    """Gives `<base>_<n>`, with one counter that rises until the name is free. `taken` may grow in the meantime."""
-
-    def __init__(self, taken: Container[str], separator: str = "_") -> None:
-        self._taken, self._separator, self._count = taken, separator, 0
-
-    def numbered(self, base: str) -> str:
-        while True:
-            name = f"{base}{self._separator}{self._count}"
-            self._count += 1
-            if name not in self._taken:
-                return name
-
-    def like(self, name: str) -> str:
-        """The name itself if it is free. Add it to `taken` before asking again."""
-        return self.numbered(name) if name in self._taken else name
-
-
-def spell(port: Port) -> str:
-    """As a NodeDef's input."""
-    name, index = port
-    return f"{name}:{index}" if index or (":" in name and parse_input(name) != port) else name
-
-
-def _edges(references: Iterable[str]) -> tuple[tuple[Port, ...], tuple[str, ...]]:
-    inputs, controls = [], []
-    for reference in references:
-        if reference[:1] == "^":
-            controls.append(reference[1:])
-        else:
-            inputs.append(parse_input(reference) if ":" in reference else (reference, 0))
-    return tuple(inputs), tuple(controls)

@@ -1,23 +1,27 @@
 """A placement in the terminal. Everything goes through `Text`, so that no name is read as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from stepstats import text
+from stepstats.analysis.figures import Unit
 from stepstats.graph.placement import Cluster, PipelinePlan, Placement
+from stepstats.ui.tables import Column, Table
+from stepstats.ui.terminal import print_tables
+
+_BUSY, _MEMORY = Column("Busy", Unit.TIME), (Column("Memory", Unit.BYTES), Column("Limit", Unit.BYTES, "none"))
 
 
 def print_placement(placement: Placement, console: Console) -> None:
     _print_facts(placement, "", console)
-    rows = (
-        (load.device, f"{load.nodes:,}", text.duration(load.busy_ns), *_memory(load.peak_bytes, device.memory_bytes))
+    rows = [
+        (load.device, load.nodes, load.busy_ns, load.peak_bytes, device.memory_bytes)
         for load, device in zip(placement.loads, placement.cluster.devices, strict=True)
-    )
-    console.print(_table(("Device", "Nodes", "Busy", "Memory", "Limit"), rows))
+    ]
+    columns = Column("Device"), Column("Nodes", Unit.COUNT), _BUSY, *_MEMORY
+    print_tables([Table("devices", "Device", columns, rows)], console)
     if placement.over_bytes:
         lacking = ", ".join(
             f"{text.size(each.over_bytes)} on {each.device}" for each in placement.loads if each.over_bytes
@@ -30,12 +34,18 @@ def print_pipeline(plan: PipelinePlan, console: Console) -> None:
     _print_facts(
         plan, f" with {plan.microbatches} microbatches ({plan.schedule}); times from {plan.time_source}", console
     )
-    pairs = list(zip(plan.stages, plan.cluster.devices, strict=False))
-    times = ((stage.device, stage.first_module, text.duration(stage.time_ns)) for stage in plan.stages)
-    console.print(_table(("Stage", "Begins at", "Busy"), times, names=2))
-    headings = "Stage", "Weights", "Grads", "Optimizer", "Activations", "Temp", "Memory", "Limit"
-    sizes = ((s.device, *map(text.size, s.memory), *_memory(s.peak_bytes, d.memory_bytes)) for s, d in pairs)
-    console.print(_table(headings, sizes))
+    times = [(stage.device, stage.first_module, stage.time_ns) for stage in plan.stages]
+    sizes = [
+        (stage.device, *stage.memory, stage.peak_bytes, device.memory_bytes)
+        for stage, device in zip(plan.stages, plan.cluster.devices, strict=False)
+    ]
+    uses = [Column(use, Unit.BYTES) for use in ("Weights", "Grads", "Optimizer", "Activations", "Temp")]
+    tables = [
+        Table("times", "Stage", (Column("Stage"), Column("Begins at"), _BUSY), times),
+        Table("memory", "Stage", (Column("Stage"), *uses, *_MEMORY), sizes),
+    ]
+    print_tables(tables, console)
+    console.print()
 
     if plan.over_bytes:
         lacking = ", ".join(f"{text.size(each.over_bytes)} on {each.device}" for each in plan.stages if each.over_bytes)
@@ -61,21 +71,8 @@ def _print_facts(result: Placement | PipelinePlan, conditions: str, console: Con
 
 
 def _links(cluster: Cluster) -> str:
-    link, others = cluster.link, f", apart from {len(cluster.links)} given" * bool(cluster.links)
+    link, others = cluster.link, f", apart from {len(cluster.links)} given" if cluster.links else ""
     return f"{link.bytes_per_second / 1e9:.4g} GB/s after {text.duration(link.latency_ns)}{others}"
-
-
-def _memory(peak: int, limit: int | None) -> tuple[str, str]:
-    return text.size(peak), "none" if limit is None else text.size(limit)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < names else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(text.printable(cell)) for cell in row))
-    return table
 
 
 def _print_dict(name: str, entries: Iterable[str], console: Console) -> None:

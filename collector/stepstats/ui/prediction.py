@@ -5,14 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from stepstats import text
+from stepstats.analysis.figures import Unit
 from stepstats.analysis.prediction import Prediction
 from stepstats.analysis.prediction.critical_path import CriticalPath
+from stepstats.ui.tables import Column, Table
+from stepstats.ui.terminal import print_notes, print_table, print_tables
 
 _KINDS = {
     "input": "input wait",
@@ -21,6 +20,7 @@ _KINDS = {
     "stall": "GPU stalled",
     "earlier": "earlier step or rank",
 }
+_TIME_AND_SHARE = Column("Time", Unit.TIME), Column("Share", Unit.PERCENT)
 # Nodes are merged into their modules, and at last numbered ones with each other, until the rows hold this much.
 _SHARE_SHOWN = 0.7
 _SHORTENINGS: list[Callable[[str], str]] = [
@@ -30,22 +30,22 @@ _SHORTENINGS: list[Callable[[str], str]] = [
 
 
 def print_prediction(prediction: Prediction, console: Console, *, rows: int) -> None:
-    times = _table("Step", "Time", "Change")
-    times.add_row("as measured", text.duration(prediction.measured_ns))
+    measured = prediction.measured_ns
     combined = {"all of these": prediction.predicted_ns} if len(prediction.changes) > 1 else {}
+    times: list[tuple[str, int, float | None]] = [("as measured", measured, None)]
     for label, ns in (prediction.changes | combined | prediction.options).items():
-        change = f"{ns / prediction.measured_ns - 1:+.1%}" if prediction.measured_ns else ""
-        times.add_row(_plain(f"with {label}"), text.duration(ns), change)
-    console.print(times)
+        times.append((f"with {label}", ns, ns / measured - 1 if measured else None))
+    columns = Column("Case"), Column("Time", Unit.TIME), Column("Change", Unit.SHARE_CHANGE)
+    print_table(Table("times", "Step", columns, times), console)
 
-    if (path := prediction.critical_path) and prediction.predicted_ns:
-        heading = f"Critical path of step {path.step}" + ", changed" * bool(prediction.changes)
-        kinds = _table(heading, "Time", "Share")
-        for kind, ns in path.by_kind.items():
-            kinds.add_row(_KINDS.get(kind, kind), text.duration(ns), f"{ns / prediction.predicted_ns:.0%}")
-        console.print("", kinds, "", _parts_table(path, prediction, rows), sep="\n")
-    for remark in prediction.remarks:
-        console.print(_plain(f"Note: {remark}", "yellow"))
+    if (path := prediction.critical_path) and (whole := prediction.predicted_ns):
+        title = f"Critical path of step {path.step}"
+        if prediction.changes:
+            title += ", changed"
+        kinds = [(_KINDS.get(kind, kind), ns, 100 * ns / whole) for kind, ns in path.by_kind.items()]
+        by_kind = Table("kinds", title, (Column("Kind"), *_TIME_AND_SHARE), kinds)
+        print_tables([by_kind, _parts_table(path, prediction, rows)], console)
+    print_notes(prediction.remarks, console)
 
 
 def _parts_table(path: CriticalPath, prediction: Prediction, rows: int) -> Table:
@@ -63,25 +63,9 @@ def _parts_table(path: CriticalPath, prediction: Prediction, rows: int) -> Table
             merged[shorten(name), kind, phase] += ns
         totals = merged if len(merged) > 1 else totals
     shown = dict(totals.most_common(rows))
-    table = _table("On that path, in order", "Kind", "Phase", "Time", "Share")
-
-    def add(name: str, kind: str, phase: str, ns: int) -> None:
-        table.add_row(_plain(name), kind, phase, text.duration(ns), f"{ns / prediction.predicted_ns:.0%}")
-
-    for key in filter(shown.__contains__, totals):
-        add(*key, totals[key])
+    parts = [(key[0], key[1], key[2] or None, ns) for key, ns in totals.items() if key in shown]
     if len(shown) < len(totals):
-        add(f"({len(totals) - len(shown):,} more)", "", "", totals.total() - sum(shown.values()))
-    return table
-
-
-def _table(heading: str, *columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(heading, overflow="fold")
-    for column in columns:
-        table.add_column(column, justify="left" if column in ("Kind", "Phase") else "right", no_wrap=True)
-    return table
-
-
-def _plain(value: str, style: str = "") -> Text:
-    return Text(text.printable(value), style)
+        parts.append((f"({len(totals) - len(shown):,} more)", "", None, totals.total() - sum(shown.values())))
+    columns = Column("Part"), Column("Kind"), Column("Phase"), *_TIME_AND_SHARE
+    values = [(*part, 100 * part[-1] / prediction.predicted_ns) for part in parts]
+    return Table("parts", "On that path, in order", columns, values)

@@ -57,7 +57,7 @@ function drawSteps() {
   const steps = report.steps;
   if (!find("#steps").hidden) {
     const lines = [["step", PALETTE[0], steps.mean], ["on the GPU", PALETTE[2], steps.gpu], ["input wait", PALETTE[3], steps.input]];
-    const marks = ["inflated by tracking ops, or cut short", PALETTE[1], steps.apart];
+    const marks = ["detailed, failed or last step", PALETTE[1], steps.apart];
     const isCut = chartBySteps(find("#steps"), lines, duration, [steps.least, steps.most], marks);
     const merged = [steps.width > 1 && `${count(steps.width)} steps`, steps.ranks > 1 && `${count(steps.ranks)} ranks`].filter(Boolean);
     find("#steps .hint").textContent = (merged.length ? `Each point is the mean of ${merged.join(" on ")}, and the band spans them all. ` : "")

@@ -13,7 +13,7 @@ from stepstats.trace.table import Array, Groups, Table, stacked
 MAX_POINTS = 600
 
 _MAX_BINS = 8 * MAX_POINTS
-_PLAIN, _INFLATED, _FAILED = range(3)
+_PLAIN, _UNFINISHED_TURN, _INFLATED, _FAILED = range(4)  # The best sort that a run has is its line in the chart.
 _MEANS = "time", "input_wait_ns", "gpu_ns"
 _MAXIMA = "most", "minus least", "device_peak_bytes", "host_peak_bytes"
 _NEVER = 1 << 62
@@ -49,7 +49,11 @@ class StepSeries:
         steps["time"] = steps["most"] = step_periods(trace)
         steps["minus least"] = -steps["time"]
         rows = Table({name: steps[name] for name in _MAXIMA})
-        rows["sort"] = np.where(steps["error"] > 0, _FAILED, is_inflated(steps) * _INFLATED)
+        rows["sort"] = np.select(
+            [steps["error"] > 0, is_inflated(steps), steps["turn_end"] == 0],
+            [_FAILED, _INFLATED, _UNFINISHED_TURN],
+            _PLAIN,
+        )
         for name in _MEANS:
             rows.columns |= {name: steps[name].clip(0), f"{name} count": steps[name] != UNKNOWN}
         rows["bin"] = steps["number"]
@@ -74,7 +78,7 @@ class StepSeries:
         places, index = np.unique(rows["bin"], return_inverse=True)
         width = -(-len(places) // MAX_POINTS)
         point, count = index // width, -(-len(places) // width)
-        is_timed = rows["sort"] == (_PLAIN if (rows["sort"] == _PLAIN).any() else _INFLATED)
+        is_timed = rows["sort"] == min(rows["sort"].min(), _INFLATED)
 
         def mean(name: str) -> list[int | None]:
             sums, counts = (np.bincount(point, rows[each] * is_timed, count) for each in (name, f"{name} count"))

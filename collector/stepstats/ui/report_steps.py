@@ -61,7 +61,7 @@ class Candidates:
         every_rank = sorted(self._by_rank)
         if missing := [rank for rank in ranks if rank not in self._by_rank]:
             raise InputError(f"the input has no rank {missing[0]}")
-        by_default = dict.fromkeys([every_rank[0], *[late_rank] * (late_rank in every_rank), *every_rank])
+        by_default = dict.fromkeys([every_rank[0], *(rank for rank in every_rank if rank == late_rank), *every_rank])
         drawn = [rank for rank in dict.fromkeys(ranks) or list(by_default)[:_DEFAULT_RANKS] if rank is not None]
         wanted = [(rank, *each) for rank in drawn for each in self._wanted(rank)]
         if missing := [step for step in self._asked if step not in [number for _, _, number, _ in wanted]]:
@@ -75,7 +75,10 @@ class Candidates:
         chosen = []
         for rank, process, number, reason in wanted:
             label = "outside steps" if number == NO_STEP else f"step {number}"
-            label = f"rank {rank}, " * (len(every_rank) > 1) + label + f" ({reason})" * bool(reason)
+            if len(every_rank) > 1:
+                label = f"rank {rank}, {label}"
+            if reason:
+                label += f" ({reason})"
             add_trace(timeline := Timeline(), one := traces[process].get(number) or Trace())
             if timeline.slices:
                 origin = int(one.steps["start"][0]) if len(one.steps) else int(timeline.slices[0].start.min())
@@ -106,7 +109,7 @@ def _telling_steps(steps: Table) -> dict[int, str]:
         return np.flatnonzero(kept)[np.argsort(times[kept], kind="stable")]
 
     typical = preferring(is_whole, has_kernels, ~has_ops, steps["is_complete"])
-    reasons = {int(typical[(len(typical) - 1) // 2]): "typical" * (len(steps) > 1)}
+    reasons = {int(typical[(len(typical) - 1) // 2]): "typical" if len(steps) > 1 else ""}
     if has_ops.any():
         reasons.setdefault(int(preferring(has_ops, is_whole).max()), "with ops, inflated")
     reasons.setdefault(int(preferring(is_whole, ~has_ops)[-1]), "slowest")

@@ -59,7 +59,10 @@ def print_table(table: Table, console: Console, *, styles: Sequence[str] = ()) -
 
     drawn, name_width = empty_table(table.title), max(room_for_names(), _MIN_NAME_WIDTH)
     for column, _ in columns:
-        drawn.add_column(plain(column.label), justify="left" if column.unit == Unit.TEXT else "right", no_wrap=True)
+        if column.unit == Unit.TEXT:
+            drawn.add_column(plain(column.label), overflow="fold")
+        else:
+            drawn.add_column(plain(column.label), justify="right", no_wrap=True)
     for row, name in enumerate(map(Text, names)):
         if table.has_long_names:
             name.truncate(name_width, overflow="ellipsis")

@@ -8,8 +8,9 @@ from rich.text import Text
 
 from stepstats import text
 from stepstats.analysis.figures import Unit
-from stepstats.analysis.profile import Entry, Figures, Profile, View
+from stepstats.analysis.profile import Entry, Figures, View
 from stepstats.analysis.profile.figures import COLUMN
+from stepstats.analysis.profile.model import Measurements
 from stepstats.analysis.profile.nodes import IN_NO_NODE
 from stepstats.analysis.profile.options import FIGURES
 from stepstats.trace.model import NO_STEP, Phase
@@ -165,7 +166,7 @@ def _selected(view: View, name: str) -> _Cell:
     return listed
 
 
-def _title(profile: Profile) -> str:
+def _title(profile: Measurements) -> str:
     ranks = len(profile.ranks)
     if profile.step_numbers <= {NO_STEP}:
         title = "All that ran outside steps"

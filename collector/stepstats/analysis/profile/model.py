@@ -5,19 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from stepstats.analysis.profile.devices import Devices
 from stepstats.analysis.profile.figures import Figures, Totals
 from stepstats.analysis.profile.nodes import NONE, Nodes, Shape
-from stepstats.analysis.profile.options import ANYTHING, Options, matcher
+from stepstats.analysis.profile.options import ANYTHING, matcher
 from stepstats.analysis.profile.peaks import Histories
 from stepstats.analysis.profile.records import Records
 from stepstats.analysis.profile.runs import Runs, runs_of
 from stepstats.analysis.profile.steps import OUTSIDE, Step, Steps, chosen_steps, is_tensorflows
-from stepstats.analysis.profile.views import View
 from stepstats.analysis.reading import Progress, Reading
 from stepstats.formats.inputs import AnyPath
 from stepstats.protos import AttrValue
@@ -33,11 +32,8 @@ class MeanStep(NamedTuple):
     gpu_ns: int  # Its kernels and transfers together.
 
 
-class Profile:
-    """`step` is a number, which counts from the end if negative, or "outside". None averages steps, and ranks alike.
-
-    Raises IndexError for a step that is not there, and ValueError for an unknown phase.
-    """
+class Measurements:
+    """All of a Profile but its views, which are built from this."""
 
     def __init__(
         self, traces: Trace | Sequence[Trace] | Reading, *, step: Step = None, phase: str | None = None
@@ -146,10 +142,6 @@ class Profile:
         """The figures of those nodes together."""
         return Figures._make(self.figures[:-1][self.has_type(type_patterns)].sum(axis=0).tolist())
 
-    def view(self, kind: str, options: Options | None = None, **changes: Any) -> View:
-        """`kind` is scope, op, graph or code. Keyword arguments are fields of Options."""
-        return View(self, kind, Options(**(vars(options or Options()) | changes)))
-
     def has_type(self, patterns: Sequence[str]) -> Array:
         """For each node."""
         if ANYTHING[0] in patterns:
@@ -190,7 +182,7 @@ class Node:
     """Shapes are as tfprof has them: (1,) for a scalar, and empty if the rank is unknown."""
 
     name: str
-    _profile: Profile = field(repr=False)
+    _profile: Measurements = field(repr=False)
     _number: int = field(repr=False)
 
     @property

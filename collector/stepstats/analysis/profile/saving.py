@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepstats.analysis.profile.figures import COLUMN
-from stepstats.analysis.profile.model import Node, Profile
+from stepstats.analysis.profile.model import Node
 from stepstats.analysis.profile.nodes import NONE
+from stepstats.analysis.profile.profile import Profile
 from stepstats.analysis.profile.runs import Runs
 from stepstats.protos import ProfileNode, ProfileProto
 from stepstats.trace.model import NO_STEP, Trace
@@ -34,8 +35,10 @@ def to_profile_proto(traces: Trace | Sequence[Trace], step: int | None = None) -
     number_of, on_gpu, with_kernels = dict(zip(steps, numbers, strict=True)), set(), set()
     for part, node_number, runs in profile.runs(np.ones(len(nodes), bool)):
         _add_runs(message.nodes[node_number], number := number_of[part, runs.step], runs)
-        on_gpu.update([number] * any("gpu" in device for device in runs.cpu_execs))
-        with_kernels.update([number] * any(device.endswith(("stream:all", "memcpy")) for device in runs.devices))
+        if any("gpu" in device for device in runs.cpu_execs):
+            on_gpu.add(number)
+        if any(device.endswith(("stream:all", "memcpy")) for device in runs.devices):
+            with_kernels.add(number)
     message.steps.extend(sorted(numbers))
     message.miss_accelerator_stream = bool(on_gpu - with_kernels)
     return message

@@ -1,8 +1,6 @@
 """TensorFlow's files, binary or text, plain or gzipped: records, profiles, graphs, op logs and event files."""
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from stepstats.formats.tensorflow.messages import TEXT_SUFFIXES, has_records, pa
 from stepstats.formats.tensorflow.profile_proto import graph_of, op_log_of, steps_of
 from stepstats.formats.tensorflow.step_stats_reader import add_saved
 from stepstats.formats.tensorflow.step_stats_records import RecordError
+from stepstats.garbage import paused_gc
 from stepstats.protos import GraphDef, OpLogProto, ProfileProto, RunMetadata, StepStats
 from stepstats.trace.model import IMPORTED, STEP, UNKNOWN, DeviceKind, GpuSource, Graph, Process, Saved, Trace
 from stepstats.trace.table import Groups, Table
@@ -72,22 +71,12 @@ def write_message(message: Message, path: Path) -> None:
     from google.protobuf import text_format
 
     try:
-        is_text = format_suffix(path) in TEXT_SUFFIXES
-        write_bytes(path, text_format.MessageToBytes(message, as_utf8=True) if is_text else message.SerializeToString())
+        if format_suffix(path) in TEXT_SUFFIXES:
+            write_bytes(path, text_format.MessageToBytes(message, as_utf8=True))
+        else:  # By default, the entries of a map come in another order in each process.
+            write_bytes(path, message.SerializeToString(deterministic=True))
     except EncodeError as error:
         raise InputError(f"{path}: would be larger than 2 GiB, the limit of a protobuf message") from error
-
-
-@contextlib.contextmanager
-def paused_gc() -> Iterator[None]:
-    """Making a tuple for each node takes twice as long while the collector keeps going over them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Files:

@@ -64,7 +64,9 @@ def _scalars(trace: Trace) -> dict[str, Array]:
     times = known(step_times(trace).known, _MS)
     kernels = trace.device_events.take(trace.device_events["kind"] == DeviceKind.KERNEL)
     scalars = {
-        "step/period_ms": np.where(inflated | (steps["turn_end"] == 0), np.nan, step_periods(trace) / _MS),
+        "step/period_ms": np.where(
+            inflated | (steps["turn_end"] == 0) | (steps["error"] > 0), np.nan, step_periods(trace) / _MS
+        ),
         "step/time_ms": np.where(inflated, np.nan, times),
         "step/time_at_level_ops_ms": np.where(inflated, times, np.nan),
         "step/input_wait_ms": known(steps["input_wait_ns"], _MS),

@@ -10,7 +10,8 @@ import numpy as np
 from stepstats.graph.graphdef.facts import COMPARISONS, PASSING, REDUCTIONS, SOURCES, data_type, flag, waits_of
 from stepstats.graph.graphdef.shapes import Shapes
 from stepstats.graph.graphdef.tensors import NUMPY_TYPES, only_element, type_attrs
-from stepstats.graph.model import Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node, Port
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import MAX_INHERITED, Sweep, feeding, unique
 from stepstats.protos import AttrValue

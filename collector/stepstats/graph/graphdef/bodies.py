@@ -5,7 +5,8 @@ from collections import Counter
 
 from stepstats.errors import InputError
 from stepstats.graph.graphdef.tensors import type_attrs
-from stepstats.graph.model import FreshNames, Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Node, Port
 from stepstats.graph.partition.signatures import Signatures
 from stepstats.protos import FunctionDef, NodeDef
 

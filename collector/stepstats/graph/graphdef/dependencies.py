@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Container
 
 from stepstats.graph.graphdef.facts import PASSING, SOURCES, Facts
-from stepstats.graph.model import Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node, Port
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import MAX_INHERITED, Sweep, is_barrier, unique
 

@@ -11,7 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from stepstats.formats.files import read_bytes
 from stepstats.graph.graphdef import tensors
-from stepstats.graph.model import Node, Port
+from stepstats.graph.node import Node, Port
 from stepstats.graph.partition.signatures import Signatures
 from stepstats.protos import NodeDef
 from stepstats.trace.table import Array

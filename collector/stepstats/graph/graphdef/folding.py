@@ -8,7 +8,8 @@ from stepstats.graph.graphdef import kernels
 from stepstats.graph.graphdef.facts import BROADCASTING, data_type, waits_of
 from stepstats.graph.graphdef.shapes import Shapes, Unknown, element_count
 from stepstats.graph.graphdef.tensors import NUMPY_TYPES, listed_element
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import MAX_INHERITED, Sweep, feeding, unique
 from stepstats.trace.table import Array

@@ -12,7 +12,8 @@ from stepstats.graph.functions import INTERFACE, FunctionLibrary
 from stepstats.graph.graphdef.bodies import Body, why_left_alone
 from stepstats.graph.graphdef.facts import NOTES, has_unknown_fields
 from stepstats.graph.graphdef.tensors import type_attrs
-from stepstats.graph.model import Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node, Port
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import Sweep, is_barrier, unique
 from stepstats.protos import AttrValue

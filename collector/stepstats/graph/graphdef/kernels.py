@@ -9,7 +9,7 @@ import numpy as np
 
 from stepstats.graph.graphdef.facts import COMPARISONS, PASSING, data_type, flag, number
 from stepstats.graph.graphdef.tensors import NUMPY_TYPES
-from stepstats.graph.model import Node
+from stepstats.graph.node import Node
 from stepstats.trace.table import Array
 
 _INT32, _INT64 = 3, 9

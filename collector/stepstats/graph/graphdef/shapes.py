@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from stepstats.graph.graphdef.facts import BROADCASTING, PASSING, REDUCTIONS, UNARY, Facts, flag, number
-from stepstats.graph.model import Node, Port
+from stepstats.graph.node import Node, Port
 from stepstats.protos import TensorShapeProto
 
 

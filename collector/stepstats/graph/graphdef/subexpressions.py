@@ -1,7 +1,8 @@
 """Merges nodes that compute the same thing."""
 
 from stepstats.graph.graphdef.facts import data_type
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import Sweep
 

@@ -12,7 +12,8 @@ from stepstats.analysis.costs.node_cost import NodeCost, parse_input
 from stepstats.errors import InputError
 from stepstats.graph.functions import BACKWARD_OF, FORWARD_OF, INTERFACE, FunctionLibrary, text_attr
 from stepstats.graph.graphdef.inlining import called_function
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.protos import FunctionDef, FunctionDefLibrary, OpDef
 
 PREFERENCE = "api_preferred_device"

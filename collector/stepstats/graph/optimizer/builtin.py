@@ -2,7 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+import msgspec
 
 from stepstats.analysis.costs.model import CostModel
 from stepstats.graph.graphdef import arithmetic, dependencies, folding, inlining, selection, subexpressions
@@ -10,9 +13,20 @@ from stepstats.graph.implementations.library import ImplementationLibrary
 from stepstats.graph.model import Graph
 from stepstats.graph.optimizer.passes import Context, Feedback, Pass
 
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
+
+@dataclass
 class BuiltIn(Pass):
     """It leaves the graph that it is given as it is, and returns one with its producers first."""
+
+    def __post_init__(self) -> None:
+        for parameter in fields(self):
+            kind: Any = parameter.type
+            try:
+                msgspec.convert(getattr(self, parameter.name), kind)
+            except msgspec.ValidationError as error:
+                raise TypeError(f"{parameter.name}: {error}") from error
 
 
 @dataclass
@@ -27,10 +41,10 @@ class Pruning(BuiltIn):
 
 @dataclass
 class Inlining(BuiltIn):
-    max_added_nodes: int = 100_000  # To a graph and its functions together.
+    max_added_nodes: _Size = 100_000  # To a graph and its functions together.
 
     def __post_init__(self) -> None:
-        _check_types(self, int, "max_added_nodes")
+        super().__post_init__()
         self._main: Context | None = None
         self._callees: inlining.Callees | None = None
         self._room = self.max_added_nodes
@@ -64,11 +78,8 @@ class Subexpressions(BuiltIn):
 
 @dataclass
 class Folding(BuiltIn):
-    max_bytes: int = 10 << 20  # Of a node's inputs, and of its outputs.
-    max_growth_bytes: int = 100 << 10  # By how much its outputs may be larger than its inputs.
-
-    def __post_init__(self) -> None:
-        _check_types(self, int, "max_bytes", "max_growth_bytes")
+    max_bytes: _Size = 10 << 20  # Of a node's inputs, and of its outputs.
+    max_growth_bytes: _Size = 100 << 10  # By how much its outputs may be larger than its inputs.
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if graph.origin is None:
@@ -81,9 +92,6 @@ class Folding(BuiltIn):
 @dataclass
 class Arithmetic(BuiltIn):
     reassociate: bool = False  # Combine floating-point constants even where that rounds differently.
-
-    def __post_init__(self) -> None:
-        _check_types(self, bool, "reassociate")
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if graph.origin is None:
@@ -110,7 +118,7 @@ class Selection(BuiltIn):
     device: str = ""  # For calls that have none.
 
     def __post_init__(self) -> None:
-        _check_types(self, str, "device")
+        super().__post_init__()
         self._libraries: dict[bytes, ImplementationLibrary] = {}
         self._shapes: dict[str, Hashable] = {}
         self._learned: weakref.WeakSet[CostModel] = weakref.WeakSet()
@@ -142,15 +150,6 @@ class Selection(BuiltIn):
         if costs is not None and costs not in self._learned and self._latest is not None:
             self._learned.add(costs)
             self._shapes |= self._latest.learn(graph, costs)
-
-
-def _check_types(parameters: object, kind: type, *names: str) -> None:
-    for name in names:
-        value = getattr(parameters, name)
-        if (isinstance(value, int) and value < 0) or type(value) is not kind:
-            raise TypeError(
-                f"{name} must be {'a whole number' if kind is int else f'a {kind.__name__}'}, not {value!r}"
-            )
 
 
 # In their default order.

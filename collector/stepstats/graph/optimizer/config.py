@@ -7,7 +7,7 @@ from typing import Any
 
 from stepstats.errors import InputError
 from stepstats.graph.optimizer.builtin import ALIASES, BUILT_IN
-from stepstats.graph.optimizer.passes import pass_names
+from stepstats.graph.optimizer.registry import pass_names
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,14 +8,15 @@ from typing import Any
 from stepstats.analysis.costs.model import CostModel
 from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow.files import paused_gc
+from stepstats.garbage import paused_gc
 from stepstats.graph.functions import INTERFACE, FunctionLibrary
 from stepstats.graph.graphdef.facts import SOURCES
 from stepstats.graph.implementations.library import device_type
 from stepstats.graph.model import Graph
 from stepstats.graph.optimizer.config import OptimizerConfig
-from stepstats.graph.optimizer.passes import Context, Feedback, make_pass
+from stepstats.graph.optimizer.passes import Context, Feedback
 from stepstats.graph.optimizer.pipeline import TIMED_OUT, run_on_functions, run_passes
+from stepstats.graph.optimizer.registry import make_pass
 from stepstats.graph.optimizer.results import MAIN_GRAPH, Result, node_times
 from stepstats.graph.partition.signatures import Signatures
 

@@ -1,14 +1,11 @@
-"""What a pass is, what it is given, and the registry of their names."""
+"""What a pass is, and what it is given."""
 
 import functools
-import inspect
 import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from stepstats.analysis.costs.model import CostModel
-from stepstats.errors import InputError
 from stepstats.graph.graphdef.facts import Facts
 from stepstats.graph.model import Graph
 from stepstats.graph.partition.signatures import Signatures
@@ -61,46 +58,3 @@ class Pass:
 
     def feedback(self, feedback: Feedback) -> None:
         """Hears of each measurement."""
-
-
-_Factory = Callable[..., Pass]
-_Registered = TypeVar("_Registered", bound=Callable[..., Any])
-_REGISTRY: dict[str, _Factory] = {}
-
-
-def register_pass(name: str, *, replace: bool = False) -> Callable[[_Registered], _Registered]:
-    """A decorator for a subclass of Pass, or for a function `(graph, context, **parameters)`."""
-    from stepstats.graph.optimizer.builtin import ALIASES, BUILT_IN
-
-    def register(target: _Registered) -> _Registered:
-        if name in BUILT_IN or name in ALIASES or (name in _REGISTRY and not replace):
-            raise ValueError(f"there is already a pass named {name}")
-        _REGISTRY[name] = target if isinstance(target, type) else functools.partial(FunctionPass, target)
-        return target
-
-    return register
-
-
-def pass_names() -> list[str]:
-    """The built-in passes in their default order, then the registered ones."""
-    from stepstats.graph.optimizer.builtin import BUILT_IN
-
-    return [*BUILT_IN, *_REGISTRY]
-
-
-def make_pass(name: str, parameters: Mapping[str, Any]) -> Pass:
-    from stepstats.graph.optimizer.builtin import BUILT_IN
-
-    try:
-        return (BUILT_IN.get(name) or _REGISTRY[name])(**parameters)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the parameters of the pass {name} are wrong: {error}") from error
-
-
-class FunctionPass(Pass):
-    def __init__(self, function: Callable[..., Graph | None], /, **parameters: Any) -> None:
-        inspect.signature(function).bind(None, None, **parameters)
-        self._function, self._parameters = function, parameters
-
-    def run(self, graph: Graph, context: Context) -> Graph | None:
-        return self._function(graph, context, **self._parameters)

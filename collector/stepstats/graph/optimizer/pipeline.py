@@ -9,7 +9,8 @@ from stepstats.errors import InputError
 from stepstats.graph.functions import FunctionLibrary
 from stepstats.graph.graphdef.bodies import Body, why_left_alone
 from stepstats.graph.graphdef.facts import Facts
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.optimizer.builtin import BuiltIn
 from stepstats.graph.optimizer.config import OptimizerConfig
 from stepstats.graph.optimizer.passes import Context, DeadlineExceeded, Pass

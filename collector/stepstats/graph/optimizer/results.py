@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from stepstats import text
 from stepstats.analysis.costs.model import CostModel
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.protos import GraphDef
 
 MAIN_GRAPH = ""

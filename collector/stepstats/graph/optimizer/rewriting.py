@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from stepstats.graph.model import FreshNames, Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Node, Port
 
 # Control edges that a node may inherit and pass on. Without a limit, a chain's would grow with its square.
 MAX_INHERITED = 64

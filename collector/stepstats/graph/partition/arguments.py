@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from stepstats.analysis.costs.node_cost import parse_input
 from stepstats.errors import InputError
-from stepstats.graph.model import FreshNames, Graph, Node, Port, spell
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Node, Port, spell
 from stepstats.graph.partition.signatures import Signatures, is_on_host
 from stepstats.protos import AttrValue, NodeDef
 

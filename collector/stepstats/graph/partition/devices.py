@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from stepstats.errors import InputError
-from stepstats.graph.model import LOOP_BACK_OPS, Graph, Node
+from stepstats.graph.model import LOOP_BACK_OPS, Graph
+from stepstats.graph.node import Node
 from stepstats.graph.partition.signatures import RESOURCE, Signatures
 
 ENTERS, EXITS = frozenset({"Enter", "RefEnter"}), frozenset({"Exit", "RefExit"})

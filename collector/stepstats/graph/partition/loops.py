@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepstats.errors import InputError
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.partition.devices import ENTERS, EXITS
 from stepstats.graph.partition.signatures import FLOAT
 from stepstats.protos import AttrValue, NodeDef

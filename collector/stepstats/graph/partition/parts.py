@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow.files import paused_gc
+from stepstats.garbage import paused_gc
 from stepstats.graph.functions import FunctionLibrary
-from stepstats.graph.model import FreshNames, Graph, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Port
 from stepstats.graph.partition.arguments import ARGUMENT_OPS, RESULT_OPS, Position, for_run, renumber
 from stepstats.graph.partition.devices import assigned_devices, device_type, full_name
 from stepstats.graph.partition.signatures import Signatures
@@ -116,7 +117,10 @@ def _incarnation_of(incarnations: Mapping[str, int] | None) -> Callable[[str], i
     if not all(-(1 << 63) <= number < 1 << 64 for number in incarnations.values()):
         raise InputError("an incarnation must fit in 64 bits")
     # TensorFlow draws them unsigned, and an attribute is signed.
-    known = {full_name(device): number - (number >= 1 << 63) * (1 << 64) for device, number in incarnations.items()}
+    known = {
+        full_name(device): number - (1 << 64) if number >= 1 << 63 else number
+        for device, number in incarnations.items()
+    }
     return lambda device: known.get(full_name(device), _UNKNOWN_INCARNATION)
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from stepstats.errors import InputError
 from stepstats.graph.functions import FunctionLibrary
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.protos import AttrValue, OpDef
 
 TABLE = Path(__file__).with_name("ops.json.gz")

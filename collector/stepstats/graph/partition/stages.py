@@ -11,7 +11,8 @@ import torch
 
 from stepstats.errors import InputError
 from stepstats.graph import fx
-from stepstats.graph.model import FreshNames, Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Node
 
 _EVERYWHERE = ("placeholder", "get_attr", "output")  # These kinds of node belong to no stage.
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from stepstats.errors import InputError
-from stepstats.graph.model import FreshNames, Graph, Node, Port, spell
+from stepstats.graph.model import Graph
+from stepstats.graph.node import FreshNames, Node, Port, spell
 from stepstats.graph.partition.devices import device_type
 from stepstats.graph.partition.loops import add_control_loops, empty_constant, typed
 from stepstats.graph.partition.signatures import FLOAT, Signature, Signatures, Slot, is_on_host

@@ -5,10 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from stepstats.errors import InputError
 
 MAX_DEVICES = 1024
 _SLOWEST, _LARGEST = 1e-6, 1e24  # Within these, no product of figures overflows.
+# The JSON of a placement also serves as a cluster file. These are its other keys.
+_KEYS_OF_RESULTS = {
+    *("kind", "step_ns", "one_device_ns", "over_bytes", "notes", "loads", "nodes"),
+    *("microbatches", "schedule", "split_points", "possible_split_points", "stages", "time_source"),
+    *("device_map", "device_map_bytes", "device_map_over_bytes"),
+}
 
 
 class Device(NamedTuple):
@@ -69,16 +77,14 @@ class Cluster:
 
     @staticmethod
     def from_json(body: Mapping[str, Any]) -> "Cluster":
-        devices = [Device(**_fields(each, Device._fields, "device", "name")) for each in _list(body, "devices")]
-        link, links = Link(**_fields(body.get("link", {}), Link._fields, "link")), {}
-        for each in _list(body, "links"):
-            figures = _fields(each, ("between", *Link._fields), "link", "between")
-            match figures.pop("between"):
-                case [str(first), str(second)]:
-                    links[first, second] = link._replace(**figures)
-                case _:
-                    raise InputError("a link must be between two devices' names")
-        return Cluster(devices, link, links)
+        """Raises InputError for a key that is not known, since a misspelt one would leave a default in force."""
+        try:
+            file = msgspec.convert({key: body[key] for key in body if key not in _KEYS_OF_RESULTS}, _ClusterFile)
+        except msgspec.ValidationError as error:
+            raise InputError(str(error)) from error
+        link = file.link.over(Link())
+        devices = [Device(each.name, each.memory_bytes, each.speed) for each in file.devices]  # type: ignore[arg-type]
+        return Cluster(devices, link, {each.between: each.over(link) for each in file.links})
 
 
 def _check(value: object, lowest: float, what: str) -> None:
@@ -86,16 +92,26 @@ def _check(value: object, lowest: float, what: str) -> None:
         raise InputError(f"{what} must be a number {'above' if lowest else 'from'} 0, not {value!r}")
 
 
-def _list(body: Mapping[str, Any], key: str) -> list[Any]:
-    if not isinstance(found := body.get(key, []), list):
-        raise InputError(f"{key} must be a list")
-    return found
+class _DeviceEntry(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    memory_bytes: int | float | None = None
+    speed: float = 1.0
 
 
-def _fields(body: object, known: Sequence[str], what: str, required: str = "") -> dict[str, Any]:
-    """A misspelt key would quietly leave a default in force."""
-    if not isinstance(body, dict) or (required and required not in body):
-        raise InputError(f"each {what} must be an object" + f" with the key {required}" * bool(required))
-    if unknown := body.keys() - set(known):
-        raise InputError(f"a {what} has no {min(unknown)}, only {', '.join(known)}")
-    return dict(body)
+class _LinkEntry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    bytes_per_second: float | msgspec.UnsetType = msgspec.UNSET
+    latency_ns: int | float | msgspec.UnsetType = msgspec.UNSET
+
+    def over(self, usual: Link) -> Link:
+        given = {name: getattr(self, name) for name in Link._fields}
+        return usual._replace(**{name: value for name, value in given.items() if value is not msgspec.UNSET})
+
+
+class _PairEntry(_LinkEntry):
+    between: tuple[str, str]
+
+
+class _ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
+    devices: list[_DeviceEntry]
+    link: _LinkEntry = msgspec.field(default_factory=_LinkEntry)
+    links: list[_PairEntry] = []

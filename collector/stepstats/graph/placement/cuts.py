@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstats.graph.model import Port
+from stepstats.graph.node import Port
 from stepstats.trace.naming import ancestry, common_ancestor
 from stepstats.trace.table import Array
 

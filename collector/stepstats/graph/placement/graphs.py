@@ -7,7 +7,8 @@ from stepstats.analysis.prediction.excerpt import read_excerpts
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath, Source, sources
 from stepstats.graph.functions import FunctionLibrary
-from stepstats.graph.model import Graph, Node, Port
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node, Port
 from stepstats.graph.partition.loops import CONTROL_LOOP_PREFIX
 from stepstats.protos import GraphDef
 from stepstats.trace.model import IMPORTED, Trace

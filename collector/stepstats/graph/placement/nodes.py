@@ -11,7 +11,7 @@ from stepstats.analysis.costs.model import CostModel
 from stepstats.analysis.costs.node_cost import NodeCost, TimeSource
 from stepstats.analysis.costs.totals import CostTotals
 from stepstats.errors import InputError
-from stepstats.formats.tensorflow.files import paused_gc
+from stepstats.garbage import paused_gc
 from stepstats.graph.model import Graph
 from stepstats.graph.partition.devices import (
     colocations,

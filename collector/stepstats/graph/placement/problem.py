@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from math import prod
 
 from stepstats.analysis.costs.node_cost import NodeCost, OutputCost
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.partition.signatures import Signatures
 from stepstats.trace.dtypes import DTYPES
 from stepstats.trace.model import SOURCE_OPS

@@ -27,9 +27,11 @@ class Simulator:
         self.slowness = [1 / device.speed for device in cluster.devices]
         indices = range(len(cluster.devices))
         links = [[cluster.link_between(a, b) for b in indices] for a in indices]
-        self.latencies = [[link.latency_ns * (a != b) for b, link in enumerate(row)] for a, row in enumerate(links)]
+        self.latencies = [
+            [0 if a == b else link.latency_ns for b, link in enumerate(row)] for a, row in enumerate(links)
+        ]
         self.ns_per_byte = [
-            [1e9 / link.bytes_per_second * (a != b) for b, link in enumerate(row)] for a, row in enumerate(links)
+            [0 if a == b else 1e9 / link.bytes_per_second for b, link in enumerate(row)] for a, row in enumerate(links)
         ]
         self._input_counts = list(map(len, problem.reads))
         self._sources = [(0.0, node) for node, count in enumerate(self._input_counts) if not count]

@@ -155,7 +155,7 @@ class _Search:
                 excess = self._judge(moved, schedule)
                 if was_short and not excess:
                     choice, energy = moved, math.log(schedule.step_ns)
-                elif (total := pace + price * excess + heat * (excess > 0)) <= limit:
+                elif (total := pace + price * excess + (heat if excess > 0 else 0)) <= limit:
                     choice, energy = moved, total
 
     def _move(self, choice: list[int]) -> list[int]:

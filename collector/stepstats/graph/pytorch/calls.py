@@ -11,7 +11,8 @@ import torch
 from stepstats.analysis.costs.model import CostModel
 from stepstats.graph import fx
 from stepstats.graph.implementations.interface import Interface
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import Sweep
 from stepstats.graph.pytorch.effects import function_name
@@ -47,7 +48,7 @@ def _expand(
     sweep: Sweep, call: Node, module: Any, users: list[Node], context: Context
 ) -> tuple[list[str], list[str]] | None:
     """The new nodes, and the users that only picked one of its results. None if it cannot be done."""
-    body = fx.to_graph(module)
+    body = Graph.from_fx(module)
     parameters = [node for node in body if node.call.kind == "placeholder"]
     signature = inspect.signature(module.forward)
     # torch.export's modules pack their arguments and results in ways of their own.

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from stepstats.graph import fx
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import Sweep
 from stepstats.graph.pytorch.effects import Effects, function_name

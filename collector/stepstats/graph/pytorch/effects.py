@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from stepstats.graph import fx
-from stepstats.graph.model import Graph, Node
+from stepstats.graph.model import Graph
+from stepstats.graph.node import Node
 from stepstats.torch_private import Dispatch, ModuleCalls
 
 
