@@ -127,7 +127,7 @@ class _Pace:
         self._baseline += steps
         self._suspects.clear()
         self._first_suspect, self._suspect_ns = None, 0
-        if len(times := sorted(each.period_ns for each in self._baseline)) >= 2 * _BLOCK_STEPS:
+        if len(times := sorted([each.period_ns for each in self._baseline])) >= 2 * _BLOCK_STEPS:
             self._median, self._limit = times[len(times) // 2], times[len(times) * 3 // 4] * _SLOWER
 
     def _regression(self, first: StepRecord, last: StepRecord) -> Iterator[tuple[Alert, float]]:
@@ -167,7 +167,7 @@ class _Creep:
 
     def add(self, baseline: Sequence[StepRecord], limit: float) -> Iterator[tuple[Alert, float]]:
         """After each block. The baseline of a quicker time replaces the earlier one."""
-        times, last = sorted(each.period_ns for each in baseline), baseline[-1]
+        times, last = sorted([each.period_ns for each in baseline]), baseline[-1]
         now, is_slow = times[len(times) // 2], times[len(times) // 4] > self._limit
         self._slow_ns = self._slow_ns + now * _BLOCK_STEPS if is_slow else 0
         if is_lasting := self._slow_ns >= _LASTING_EVERYWHERE_NS:

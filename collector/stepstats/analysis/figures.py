@@ -51,6 +51,8 @@ class _UnitRules(NamedTuple):
 
 
 def _show_spread(spread: Any) -> str:
+    if spread.samples == 1:
+        return f"{text.duration(spread.max_ns)} in the only step that was timed"
     times = {"median": spread.p50_ns, "mean": spread.mean_ns, "p99": spread.p99_ns, "max": spread.max_ns}
     return ", ".join(f"{name} {text.duration(time)}" for name, time in times.items())
 

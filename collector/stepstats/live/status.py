@@ -6,8 +6,6 @@ import statistics
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from stepstats import clock
 from stepstats.analysis.alerts import across_ranks
 from stepstats.analysis.figures import measured_figures
@@ -71,7 +69,7 @@ def status(run: Run) -> Status:
 
 def _recent_totals(job: Job) -> Totals:
     kept = job.recent.table
-    steps = kept.take(np.arange(len(kept))[-RECENT_STEPS:])
+    steps = kept.last(RECENT_STEPS)
     measured, notes = choose_steps(steps), [Note(kind, NO_STEP, body) for kind, body in job.notes.items()]
     process = ProcessTotals.of(job.process, notes, steps, measured)
     if kept["has_kernels"].any():  # Few steps are traced, so older ones count too.

@@ -27,6 +27,8 @@ def device_event_labels(trace: Trace) -> tuple[list[str], Array]:
 
 def is_collective(trace: Trace) -> Array:
     """For each of `device_events`."""
+    if not len(trace.device_events):
+        return np.zeros(0, bool)
     names, index = np.unique(trace.device_events["name"], return_inverse=True)
     result: Array = np.array([bool(_COLLECTIVE_KERNEL.search(trace.names.strings[n])) for n in names], bool)[index]
     return result

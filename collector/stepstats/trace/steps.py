@@ -49,7 +49,10 @@ def step_periods(trace: Trace) -> Array:
 def times_between_steps(trace: Trace) -> Array:
     """The part of each turn that came after the step, and after any work that the step left to JAX."""
     steps = trace.steps
-    after = (steps["turn_end"] - steps["end"]).clip(0) - time_in_phase(steps, trace.phases, Phase.CATCHING_UP)
+    after: Array = np.maximum(steps["turn_end"] - steps["end"], 0)
+    if not steps["ended_behind"].any():
+        return after
+    after -= time_in_phase(steps, trace.phases, Phase.CATCHING_UP)
     has_caught_up = np.isin(steps["number"], trace.phases["step"][trace.phases["phase"] == Phase.CATCHING_UP])
     return np.where(steps["ended_behind"] & ~has_caught_up, 0, after.clip(0))
 
@@ -69,7 +72,9 @@ def waits_before(steps: Table, phases: Table) -> Array:
 
 
 def time_in_phase(steps: Table, phases: Table, phase: int) -> Array:
-    phases = phases.take(phases["phase"] == phase)
+    if not (is_counted := phases["phase"] == phase).any():
+        return np.zeros(len(steps), np.int64)
+    phases = phases.take(is_counted)
     rows = position_of(phases["step"], steps["number"])
     return np.bincount(rows[rows >= 0], phases["own_ns"][rows >= 0], len(steps)).astype(np.int64)
 

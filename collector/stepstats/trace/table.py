@@ -45,8 +45,12 @@ class Table:
     def take(self, rows: Array) -> "Table":
         """The rows that a mask or an array of indices selects."""
         if rows.dtype == bool:
-            rows = np.flatnonzero(rows)
+            rows = rows.nonzero()[0]
         return Table({name: column[rows] for name, column in self.columns.items()})
+
+    def last(self, count: int) -> "Table":
+        """The last rows, without copying them."""
+        return Table({name: column[-count:] for name, column in self.columns.items()})
 
     def followed_by(self, other: "Table") -> "Table":
         return stacked((self, other))
@@ -66,10 +70,10 @@ def lookup(column: Array, rows: Array, missing: int) -> Array:
 
 def position_of(values: Array, among: Array) -> Array:
     """For each value, an index at which `among` holds it, or -1."""
-    if not len(among):
+    if not (len(among) and len(values)):
         return np.full(len(values), -1, np.int64)
-    order = np.argsort(among, kind="stable")
-    candidates = order[np.minimum(np.searchsorted(among[order], values), len(among) - 1)]
+    order = among.argsort(kind="stable")
+    candidates = order[np.minimum(among[order].searchsorted(values), len(among) - 1)]
     return np.where(among[candidates] == values, candidates, -1)
 
 

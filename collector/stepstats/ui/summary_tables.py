@@ -153,6 +153,8 @@ def peak_table(peak: RankPeak) -> Table:
     """What held the memory at its peak: first by kind, and then the largest modules."""
     owners = Counter({module or "(the model itself)": sum(own.values()) for module, own in peak["by_module"].items()})
     rows = [(kind.replace("_", " "), size) for kind, size in Counter(peak["by_kind"]).most_common()]
-    rows += [(f"in {module}", size) for module, size in owners.most_common(_PEAK_OWNERS)]
+    rows += [(f"owner: {module}", size) for module, size in owners.most_common(_PEAK_OWNERS)]
     title = f"At the peak of step {peak['step']} in {peak['allocator']}"
-    return Table("peak", title, [Column("Owner"), Column(text.size(peak["bytes"]), Unit.BYTES)], rows)
+    return Table(
+        "peak", title, [Column("Owner"), Column(text.size(peak["bytes"]), Unit.BYTES)], rows, has_long_names=True
+    )

@@ -9,7 +9,7 @@ from stepstats.analysis.steps.records import StepRecord, step_records
 from stepstats.analysis.steps.table import step_table, steps_alone, with_turns
 from stepstats.formats.runlog.turns import turn_ends
 from stepstats.trace.model import Trace
-from stepstats.trace.table import Table, position_of
+from stepstats.trace.table import Table, position_of, stacked
 
 KEPT_STEPS = 300
 
@@ -35,8 +35,9 @@ class RecentSteps:
         if not (len(turn_starts) or is_last):
             return News([], [])
         new, starts = steps_alone(batch), self._turn_starts.followed_by(turn_starts)
-        steps = new.followed_by(self.table)
-        steps = steps.take(np.argsort(steps["number"], kind="stable"))
+        steps = stacked([Table({name: self.table[name] for name in new.columns}), new])
+        if (steps["number"][1:] < steps["number"][:-1]).any():  # A traced step can come after later ones.
+            steps = steps.take(np.argsort(steps["number"], kind="stable"))
         steps["turn_end"] = np.maximum(steps["turn_end"], turn_ends(steps, starts))
         phases = self._phases.followed_by(batch.phases)
         steps = with_turns(dataclasses.replace(batch, steps=steps, phases=phases))
@@ -54,7 +55,7 @@ class RecentSteps:
                 record.end_turn(period_ns, between_ns)
                 with_periods.append(record)
 
-        self.table = steps.take(np.arange(len(steps))[-KEPT_STEPS:])
-        self._phases = phases.take(np.isin(phases["step"], self.table["number"]))
+        self.table = steps.last(KEPT_STEPS)
+        self._phases = phases.take(phases["step"] >= self.table["number"][:1].sum())
         self._turn_starts = starts.take(np.unique(starts["number"], return_index=True)[1][-KEPT_STEPS:])
         return News(finished, with_periods)

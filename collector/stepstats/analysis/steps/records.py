@@ -12,6 +12,8 @@ INPUT_WAIT = "input wait"
 BETWEEN_STEPS = "between steps"
 NODE_PREFIX = "node "
 
+_IN_ANY_KIND = frozenset({INPUT_WAIT, BETWEEN_STEPS, "garbage collection"})
+
 
 @dataclass(slots=True)
 class StepRecord:
@@ -37,7 +39,7 @@ class StepRecord:
     @property
     def kind(self) -> frozenset[str]:
         """Evaluation, and steps that only accumulate gradients or that also save, have other parts."""
-        usual = frozenset(part for part in self.parts if part not in (INPUT_WAIT, BETWEEN_STEPS, "garbage collection"))
+        usual = frozenset(self.parts) - _IN_ANY_KIND
         return usual | {"evaluation"} if self.evaluates else usual
 
 

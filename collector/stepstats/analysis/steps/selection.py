@@ -13,12 +13,18 @@ from stepstats.trace.table import Array, Table
 class Chosen(NamedTuple):
     """The best steps of one part of a run, such as a batch of a log, or a rank."""
 
-    numbers: Array
+    numbers: Array  # In order.
     # Higher is better, and 0 means no steps. The whole run uses the steps of the parts with the highest grade.
     grade: int = 0
 
     def includes(self, step_numbers: Array) -> Array:
-        return np.isin(step_numbers, self.numbers)
+        numbers = self.numbers
+        if (
+            len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1
+        ):  # They have no gap, so this quick test will do.
+            is_within: Array = (step_numbers >= numbers[0]) & (step_numbers <= numbers[-1])
+            return is_within
+        return _is_among(step_numbers, numbers)
 
 
 class MeasuredSteps(NamedTuple):
@@ -33,11 +39,11 @@ class MeasuredSteps(NamedTuple):
 def steps_with_contents(trace: Trace) -> Table:
     """`trace.steps`, with the columns that `choose_steps` needs: which kinds of record each step has."""
     numbers, events = trace.steps["number"], trace.device_events
-    has_ops = np.isin(numbers, spans_of(trace, lambda node: node.is_op)["step"])
+    has_ops = _is_among(numbers, spans_of(trace, lambda node: node.is_op)["step"])
     has_framework = has_ops.any() or (trace.phases["phase"] == Phase.FORWARD).any() or bool(trace.bodies("compiling"))
     contents = {
         "has_ops": has_ops,
-        "has_kernels": np.isin(numbers, events["step"][events["kind"] != DeviceKind.INTERVAL]),
+        "has_kernels": _is_among(numbers, events["step"][events["kind"] != DeviceKind.INTERVAL]),
         "has_framework": np.full(len(numbers), has_framework),
     }
     return Table(trace.steps.columns | contents)
@@ -47,7 +53,7 @@ def spans_of(trace: Trace, is_wanted: Callable[[NodeInfo], object]) -> Table:
     """The `step`, `start` and `end` of each span of the wanted nodes. Only nodes that have a span are tested."""
     spans, nodes = trace.spans, trace.names.nodes
     wanted = np.zeros(len(nodes), bool)
-    wanted[[node for node in np.flatnonzero(np.bincount(spans["node"])).tolist() if is_wanted(nodes[node])]] = True
+    wanted[[node for node in np.bincount(spans["node"]).nonzero()[0].tolist() if is_wanted(nodes[node])]] = True
     return Table({name: spans[name] for name in ("step", "start", "end")}).take(wanted[spans["node"]])
 
 
@@ -75,6 +81,11 @@ def choose_steps(steps: Table) -> MeasuredSteps:
             numbers, steps["has_kernels"], is_plain, is_complete, succeeded, is_warm, is_settled, has_whole_turn
         ),
     )
+
+
+def _is_among(values: Array, among: Array) -> Array:
+    """The daemon calls this for a few steps at a time, where the setting up in `np.isin` is most of the cost."""
+    return np.isin(values, among) if len(among) and len(values) else np.zeros(len(values), bool)
 
 
 def _best(numbers: Array, is_chosen: Array, *preferences: Array) -> Chosen:

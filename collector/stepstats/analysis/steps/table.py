@@ -66,6 +66,8 @@ def with_turns(trace: Trace) -> Table:
 
 def _sums(rows: Array, durations: Array, step_count: int) -> Array:
     """For each step, the sum of the durations that have its row, or UNKNOWN if none has. Row -1 is in no step."""
+    if not len(rows):
+        return np.full(step_count, UNKNOWN)
     sums, counts = (np.bincount(rows + 1, weights, step_count + 1)[1:] for weights in (durations, None))
     return np.where(counts > 0, sums.astype(np.int64), UNKNOWN)
 
@@ -76,13 +78,15 @@ def _is_host_collective(node: NodeInfo) -> bool:
 
 def _arrivals(trace: Trace) -> Array:
     """When each step reached its last backward pass, or else its first node that communicates."""
-    numbers, backward = trace.steps["number"], trace.phases.take(trace.phases["phase"] == Phase.BACKWARD)
-    groups = Groups(backward["step"])
-    # A rank waits for the others in its earlier backward passes too, so their time is taken off.
-    arrivals = groups.last(backward["start"] + backward["own_ns"]) - groups.sum(backward["own_ns"])
-    at_backward = lookup(arrivals, position_of(numbers, groups.first(backward["step"])), UNKNOWN)
-
-    spans = spans_of(trace, lambda node: not node.is_op and COMMUNICATING_NODE.search(node.name))
-    spans = spans.take(np.argsort(spans["start"], kind="stable"))
-    at_node = lookup(spans["start"], position_of(numbers, spans["step"]), UNKNOWN)
-    return np.where(at_backward == UNKNOWN, at_node, at_backward)
+    numbers, phases = trace.steps["number"], trace.phases
+    arrivals = np.full(len(numbers), UNKNOWN)
+    if len(spans := spans_of(trace, lambda node: not node.is_op and COMMUNICATING_NODE.search(node.name))):
+        spans = spans.take(np.argsort(spans["start"], kind="stable"))
+        arrivals = lookup(spans["start"], position_of(numbers, spans["step"]), UNKNOWN)
+    if len(backward := phases.take(phases["phase"] == Phase.BACKWARD)):
+        groups = Groups(backward["step"])
+        # A rank waits for the others in its earlier backward passes too, so their time is taken off.
+        times = groups.last(backward["start"] + backward["own_ns"]) - groups.sum(backward["own_ns"])
+        rows = position_of(numbers, groups.first(backward["step"]))
+        arrivals[rows >= 0] = times[rows[rows >= 0]]
+    return arrivals
