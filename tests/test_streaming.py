@@ -73,7 +73,7 @@ def test_reports(run, tmp_path, monkeypatch):
     write_report(run, output=tmp_path / "coarse")
     coarse = data_of(tmp_path / "coarse")["steps"]
     assert coarse["width"] == 4 and coarse["most"][1:] == [
-        max(whole["steps"]["most"][at:][:4]) for at in range(4, 30, 4)
+        max(filter(None, whole["steps"]["most"][at:][:4])) for at in range(4, 30, 4)
     ]
 
 

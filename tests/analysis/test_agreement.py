@@ -18,10 +18,9 @@ from stepstats import (
     open_tables,
     predict_files,
     summarize_files,
-    text,
     write_report,
 )
-from stepstats.analysis.figures import Unit
+from stepstats.analysis.figures import Unit, measured_figures
 from stepstats.formats.tensorflow.event_files import events_in
 from stepstats.live.jobs import Job
 from stepstats.live.status import status
@@ -101,6 +100,12 @@ def run(request, tmp_path_factory):
     return folder, summarize_files(folder), last_launch
 
 
+def declared_lines(summary):
+    lines = {figure.label: figure.show(value) for figure, value in measured_figures(summary) if value}
+    assert {"Step time", "Input wait", "Peak host memory"} <= lines.keys()
+    return lines
+
+
 def printed(show):
     console = Console(width=160, color_system=None)
     with console.capture() as captured:
@@ -137,7 +142,7 @@ def test_the_report_diff_and_predict_have_the_summarys_figures(run, tmp_path):
     write_report(folder, output=tmp_path / "report.html")
     report = json.loads(re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text(), re.DOTALL)[1])
     assert (report["verdict"], dict(report["split"])) == (summary.verdict, labelled_split(summary.split))
-    assert dict(report["facts"])["Step time"] == Unit.SPREAD.show(summary.step_period)
+    assert dict(report["facts"]).items() >= declared_lines(summary).items()
     assert max(filter(None, report["steps"]["most"])) == summary.step_period.max_ns
     assert min(filter(None, report["steps"]["least"])) == summary.step_period.p50_ns
     assert compare(folder, folder).step.before_ns == summary.step_period.p50_ns
@@ -173,7 +178,7 @@ def test_the_page_and_the_metrics_have_the_summarys_figures(run):
     assert (page["verdict"], page["split"]) == (summary.verdict, labelled_split(summary.split))
     assert page["advice"] == list(map(asdict, summary.advice))
     assert page["figures"]["step_period"] == asdict(summary.step_period)
-    assert dict(page["facts"])["Input wait"].startswith(f"median {text.duration(summary.input_wait.p50_ns)}")
+    assert dict(page["facts"]) == declared_lines(summary)
 
     metrics = {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
     assert metrics["stepstats_recent_step_period_seconds", "mean"] == pytest.approx(summary.step_period.mean_ns / 1e9)
@@ -181,6 +186,16 @@ def test_the_page_and_the_metrics_have_the_summarys_figures(run):
     assert metrics["stepstats_steps_total", "0"] == STEPS
     for part, time in labelled_split(summary.split).items():
         assert metrics["stepstats_phase_seconds", "0", part] == pytest.approx(time / 1e9)
+
+
+def test_the_ranks_that_a_restart_left_behind_do_not_count_for_the_running_job(tmp_path):
+    train(tmp_path, rank=1, batch=lambda _: 500)
+    with still_clock(60_000) as wait, StepStatsCollector(tmp_path, level="steps", frameworks=False) as stats:
+        for _ in range(5):
+            with stats.step():
+                wait(20)
+        shown = until(lambda: (now := status(caught_up(tmp_path))).ranks[0].steps == 5 and now)
+    assert (shown.split, [rank.state for rank in shown.ranks]) == ({"other": 20 * MS}, ["running", "finished"])
 
 
 def follow(log):

@@ -35,10 +35,13 @@ _IDLE_GPU_PERCENT = 60
 def status(run: Run) -> Status:
     """Every rank's steps count. The trend, the nodes and the kernels are those of the lowest rank."""
     now, jobs, totals, ranks = clock.now(), run.ranks(), Totals(), []
+    # A restart with fewer ranks leaves the logs of the others behind, and those say nothing about the running job.
+    since = min((job.steps[0].start for job in jobs if job.steps and job.state == "running"), default=0)
     for job in jobs:
         own = _recent_totals(job)
         ranks.append(_rank(job, own.steps, run, now))
-        totals.merge(own)
+        if job.steps and job.steps[-1].end >= since:
+            totals.merge(own)
     traces = jobs[0].traces(RECENT_STEPS) if jobs else []
     for trace in traces:
         totals.details.merge(Details.of(trace, measured_steps(trace), dict(activities_by_device(trace)).values()))
