@@ -61,6 +61,8 @@ def activate(bundle: Path, scratch: Path) -> int:
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(scratch)
+    for program in scratch.glob("*.data/scripts/*"):  # Such as py-spy. zipfile drops their modes.
+        program.chmod(0o755)
     sys.path.insert(0, str(scratch))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH"))))
     return len(wheels)

@@ -78,7 +78,7 @@ def test_foreign_hosts_files_and_missing_tokens_are_refused(tmp_path):
 def test_killing_the_daemon_and_then_the_job_loses_nothing_and_repeats_no_alert(tmp_path):
     with job(ENDLESS, tmp_path, stderr=subprocess.PIPE) as trainer:
         with daemon(tmp_path) as first:
-            until(lambda: any("board" in each.notes for each in caught_up(tmp_path).ranks()))
+            until(lambda: any(each.position() for each in caught_up(tmp_path).ranks()))
             until(lambda: any(rank["host"] for rank in first.status()["ranks"]))
             before = steps_seen(first)
         assert "the daemon has stopped" in trainer.stderr.readline()
@@ -119,7 +119,7 @@ def test_a_deadlock_is_reported_with_its_step_node_and_stacks(tmp_path):
 
 
 @pytest.mark.slow
-def test_busy_python_is_asked_for_its_stacks_safely_and_is_no_hang_between_steps(tmp_path):
+def test_busy_python_has_its_stacks_read_and_is_no_hang_between_steps(tmp_path):
     code = """
         import sys, threading, time
         from stepstats import StepStatsCollector
@@ -303,7 +303,7 @@ def test_scenario_18_a_full_disk_does_not_stop_the_sampler(tmp_path, monkeypatch
 
     nvml.install(monkeypatch.setattr)
     sample_briefly(tmp_path, lambda: monkeypatch.setattr(os, "writev", full))
-    assert caplog.text.count("samples are not saved") == 1
+    assert caplog.text.count("samples wait in memory") == 1
 
 
 def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp_path):

@@ -23,14 +23,12 @@ def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds
     """Sample this machine into the run folder, raise alerts, and serve a live page and /metrics."""
     # Before NumPy is imported, whose BLAS would start a thread for each core.
     os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
-    from stepstats.formats.runlog.board import daemon_lock
+    from stepstats.formats.runlog.daemon_lock import daemon_lock
 
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: not a folder")
     # One that a job has started waits for an earlier one that may be about to exit.
     with daemon_lock(folder, patience=2 if while_running else 0.2) as lock:
-        if lock is None:
-            raise InputError(f"{folder}: this machine already has a daemon for it")
         from stepstats.live.addresses import is_loopback
         from stepstats.live.daemon import run_daemon
 
@@ -39,14 +37,14 @@ def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds
             raise InputError(f"listening on {host} needs a token: set {TOKEN_VARIABLE}")
         with _listen(host, port) as listener:
             address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-            if lock.name != os.devnull:
-                lock.truncate(0)
-                print(address, end="", file=lock, flush=True)
+            lock.publish(address)
             click.echo(f"stepstats: serving {address}", err=True)
+            if lock.path is None:
+                click.echo("stepstats: the folder takes no lock file, so jobs will not see this daemon", err=True)
             run_daemon(
                 folder, listener, token=token, hertz=hertz, hang_seconds=hang_seconds, while_running=while_running
             )
-        if not (os.path.exists(lock.name) and os.path.samestat(os.stat(lock.name), os.fstat(lock.fileno()))):
+        if lock.is_removed:
             raise InputError(f"{folder}: it has been removed or moved, so the daemon has stopped")
 
 

@@ -1,6 +1,5 @@
 """`stepstats trace`."""
 
-import os
 import time
 from pathlib import Path
 
@@ -37,11 +36,9 @@ def trace(folder: Path, steps: int, level: str | None) -> None:
     running = [log for log in folder.glob(f"*{SUFFIX}") if board.is_locked(log) is not False]
     if not running:
         raise InputError(f"{folder}: no job is running there")
-    draft = folder / f"{board.TRACE_REQUEST}.{os.getpid()}"
     try:
         counts = {log: board.spool_counter(log, REQUEST_COUNT) for log in running}
-        draft.write_text(f"{steps} {level or 'auto'}\n")
-        draft.replace(folder / board.TRACE_REQUEST)
+        board.write_request(folder, steps, level or "auto")
         # The jobs on this machine show when they have heard, so their very next step is then a detailed one.
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for log, count in counts.items():
@@ -50,5 +47,5 @@ def trace(folder: Path, steps: int, level: str | None) -> None:
             ):
                 time.sleep(0.02)
     except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}") from error
+        raise InputError(f"{folder}: cannot write {board.TRACE_REQUEST} there: {error.strerror}") from error
     click.echo(f"stepstats: asked {len(running)} running {'job' if len(running) == 1 else 'jobs'}", err=True)

@@ -3,7 +3,7 @@
 import ipaddress
 from pathlib import Path
 
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog.daemon_lock import running_daemon
 
 
 def is_loopback(host: str) -> bool:
@@ -14,9 +14,6 @@ def is_loopback(host: str) -> bool:
 
 
 def daemon_address(folder: Path) -> str | None:
-    """That of the run's daemon on this machine, while it runs."""
-    path = board.daemon_file(folder)
-    try:
-        return path.read_text() if board.is_locked(path) else None
-    except OSError:
-        return None
+    """That of this user's daemon for the run on this machine, while it runs."""
+    daemon = running_daemon(folder)
+    return None if daemon is None else daemon[0]

@@ -1,5 +1,6 @@
 """Follows one job's log as it grows."""
 
+import contextlib
 import itertools
 import os
 from collections import deque
@@ -12,19 +13,19 @@ from stepstats.analysis.alerts import Alert, StepAlerts
 from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import board, spool
 from stepstats.formats.runlog.follower import LogFollower
 from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
 from stepstats.trace.table import lookup, position_of
 
 _KEPT_TRACES = 8
-_MAX_STACK_BYTES = 1 << 16
 
 
 class Position(NamedTuple):
     step: int | None  # None between steps.
     node: str | None
     ticks: int  # It moves with any node or call of the model, in a step or not.
+    log_size: int  # It moves with every step, also while steps are held back for their GPU records.
 
 
 class Job:
@@ -115,37 +116,17 @@ class Job:
             self.steps.append(step)
         self.step_count += len(steps)
 
-    # Its board
-
     def position(self) -> Position | None:
-        if (contents := self._board(0, board.BOARD_BYTES)) is None or len(contents) < board.BOARD_BYTES:
-            return None
-        step, node, ticks = memoryview(contents).cast("q")
-        name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None
-        return Position(None if step == NO_STEP else step, name, ticks)
-
-    def board_size(self) -> int | None:
-        """Where the next stacks will be written."""
+        """None unless the job is on this machine, and has seen the daemon."""
         try:
-            return None if (path := self._board_path()) is None else os.stat(path).st_size
+            source = spool.Spool.of_log(self.path, os.stat(self.path))
         except OSError:
             return None
-
-    def stacks(self, offset: int) -> str:
-        return (self._board(offset, _MAX_STACK_BYTES) or b"").decode(errors="replace")
-
-    def _board_path(self) -> str | None:
-        """In a container that has other process ids than ours, there is none."""
-        if not (self.is_local and isinstance(descriptor := self.notes.get("board"), int)):
+        if source is None:
             return None
-        path = f"/proc/{int(self.process.pid)}/fd/{descriptor}"
-        return path if board.BOARD_NAME in os.readlink(path) else None
-
-    def _board(self, offset: int, size: int) -> bytes | None:
-        try:
-            if (path := self._board_path()) is None:
+        with contextlib.closing(source):
+            if not source.counters[spool.HAS_BOARD]:
                 return None
-            with open(path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, offset)
-        except OSError:
-            return None
+            step, node, ticks, size = (source.counters[i] for i in (spool.STEP, spool.NODE, spool.TICKS, spool.WRITTEN))
+        name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None
+        return Position(None if step == NO_STEP else step, name, ticks, size)

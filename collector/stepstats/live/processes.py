@@ -16,13 +16,13 @@ class JobProcess:
         self._before: tuple[int, dict[int, tuple[float, int, int]]] | None = None
 
     @staticmethod
-    def writes(pid: int, log: Path) -> bool:
-        """A job in a container records a process id that may be someone else's here."""
+    def writes(pid: int, log: Path) -> bool | None:
+        """A job in a container records a process id that may be someone else's here. None if we may not look."""
         try:
             with os.scandir(f"/proc/{pid}/fd") as files:
                 return any(spool.PREFIX + log.name in _target(file.path) for file in files)
-        except OSError:
-            return False
+        except OSError as error:
+            return None if isinstance(error, PermissionError) else False
 
     def sample(self, now: int) -> tuple[int, ...]:
         """The fields of a HOST_SAMPLES row from `resident_bytes` to `workers`. Raises psutil.Error once it is gone."""

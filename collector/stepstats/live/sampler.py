@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from stepstats import clock
+from stepstats import clock, text
 from stepstats.formats.runlog import board
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.log_file import LogFile
@@ -24,13 +24,10 @@ _SLOW_PERIOD_NS = 1_000_000_000
 class Sampler:
     def __init__(self, run: Run) -> None:
         self._run, self._journal = run, Journal()
-        self._log: LogFile | None = None
         self._reader = SamplesReader(run.folder)  # Of our own frames, which never come from the file.
-        try:
-            self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
-            run.skip_samples(self._log.path)
-        except OSError as error:
-            self._report_disk(error)
+        self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
+        run.skip_samples(self._log.path)
+        self._lost_since: int | None = None  # While the log's backlog is full.
         process = Process(0, os.getpid(), "daemon", board.machine_id(), clock.EPOCH_OFFSET_NS)
         self._journal.add(Section.NAMES, encode_line(**process._asdict()))
         self._nvml = nvml = Nvml(lambda message: self._journal.report(message, message))
@@ -45,7 +42,7 @@ class Sampler:
 
     @property
     def has_lost_its_folder(self) -> bool:
-        return self._log is not None and not self._log.path.exists()
+        return self._log.is_removed
 
     def sample_gpus(self) -> None:
         """One of them gives its energy each second, since that is slow."""
@@ -70,21 +67,29 @@ class Sampler:
     def close(self) -> None:
         self._nvml.close()
         self._flush()
-        if self._log:
-            self._log.close()
+        self._log.close()
 
     def _flush(self) -> None:
-        while self._run.unlogged_alerts:
-            alert = self._run.unlogged_alerts.popleft()
-            self._journal.note("alert", NO_STEP, dataclasses.asdict(alert))
+        """While the backlog is full, samples are shown but not kept, and alerts wait in the run."""
+        if self._log.error:
+            self._log.save()
+        if self._lost_since is not None and not self._log.is_full:
+            gap = text.duration(clock.now() - self._lost_since)
+            self._journal.note("message", NO_STEP, f"{gap} of samples were lost while the folder could not be written")
+            self._journal.repeat_names()
+            self._lost_since = None
+        while self._run.unlogged_alerts and not self._log.is_full:
+            self._journal.note("alert", NO_STEP, dataclasses.asdict(self._run.unlogged_alerts.popleft()))
         if not (payload := self._journal.take()):
             return
         self._run.add_samples(self._reader.decode([payload]))
-        if self._log:
-            try:
-                self._log.append(payload)
-            except OSError as error:
-                self._report_disk(error)
+        if not self._log.is_full:
+            self._log.append(payload)
+        elif self._lost_since is None:
+            self._lost_since = clock.now()
+        if error := self._log.error:
+            message = f"cannot write to {self._run.folder}: {error.strerror}; samples wait in memory for another try"
+            self._journal.report("disk", message)
 
     def _sample_jobs(self, now: int) -> None:
         jobs = [jobs[0] for jobs in self._run.local_processes()]
@@ -101,12 +106,6 @@ class Sampler:
                     self._journal.add(Section.HOST_SAMPLES, row)
             except psutil.Error:
                 self._processes[job] = None
-
-    def _report_disk(self, error: OSError) -> None:
-        if self._log:
-            self._log.close()
-        self._log = None
-        self._journal.report("disk", f"cannot write to {self._run.folder}: {error.strerror}; samples are not saved")
 
 
 def _open(job: Job) -> JobProcess | None:

@@ -1,10 +1,13 @@
 """The daemon's HTTP side: a page, its JSON, and metrics. No path names a file."""
 
+import asyncio
 import contextlib
+import re
 import secrets
 import socket
 from collections.abc import Iterator
 from importlib import resources
+from typing import ClassVar
 
 import anyio
 import msgspec
@@ -13,6 +16,8 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stepstats import clock
 from stepstats.live.addresses import is_loopback
@@ -22,6 +27,10 @@ from stepstats.live.status import status
 from stepstats.ui.status import Status
 
 _STATUS_LIFETIME_NS = 400_000_000
+_REQUEST_SECONDS = 5
+# Together these keep us far below the usual limit of 1,024 open files.
+_MAX_CONNECTIONS, _ACCEPTED_AT_ONCE = 128, 16
+_HOST = re.compile(rb"(?:([a-z0-9_.-]+)|\[([0-9a-f.]*:[0-9a-f:.]+)\])(?::([0-9]{1,5}))?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "frame-ancestors 'none'",
@@ -36,7 +45,45 @@ _ASSETS = {
 }
 
 
+class _Connection(H11Protocol):
+    """Uvicorn waits for a request for ever, and takes any number of connections."""
+
+    _deadlines: ClassVar[dict["_Connection", asyncio.TimerHandle]] = {}  # The one that has waited longest is first.
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self._deadlines) >= _MAX_CONNECTIONS:
+            next(iter(self._deadlines))._drop()  # Refusing the new one instead would lock users out.
+        self._start_deadline()
+
+    def on_response_complete(self) -> None:
+        if self in self._deadlines:
+            self._start_deadline()
+        super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
+
+    def _start_deadline(self) -> None:
+        self._cancel_deadline()
+        self._deadlines[self] = self.loop.call_later(_REQUEST_SECONDS, self._drop)
+
+    def _cancel_deadline(self) -> None:
+        if deadline := self._deadlines.pop(self, None):
+            deadline.cancel()
+
+    def _drop(self) -> None:
+        self._cancel_deadline()
+        self.transport.abort()
+
+
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio has one number for the kernel's queue and for what it accepts at once.
+            listener.listen(socket.SOMAXCONN)
+
     async def main_loop(self) -> None:
         """Uvicorn's own wakes ten times a second. Ours ends by being cancelled."""
         await anyio.sleep_forever()
@@ -48,9 +95,30 @@ class _Server(uvicorn.Server):
 
 async def serve(run: Run, listener: socket.socket, token: str | None) -> None:
     config = uvicorn.Config(
-        _application(run, token), http="h11", ws="none", lifespan="off", log_level="error", proxy_headers=False
+        _checking_hosts(_application(run, token), is_local_only=token is None),
+        http=_Connection,
+        backlog=_ACCEPTED_AT_ONCE,
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        proxy_headers=False,
     )
     await _Server(config).serve([listener])
+
+
+def _checking_hosts(application: ASGIApp, *, is_local_only: bool) -> ASGIApp:
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        hosts = [value for name, value in scope["headers"] if name == b"host"]
+        found = _HOST.fullmatch(hosts[0]) if len(hosts) == 1 else None
+        answer = application
+        if found is None or int(found[3] or 0) > 65535:
+            answer = PlainTextResponse("The Host header is missing or malformed.\n", 400, _HEADERS)
+        elif is_local_only and not is_loopback((found[1] or found[2]).decode().lower()):
+            # Another site's page could otherwise reach us through a name that it points at 127.0.0.1.
+            answer = PlainTextResponse("This daemon answers only to localhost.\n", 421, _HEADERS)
+        await answer(scope, receive, send)
+
+    return check
 
 
 def _application(run: Run, token: str | None) -> Starlette:
@@ -65,9 +133,6 @@ def _application(run: Run, token: str | None) -> Starlette:
     async def answer(request: Request) -> Response:
         """It is async, since Starlette would give a plain function a thread."""
         path = request.scope["path"]
-        if token is None and not is_loopback(request.url.hostname or ""):
-            # Another site's page could otherwise reach us through a name that it points at 127.0.0.1.
-            return PlainTextResponse("This daemon answers only to localhost.\n", 421, _HEADERS)
         if path in _ASSETS:  # They hold nothing of the run.
             name, media_type = _ASSETS[path]
             return Response(resources.files("stepstats.ui").joinpath(name).read_bytes(), 200, _HEADERS, media_type)

@@ -1,46 +1,109 @@
-"""Asks a job for its Python stacks. record/watched.py answers."""
+"""Reads a process's Python stacks from outside, with py-spy. The process gets no signal, and is never stopped."""
 
-import contextlib
+import importlib.metadata
 import os
-from pathlib import Path
-from typing import NamedTuple
+import subprocess
+import tempfile
 
 import anyio
+import msgspec
 
-from stepstats.formats.runlog.board import ALL_STACKS_SIGNAL, MAIN_STACK_SIGNAL
-from stepstats.live.jobs import Job
+from stepstats.formats.runlog import board
 
-_ANSWER_SECONDS = 0.5
-
-
-class Stacks(NamedTuple):
-    text: str
-    is_responsive: bool  # Its main thread can still run Python.
+_PATIENCE_SECONDS = 10
+_POLL_SECONDS = 0.01
+_SHOWN_FRAMES = 100
 
 
-async def ask_for_stacks(processes: list[list[Job]]) -> list[Stacks]:
-    """Each process is given as its running jobs, any of whose boards may get the answer."""
-    offsets = [{job: size for job in jobs if (size := job.board_size()) is not None} for jobs in processes]
-
-    def answers() -> list[str]:
-        return ["".join(job.stacks(offset) for job, offset in boards.items()) for boards in offsets]
-
-    from_python = [""] * len(processes)
-    for number in (ALL_STACKS_SIGNAL, MAIN_STACK_SIGNAL):
-        from_python = answers()
-        for boards, answer in zip(offsets, from_python, strict=True):
-            if boards and not answer:
-                _send(next(iter(boards)).process.pid, number)
-        await anyio.sleep(_ANSWER_SECONDS)
-    return [Stacks(text, bool(early)) for text, early in zip(answers(), from_python, strict=True)]
+class Frame(msgspec.Struct, frozen=True):
+    function: str = msgspec.field(name="name")
+    file: str = msgspec.field(name="filename")
+    line: int
 
 
-def _send(pid: int, number: int) -> None:
-    """Only if both are caught, since they kill by default; and none is waiting, since another thread would get it."""
-    both = 1 << ALL_STACKS_SIGNAL - 1 | 1 << MAIN_STACK_SIGNAL - 1
-    with contextlib.suppress(OSError, KeyError):
-        lines = (line.partition(b":") for line in Path(f"/proc/{pid}/status").read_bytes().splitlines())
-        status = {name: value for name, _, value in lines}
-        caught, waiting, blocked = (int(status[name], 16) & both for name in (b"SigCgt", b"ShdPnd", b"SigBlk"))
-        if caught == both and not waiting and not blocked:
-            os.kill(pid, number)
+class ThreadStack(msgspec.Struct, frozen=True):
+    name: str | None = msgspec.field(name="thread_name")
+    native_id: int | None = msgspec.field(name="os_thread_id")
+    owns_gil: bool
+    frames: tuple[Frame, ...]  # Innermost first.
+
+    def text(self) -> str:
+        lines = [f"Thread {self.name or self.native_id} (most recent call first):"]
+        lines += (f'  File "{each.file}", line {each.line} in {each.function}' for each in self.frames[:_SHOWN_FRAMES])
+        if len(self.frames) > _SHOWN_FRAMES:
+            lines.append(f"  and {len(self.frames) - _SHOWN_FRAMES} more")
+        return "\n".join(lines)
+
+
+class NoStacksError(Exception):
+    """Its message says why, and what would help."""
+
+
+class UnreadableStacksError(NoStacksError):
+    """The memory could be read, but made no sense. Stacks that change meanwhile cause that, so another try may work."""
+
+
+async def read_stacks(pid: int) -> list[ThreadStack]:
+    """Of every thread, the main one first. Raises NoStacksError."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))  # It takes the same right as py-spy needs.
+    except PermissionError as error:
+        raise NoStacksError(_refusal()) from error
+    except OSError as error:
+        raise NoStacksError(f"process {pid} cannot be read: {error.strerror}") from error
+    try:
+        output = await _output_of([_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid)])
+        threads = msgspec.json.decode(output, type=list[ThreadStack])
+    except TimeoutError as error:
+        raise NoStacksError(f"py-spy did not finish in {_PATIENCE_SECONDS} s") from error
+    except OSError as error:
+        raise NoStacksError(f"py-spy cannot be run: {error.strerror}") from error
+    except ValueError as error:
+        raise UnreadableStacksError(f"py-spy's answer cannot be read: {error}") from error
+    # It lists the newest thread first, and cannot always tell their native ids.
+    return sorted(threads[::-1], key=lambda thread: thread.native_id != pid)
+
+
+def _py_spy() -> str:
+    """The one that was installed with us, whether or not it is on PATH."""
+    for distribution in importlib.metadata.distributions(name="py-spy"):
+        for file in distribution.files or ():
+            if file.name == "py-spy":
+                return str(file.locate())
+    raise NoStacksError("py-spy is not installed; run `pip install py-spy`")
+
+
+async def _output_of(command: list[str]) -> bytes:
+    """Not anyio.run_process, for which asyncio would start a thread."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors) as process:
+            try:
+                with anyio.fail_after(_PATIENCE_SECONDS):
+                    while process.poll() is None:
+                        await anyio.sleep(_POLL_SECONDS)
+            finally:
+                process.kill()
+        if process.returncode:
+            errors.seek(0)
+            cause = errors.readline().decode(errors="replace").strip().removeprefix("Error: ")
+            raise UnreadableStacksError(f"py-spy failed ({cause}); a newer py-spy may know this version of Python")
+        output.seek(0)
+        return output.read()
+
+
+def _refusal() -> str:
+    scope = board.yama_scope()
+    if scope == 1:
+        return (
+            "Yama lets the daemon read only a job that has allowed it, which a job does at its next step. Use "
+            "`stepstats run`, or start `stepstats daemon` before the hang, as the job's user and with its Python; "
+            "or set kernel.yama.ptrace_scope to 0"
+        )
+    if scope == 2:
+        return "kernel.yama.ptrace_scope is 2; set it to 1, or give the daemon CAP_SYS_PTRACE"
+    if scope == 3:
+        return "kernel.yama.ptrace_scope is 3, which forbids reading any process; set it to 1 and reboot"
+    return (
+        "the system does not let the daemon read the job's memory; run it as the job's user, or give it "
+        "CAP_SYS_PTRACE (in Docker, --cap-add SYS_PTRACE)"
+    )

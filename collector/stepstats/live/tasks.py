@@ -8,8 +8,8 @@ from pathlib import Path
 import anyio
 
 from stepstats.analysis.steps.records import StepRecord
-from stepstats.errors import InputError
 from stepstats.formats.runlog import board
+from stepstats.formats.runlog.daemon_lock import daemon_lock
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.live.hangs import Hangs
 from stepstats.live.run import Run
@@ -28,9 +28,7 @@ async def sample(
     Raises InputError if this machine already has a daemon for the run.
     """
     run = Run(Path(folder))
-    with board.daemon_lock(run.folder) as lock:
-        if lock is None:
-            raise InputError(f"{folder}: this machine already has a daemon for it")
+    with daemon_lock(run.folder):
         await watch(run, hertz=hertz, hang_seconds=hang_seconds)
 
 

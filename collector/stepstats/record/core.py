@@ -9,7 +9,7 @@ from pathlib import Path
 from stepstats import clock
 from stepstats.cuda.options import Options
 from stepstats.cuda.tasks import current_task
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import board, spool
 from stepstats.formats.runlog.journal import Journal, logger
 from stepstats.formats.runlog.records import encode_line, encode_saved
 from stepstats.formats.runlog.rows import DTYPES, Section
@@ -113,8 +113,8 @@ class RecorderCore:
     def attend(self, left: Frame, entered: Frame, now: int) -> int:
         """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
         if shared := self.watched.board:
-            shared[board.NODE] = node = entered._scope.id
-            shared[board.TICKS] += 1
+            shared[spool.NODE] = node = entered._scope.id
+            shared[spool.TICKS] += 1
             if node > self.watched.named_until:  # If it hangs, the daemon needs its name.
                 self.watched.named_until = node
                 self.flush()

@@ -5,7 +5,7 @@ from ctypes import c_size_t
 
 from stepstats import clock
 from stepstats.cuda import detaching
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import spool
 from stepstats.frameworks.host import Step
 from stepstats.record.core import RecorderCore
 from stepstats.record.frames import Frame, StepState, open_frame
@@ -55,7 +55,7 @@ class FrameworkHost:
 
     def show_progress(self) -> None:
         if shared := self._recorder.watched.board:
-            shared[board.TICKS] += 1
+            shared[spool.TICKS] += 1
 
     def set_rank(self, rank: int) -> None:
         self._recorder.set_rank(rank)

@@ -17,7 +17,7 @@ from time import thread_time_ns
 
 from stepstats import clock
 from stepstats.cuda.tasks import current_task
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import spool
 from stepstats.formats.runlog.frames import pack_section_header, section_parts
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
@@ -48,7 +48,7 @@ _MAX_STEPS = (1 << 31) - 1
 
 _pack_step, _pack_phase = PACKERS[Section.STEPS], PACKERS[Section.PHASES]
 _STEP_HEADER = bytes(section_parts(Section.STEPS, bytes(DTYPES[Section.STEPS].itemsize))[0])
-_PHASES, _STEP_ON_BOARD = int(Section.PHASES), board.STEP
+_PHASES, _STEP_ON_BOARD = int(Section.PHASES), spool.STEP
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
 

@@ -41,7 +41,7 @@ class SpooledLog:
         """Raises OSError if the log can never be written. `report` takes a topic and a message."""
         self.path, self._report = new_log_path(folder, prefix), report
         self._spool = Spool.create(str(self.path))
-        self.counters = self._spool.counters
+        self.spool_path, self.counters = self._spool.path, self._spool.counters
         self.is_open = True
         board.try_lock(self._spool.descriptor)  # It tells this machine that the job is alive.
         shared_memory = os.fstatvfs(self._spool.descriptor)

@@ -1,23 +1,14 @@
-"""What a job and its watchers share besides the log: a few files in the run folder, and a page of the job's memory."""
+"""What a job and its watchers share besides the log: a few files in the run folder, and the spool's counters."""
 
 import contextlib
 import errno
 import functools
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
 from stepstats.formats.runlog.frames import SUFFIX
-from stepstats.formats.runlog.spool import WRITTEN, Spool
-
-# The board starts with these, as 64-bit integers. Python's stacks are written after them, on a signal.
-STEP, NODE, TICKS = range(3)
-BOARD_BYTES = 24
-BOARD_NAME = "stepstats-board"
-# Two real-time signals, which nothing else sends. The first is answered from Python, and the second from C.
-ALL_STACKS_SIGNAL, MAIN_STACK_SIGNAL = 53, 54
+from stepstats.formats.runlog.spool import WRITTEN, Spool, open_regular
 
 SAMPLES_SUFFIX = ".samples"
 TRACE_REQUEST = ".trace-request"  # One line: the number of steps, and their level.
@@ -26,6 +17,8 @@ MAX_TRACED_STEPS = 1000
 
 # A full disk or a network's fault can pass. These do not.
 LASTING_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG
+
+HEARTBEAT_SECONDS = 2  # A log writer touches its log this often, for machines that cannot see its lock.
 
 _NEW_LOG_SECONDS = 5
 
@@ -38,8 +31,15 @@ def machine_id() -> str:
     return "unknown"
 
 
+def yama_scope() -> int:
+    """Yama's limit on reading another process's memory. 0 is none."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
+    return 0
+
+
 def daemon_file(folder: Path) -> Path:
-    """This machine's daemon keeps it locked, and its address in it."""
+    """This machine's daemon keeps it locked: see daemon_lock.py."""
     return folder / f".daemon-{machine_id()}"
 
 
@@ -57,11 +57,11 @@ def try_lock(descriptor: int, *, shared: bool = False) -> bool | None:
 
 
 def is_locked(path: Path) -> bool | None:
-    """Whether the process that made this file is alive. None if the file system has no locks to tell by."""
+    """Whether the process that made this file is alive. None if the file system has no locks, or has a fault."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a FIFO would wait.
-    except OSError:
-        return False
+        descriptor = open_regular(path, os.O_RDONLY)
+    except OSError as error:
+        return False if error.errno in (*LASTING_ERRORS, errno.EINVAL, errno.ELOOP) else None
     try:
         status = os.fstat(descriptor)
         if path.suffix == SUFFIX and (spool := Spool.of_log(path, status)):
@@ -90,27 +90,19 @@ def log_size(log: Path) -> int:
 def read_request(path: Path) -> tuple[int, int]:
     """How many steps `stepstats trace` asks for, and an index into REQUEST_LEVELS. No steps if it cannot be read."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)) as file:
+        with open(open_regular(path, os.O_RDONLY | os.O_NOFOLLOW)) as file:
             count, level = file.read(64).split()
         return max(min(int(count), MAX_TRACED_STEPS), 0), REQUEST_LEVELS.index(level)
     except (OSError, ValueError, TypeError):
         return 0, 0
 
 
-@contextlib.contextmanager
-def daemon_lock(folder: Path, *, patience: float = 0.2) -> Iterator[TextIO | None]:
-    """The daemon's file, or None if another has it. Those who only look at the lock hold it for a moment too."""
+def write_request(folder: Path, steps: int, level: str) -> None:
+    """By way of a new file, so that nothing is written through a link, and no job reads half of it. Raises OSError."""
+    draft = folder / f"{TRACE_REQUEST}.{os.urandom(8).hex()}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = open(daemon_file(folder), "a")  # noqa: SIM115
-    except OSError:  # A folder that is read-only can still be shown.
-        file = open(os.devnull, "w")  # noqa: SIM115
-        patience = -1
-    with file:
-        deadline = time.monotonic() + patience
-        while patience >= 0 and try_lock(file.fileno()) is False:
-            if time.monotonic() > deadline:
-                yield None
-                return
-            time.sleep(0.02)
-        yield file
+        with open(draft, "x") as file:
+            file.write(f"{steps} {level}\n")
+        draft.replace(folder / TRACE_REQUEST)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog.daemon_lock import lock_holders, running_daemon
 from stepstats.formats.runlog.spool import PAGE, Spool
 
 _SAVE_PERIOD_SECONDS = 0.1
@@ -31,12 +32,14 @@ class LogWriter:
         self._request_path = self._path.with_name(board.TRACE_REQUEST)
         self._request: tuple[int, int] | None = None
         self._has_looked = False
+        self._heartbeat_at = 0.0
 
     def save(self) -> bool:
         """Copies what is new to the log, and returns whether that worked. A failed copy is simply made again."""
         counters = self._counters
         try:
             log = self._open() if self._log is None else self._log
+            self._show_life(log)
             end = counters[spool.WRITTEN]
             while (saved := counters[spool.SAVED]) < end:
                 piece = self._spool.read(saved, min(end, saved + _PIECE_BYTES))
@@ -54,9 +57,6 @@ class LogWriter:
 
     def finish(self) -> bool:
         """Once the job will write no more. Returns whether the log is complete."""
-        if self._log is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._log, fcntl.LOCK_UN)
         if not self.save() or self._log is None:
             return False
         try:
@@ -64,6 +64,9 @@ class LogWriter:
         except OSError as error:
             self._counters[spool.SAVED], self._counters[spool.ERROR] = self._counters[spool.RELEASED], error.errno or -1
             return False
+        # Not sooner: an unlocked log that lacks its end looks like that of a job which died.
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._log, fcntl.LOCK_UN)
         self._counters[spool.IS_MOVED] = not os.path.exists(self._path)
         with contextlib.suppress(OSError):
             os.unlink(self._spool.path)
@@ -73,7 +76,7 @@ class LogWriter:
     def look_around(self) -> None:
         """Tells the job whether this machine has a daemon for the run, and what `stepstats trace` has asked for."""
         counters = self._counters
-        counters[spool.HAS_DAEMON] = bool(board.is_locked(board.daemon_file(self._path.parent)))
+        self._look_for_daemon()
         try:
             status = os.lstat(self._request_path)
             request = status.st_ino, status.st_mtime_ns
@@ -89,6 +92,23 @@ class LogWriter:
             os.close(self._log)
             self._log = None
 
+    def _look_for_daemon(self) -> None:
+        counters, daemon = self._counters, running_daemon(self._path.parent)
+        counters[spool.HAS_DAEMON] = daemon is not None
+        if daemon is None:
+            counters[spool.DAEMON_PID] = 0
+        elif board.yama_scope() == 1 and not os.path.exists(f"/proc/{counters[spool.DAEMON_PID]}"):
+            holders = lock_holders(daemon[1])
+            counters[spool.DAEMON_PID] = holders[0] if len(holders) == 1 else 0
+
+    def _show_life(self, log: int) -> None:
+        """For watchers on other machines. Both signs work on a full disk."""
+        if time.monotonic() >= self._heartbeat_at:
+            self._heartbeat_at = time.monotonic() + board.HEARTBEAT_SECONDS
+            board.try_lock(log)  # Each time, since a watcher may have been looking at the lock before.
+            with contextlib.suppress(OSError):
+                os.utime(log)
+
     def _open(self) -> int:
         counters, flags = self._counters, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         if counters[spool.LOG_INODE]:  # An earlier log writer was killed.
@@ -100,8 +120,6 @@ class LogWriter:
             os.makedirs(self._path.parent, exist_ok=True)
             log = os.open(self._path, flags | os.O_CREAT | os.O_EXCL, 0o666)
             counters[spool.LOG_INODE] = spool.inode_of(os.fstat(log))
-        if not counters[spool.IS_CLOSING]:
-            board.try_lock(log)  # It tells watchers on other machines that the job is alive.
         self._log = counters[spool.LOG_DESCRIPTOR] = log
         return log
 

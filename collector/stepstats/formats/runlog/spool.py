@@ -8,6 +8,7 @@ The log writer starts quickly because this imports so little.
 """
 
 import contextlib
+import errno
 import io
 import mmap
 import os
@@ -18,7 +19,8 @@ FOLDERS = "/dev/shm", "/tmp"  # Not TMPDIR, which clusters often point at a netw
 PREFIX = "stepstats-spool-"
 PAGE = mmap.ALLOCATIONGRANULARITY
 
-# The first page starts with these 64-bit integers. The job sets the first three, and the log writer the others.
+# The first page starts with these 64-bit integers. The job sets the first three and the last four, and the log writer
+# the others.
 (
     WRITTEN,  # The length of the log so far.
     IS_CLOSING,
@@ -35,7 +37,12 @@ PAGE = mmap.ALLOCATIONGRANULARITY
     REQUEST_COUNT,  # How often `stepstats trace` has asked. The next two describe its latest request.
     REQUEST_STEPS,  # 0 if the request could not be read.
     REQUEST_LEVEL,  # An index into board.REQUEST_LEVELS.
-) = range(15)
+    DAEMON_PID,  # Of the process that holds the daemon's lock. It is looked up only where Yama makes it matter.
+    HAS_BOARD,  # The job keeps the next three up to date, which it does once there is a daemon.
+    STEP,
+    NODE,
+    TICKS,  # It moves with any node or call of the model, in a step or not.
+) = range(20)
 STARTING, RUNNING, HAS_TRIED, FINISHED = range(4)  # The values of STAGE.
 _PATH_OFFSET = 256  # The rest of the page is the log's path.
 
@@ -129,9 +136,19 @@ def _paths(log_path: str | os.PathLike[str]) -> list[str]:
     return [os.path.join(folder, PREFIX + os.path.basename(log_path)) for folder in FOLDERS]
 
 
+def open_regular(path: str | os.PathLike[str], flags: int) -> int:
+    """os.open for a shared folder, where any name may be a FIFO or a device, and opening or reading those can wait."""
+    if stat.S_ISREG(os.stat(path).st_mode):
+        descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):  # It may have been replaced meanwhile.
+            return descriptor
+        os.close(descriptor)
+    raise OSError(errno.EINVAL, "not a regular file", os.fspath(path))
+
+
 def open_log(path: str | os.PathLike[str]) -> io.BufferedReader:
     """The log, with whatever end of it is still in its spool."""
-    file = io.FileIO(path)
+    file = io.FileIO(path, opener=open_regular)
     if (spool := Spool.of_log(path, os.fstat(file.fileno()))) is None:
         return io.BufferedReader(file)
     with contextlib.closing(spool):
