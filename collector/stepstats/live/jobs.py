@@ -1,8 +1,10 @@
 """Follows one job's log as it grows."""
 
 import contextlib
+import errno
 import itertools
 import os
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
 from stepstats.trace.table import lookup, position_of
 
 _KEPT_TRACES = 8
+_SILENT_SECONDS = 5 * board.HEARTBEAT_SECONDS
 
 
 class Position(NamedTuple):
@@ -82,13 +85,15 @@ class Job:
         try:
             size = board.log_size(self.path)
             if size == self._size and not self.is_behind:
-                self.is_running = board.is_locked(self.path)
+                self.is_running = self._is_alive()
                 if self.is_running is not False:
                     return [], []
             self._size = size
             trace = self._read(most_frames)
         except OSError as error:
-            self.error = f"{self.path}: {error.strerror}"
+            self._size = -1  # So the next poll tries again.
+            if error.errno in (*board.LASTING_ERRORS, errno.EINVAL, errno.ELOOP):
+                self.error = f"{self.path}: {error.strerror}"
             return [], []
         except InputError as error:
             self.error = str(error)
@@ -97,6 +102,13 @@ class Job:
         self._keep(trace, news.finished)
         self.total_ns += sum(max(step.period_ns - step.time_ns, 0) for step in news.with_periods)
         return news.finished, [alert for step in news.with_periods for alert in self._alerts.add(step)]
+
+    def _is_alive(self) -> bool | None:
+        """Some network file systems keep locks to one machine, so a job elsewhere must also have fallen silent."""
+        is_locked = board.is_locked(self.path)
+        if is_locked is False and self.process.machine and not self.is_local:
+            return abs(time.time() - os.stat(self.path).st_mtime) < _SILENT_SECONDS
+        return is_locked
 
     def _read(self, most_frames: int) -> Trace:
         trace = self._log.read(most_frames=most_frames, has_ended=self.is_running is False)

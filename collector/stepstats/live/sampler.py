@@ -28,11 +28,11 @@ class Sampler:
         self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
         run.skip_samples(self._log.path)
         self._lost_since: int | None = None  # While the log's backlog is full.
-        process = Process(0, os.getpid(), "daemon", board.machine_id(), clock.EPOCH_OFFSET_NS)
-        self._journal.add(Section.NAMES, encode_line(**process._asdict()))
         self._nvml = nvml = Nvml(lambda message: self._journal.report(message, message))
-        described = [{"uuid": gpu.uuid, "name": gpu.name, "total_bytes": nvml.total_memory(gpu)} for gpu in nvml.gpus]
-        self._journal.note("gpus", NO_STEP, described)
+        self._described = [
+            {"uuid": gpu.uuid, "name": gpu.name, "total_bytes": nvml.total_memory(gpu)} for gpu in nvml.gpus
+        ]
+        self._introduce()
         self._processes: dict[Job, JobProcess | None] = {}
         self._energy_at = self._hosts_at = self._energy_turn = 0
 
@@ -69,6 +69,11 @@ class Sampler:
         self._flush()
         self._log.close()
 
+    def _introduce(self) -> None:
+        process = Process(0, os.getpid(), "daemon", board.machine_id(), clock.EPOCH_OFFSET_NS)
+        self._journal.add(Section.NAMES, encode_line(**process._asdict()))
+        self._journal.note("gpus", NO_STEP, self._described)
+
     def _flush(self) -> None:
         """While the backlog is full, samples are shown but not kept, and alerts wait in the run."""
         if self._log.error:
@@ -77,6 +82,7 @@ class Sampler:
             gap = text.duration(clock.now() - self._lost_since)
             self._journal.note("message", NO_STEP, f"{gap} of samples were lost while the folder could not be written")
             self._journal.repeat_names()
+            self._introduce()
             self._lost_since = None
         while self._run.unlogged_alerts and not self._log.is_full:
             self._journal.note("alert", NO_STEP, dataclasses.asdict(self._run.unlogged_alerts.popleft()))

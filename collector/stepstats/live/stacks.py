@@ -60,8 +60,8 @@ async def read_stacks(pid: int) -> list[ThreadStack]:
         raise NoStacksError(f"py-spy cannot be run: {error.strerror}") from error
     except ValueError as error:
         raise UnreadableStacksError(f"py-spy's answer cannot be read: {error}") from error
-    # It lists the newest thread first, and cannot always tell their native ids.
-    return sorted(threads[::-1], key=lambda thread: thread.native_id != pid)
+    threads.reverse()  # It lists the newest thread first, and cannot always tell their native ids.
+    return sorted(threads, key=lambda thread: thread.native_id != pid)
 
 
 def _py_spy() -> str:
