@@ -85,13 +85,18 @@ def contender(name: str, build: Callable[[], tuple[Any, Step, Step]]) -> Iterato
             yield plain
 
 
+def forget_pause(stats: StepStatsCollector, nanoseconds: int) -> None:
+    """The other contenders' turns must not earn us any budget."""
+    if schedule := stats._recorder._schedule:
+        schedule._span.began_at += nanoseconds
+
+
 def _ours(stats: StepStatsCollector, step: Step, sync: Step) -> Block:
     paused_at = clock.now()
 
     def block(count: int) -> None:
         nonlocal paused_at
-        if schedule := stats._recorder._schedule:
-            schedule._span.began_at += clock.now() - paused_at  # The others' turns must not earn us any budget.
+        forget_pause(stats, clock.now() - paused_at)
         for _ in range(count):
             with stats.step():
                 step()

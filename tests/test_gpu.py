@@ -407,7 +407,7 @@ def test_a_graph_capture_is_left_intact(gpu, cupy):
 
 def test_plain_steps_share_a_few_events_and_each_timed_one_gets_its_own_time(gpu, cupy):
     with StepStatsCollector(level="steps") as stats:
-        for number in range(64):  # Later ones are timed only ten times a second.
+        for number in range(64):  # Later ones are timed only four times a second.
             with stats.step():
                 gpu.kernel("k", 30 * MS if number % 32 == 31 else 1000)
             gpu.synchronize()

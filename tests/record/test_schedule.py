@@ -41,7 +41,7 @@ def test_a_short_run_gets_a_full_profile_whatever_the_budget():
 @pytest.mark.parametrize("budget", [0.002, 0.005, 0.01])
 def test_the_budget_is_used_and_not_exceeded(budget):
     """An interval is a power of two, so up to half of the budget can go unused."""
-    _, added, _ = simulate(30_000, 100 * MS, budget=budget, launches=10, tracing_slowdown=0.05)
+    _, added, _ = simulate(30_000, 1000 * MS, budget=budget, launches=10, tracing_slowdown=0.05)
     assert budget * 0.5 < added < budget * 1.03
 
 

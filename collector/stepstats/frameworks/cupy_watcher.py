@@ -61,6 +61,9 @@ class CupyWatcher:
             tracer.stop()
             tracer.write()
 
+    def read_peaks(self, step: Step) -> None:
+        """The recorder reads CuPy's pool itself."""
+
     def close(self, *, may_wait: bool) -> None:
         if self._tracer:
             self._tracer.stop()

@@ -6,14 +6,13 @@ from typing import Protocol
 from stepstats.formats.runlog.journal import Journal
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.trace.lessons import Teaching
-from stepstats.trace.model import NO_STEP, UNKNOWN, Level
+from stepstats.trace.model import UNKNOWN, Level
 from stepstats.trace.table import Table
 
 
 class Step(PhaseTimer):
     """What watchers use of a step. Making one must be cheap, so the defaults are the class's."""
 
-    number = NO_STEP
     level = Level.STEPS
     is_light = False  # Most short steps are. Watchers then hear of neither their start nor their end.
     ident = 0  # Its thread's, if it is light.

@@ -71,6 +71,9 @@ class JaxWatcher:
         if self._host.is_tracing():
             self._learn_programs()
 
+    def read_peaks(self, step: Step) -> None:
+        """JAX's memory is not tracked."""
+
     def close(self, *, may_wait: bool) -> None:
         while self._patches:
             self._patches.pop().remove()

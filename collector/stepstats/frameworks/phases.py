@@ -1,7 +1,9 @@
 """The phases of one step."""
 
-from stepstats.trace.model import PHASE, Phase
+from stepstats.trace.model import NO_STEP, PHASE, Phase
 from stepstats.trace.table import Table
+
+PHASE_FIELDS = 5
 
 # An Enum's members are slow to look up.
 _OTHER, _INPUT, _FORWARD, _BACKWARD, _OPTIMIZER = (
@@ -14,22 +16,22 @@ _OTHER, _INPUT, _FORWARD, _BACKWARD, _OPTIMIZER = (
 
 
 class PhaseTimer:
-    """Phases nest, and time counts towards the innermost. Each row is start, end, own time and phase."""
+    """Phases nest, and time counts towards the innermost."""
 
+    number = NO_STEP  # The step's.
     current = _OTHER
     since = 0  # When the current phase began or was resumed.
+    # The fields of its PHASES rows, one row after another: start, end, own time, step and phase.
+    fields: list[int] = []  # noqa: RUF012 - it is replaced before it is added to.
     _stack: tuple[tuple[Phase | None, Phase], ...] = ()  # Each open phase, and the one that it interrupted.
-
-    def __init__(self) -> None:
-        self.rows: list[list[int]] = []
 
     @property
     def has_run_forward(self) -> bool:
-        return any(row[3] is _FORWARD for row in self.rows)
+        return _FORWARD in self.fields[4::PHASE_FIELDS]
 
     @property
     def has_run_backward(self) -> bool:
-        return any(row[3] is _BACKWARD for row in self.rows)
+        return _BACKWARD in self.fields[4::PHASE_FIELDS]
 
     def enter(self, phase: Phase | None, now: int, is_waiting: bool = False) -> None:
         """None goes on with the current one. An optimizer `is_waiting` if its closure has yet to run."""
@@ -53,13 +55,17 @@ class PhaseTimer:
         self.switch(_OTHER, now)
 
     def table(self, step: int) -> Table:
-        return Table.from_tuples(PHASE, ((start, end, own, step, phase) for start, end, own, phase in self.rows))
+        rows = zip(*[iter(self.fields)] * PHASE_FIELDS, strict=True)
+        return Table.from_tuples(PHASE, ((start, end, own, step, phase) for start, end, own, _, phase in rows))
 
     def switch(self, phase: Phase, now: int) -> None:
-        if self.current:
-            if self.rows and (last := self.rows[-1])[3] == self.current:
-                last[1] = now
-                last[2] += now - self.since
+        if current := self.current:
+            since, fields = self.since, self.fields
+            if not fields:
+                self.fields = [since, now, now - since, self.number, current]
+            elif fields[-1] is current:
+                fields[-4] = now
+                fields[-3] += now - since
             else:
-                self.rows.append([self.since, now, now - self.since, self.current])
+                fields += since, now, now - since, self.number, current
         self.current, self.since = phase, now

@@ -25,6 +25,8 @@ class Watcher(Protocol):
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None: ...
 
+    def read_peaks(self, step: Step) -> None: ...
+
     def close(self, *, may_wait: bool) -> None: ...
 
 
@@ -74,6 +76,10 @@ class Watchers:
                 watcher.end_step(step, end, has_failed=has_failed)
             except Exception as error:
                 self._host.report_failure(error)
+
+    def read_peaks(self, step: Step) -> None:
+        for watcher in self._active:
+            watcher.read_peaks(step)
 
     def close(self, *, may_wait: bool = True) -> None:
         self._awaited, self._model = {}, None

@@ -8,6 +8,8 @@ from stepstats.formats.runlog.rows import WITHDRAWN
 from stepstats.record.collector import StepStatsCollector, check_options
 from stepstats.record.step import Step
 
+_exit_step = Step.__exit__  # Looking it up on a step would make a guard, which only a `with` statement needs.
+
 
 class StepDriver:
     """Makes its collector at the first step, by when a trainer has started its processes and chosen its devices."""
@@ -21,11 +23,7 @@ class StepDriver:
         self.collector: StepStatsCollector | None = None
         self._folder, self._options = folder, options
         self._step: Step | None = None
-        self._is_recording = False
-
-    @property
-    def is_in_step(self) -> bool:
-        return self._step is not None
+        self.is_in_step = self._is_recording = False
 
     @property
     def has_unsaved_records(self) -> bool:
@@ -41,16 +39,19 @@ class StepDriver:
 
     def begin(self, model: object = None, since: int | None = None) -> None:
         """`since` is when the step really began, if we could not tell then."""
-        self.end()
+        if self.is_in_step:
+            self.end()
         called_at = clock.now()
-        self._step = step = self.start(model).step().__enter__()
+        collector = self.collector if self._is_recording and self.collector else self.start(model)
+        self._step = step = collector.step().__enter__()
+        self.is_in_step = True
         if since is not None and step._step.is_open:
             step._step.start -= called_at - since
 
     def end(self, error: BaseException | None = None) -> None:
-        step, self._step = self._step, None
+        step, self._step, self.is_in_step = self._step, None, False
         if step is not None:
-            step.__exit__(None if error is None else type(error), error, None)
+            _exit_step(step, None if error is None else type(error), error, None)
 
     def end_turn(self, *, only_if_overdue: bool = False) -> None:
         if self.collector is not None and self.collector._recorder.unfinished_turn:

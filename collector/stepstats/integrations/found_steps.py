@@ -9,8 +9,8 @@ is the rest of the step's turn.
 import atexit
 import os
 import sys
-import threading
 import weakref
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.integrations.driver import StepDriver
 from stepstats.patching import CallObserver
-from stepstats.record.recorder import count_open_recorders
+from stepstats.record.recorder import open_recorders
 
 
 class FoundSteps:
@@ -40,8 +40,8 @@ class FoundSteps:
         self._trainer: int | None = None  # The first thread to run backward.
         self._opener: int | None = None  # The thread that began the step.
         self._graphs: weakref.WeakKeyDictionary[Any, set[Event]] = weakref.WeakKeyDictionary()  # What each captured.
-        self._capture: set[Event] = set()
-        self._calls = _Calls()
+        self._capture: set[Event] | None = None
+        self._depths: dict[int, int] = {}  # By thread: how many of the calls that we hear of are open.
         self._has_run_backward = self._has_updated = self._has_optimizer = self._is_in_backward = False
         self._batch_came_at: int | None = None
         # The ids of the loaders' iterators that gave batches to the last step, and of those that have since.
@@ -52,14 +52,19 @@ class FoundSteps:
         self._followed: set[int] = set()  # By another of those, as in a GAN.
 
     def enter(self, event: Event, subject: Any) -> None:
-        self._has_updated |= event is events.OPTIMIZER and self._is_in_backward
-        if self._trainer not in (None, threading.get_ident()):
+        """This runs several times a step on cold caches, so what comes in every step returns early."""
+        if self._is_in_backward and event is events.OPTIMIZER:
+            self._has_updated = True
+        if (ident := get_ident()) != self._trainer and self._trainer is not None:
             return
-        self._calls.depth += 1
-        if self._calls.depth > 1:
+        self._depths[ident] = depth = self._depths.get(ident, 0) + 1
+        if depth > 1:
             return
-        if event in (events.LOADER, events.BATCH):
-            if self._has_updated or self._has_updated_by_hand():
+        if self._has_trained and self._has_optimizer and self._opener == ident and event.simple_phase:
+            if event is events.BACKWARD:
+                self._is_in_backward, self._trainer = True, ident
+        elif event is events.BATCH or event is events.LOADER:
+            if self._has_updated or (self._has_run_backward and self._has_updated_by_hand()):
                 self._end()
             self._batch_came_at = None
             self._driver.end_turn()
@@ -72,30 +77,35 @@ class FoundSteps:
         elif _is_training(event, subject) or (
             event is events.REPLAY and events.BACKWARD in self._graphs.get(subject, ())
         ):
-            if event is not events.BACKWARD and self._has_updated_by_hand():
+            if self._has_run_backward and event is not events.BACKWARD and self._has_updated_by_hand():
                 self._end()
             self._begin()
             self._has_trained, self._is_in_backward = self._driver.is_in_step, event is events.BACKWARD
             if self._is_in_backward and self._has_trained:  # On a GPU, autograd's own thread calls in from here on.
-                self._trainer = threading.get_ident()
-        else:
+                self._trainer = ident
+        elif not self._has_trained:
             self._driver.end_turn(only_if_overdue=True)
 
     def leave(self, event: Event, subject: Any, result: Any) -> None:
-        if self._trainer not in (None, threading.get_ident()) or not self._calls.depth:
+        ident = get_ident()
+        if (ident != self._trainer and self._trainer is not None) or not (depth := self._depths.pop(ident, 0)):
             return
-        self._calls.depth -= 1
-        self._capture.add(event)
-        done = self._graphs.get(subject, set()) if event is events.REPLAY else {event}
+        if depth > 1:
+            self._depths[ident] = depth - 1
+        if self._capture is not None:
+            self._capture.add(event)
+        if event is events.FORWARD:
+            return
+        done = self._graphs.get(subject, ()) if event is events.REPLAY else (event,)
         if events.BACKWARD in done and self._driver.is_in_step:
-            self._has_run_backward, self._trainer = True, threading.get_ident()
-        if self._calls.depth:
+            self._has_run_backward, self._trainer = True, ident
+        if depth > 1:
             return
         was_in_backward, self._is_in_backward = self._is_in_backward, False
         if event is events.BATCH:
             self._leave_batch(id(subject), has_run_out=result is FAILED)
         elif event is events.CAPTURE_END:
-            self._capture = set()
+            self._capture = None
         elif result is FAILED:
             return
         elif event is events.OPTIMIZER:
@@ -115,17 +125,19 @@ class FoundSteps:
         """The collector says so, if it gets as far as a step."""
 
     def _begin(self) -> None:
-        if self._opener != threading.get_ident():
+        if self._opener != (ident := get_ident()):
             self._withdraw()
-        if self._driver.is_in_step or torch.utils.data.get_worker_info() is not None:
+        if self._driver.is_in_step:
             return
-        if count_open_recorders() > (self._driver.collector is not None):
+        is_first = self._driver.collector is None
+        if is_first and torch.utils.data.get_worker_info() is not None:
+            return
+        if len(open_recorders) > (not is_first):
             logger.warning("stepstats: the script has a collector of its own, so `stepstats run` leaves it to that")
             self.leaves_no_summary = True
             self._stand_down()
             return
-        self._opener = threading.get_ident()
-        is_first = self._driver.collector is None
+        self._opener = ident
         self._driver.begin(since=self._batch_came_at)
         if is_first:
             atexit.register(self._close)  # After the collector's own, and so before it.
@@ -153,16 +165,17 @@ class FoundSteps:
 
     def _on_scaler_update(self, *_: object) -> None:
         """If the gradients overflowed, the scaler has skipped the optimizer."""
-        if self._has_run_backward and not self._calls.depth and not self._has_updated:
+        if self._has_run_backward and get_ident() not in self._depths and not self._has_updated:
             self._end()
 
     def _leave_optimizer(self, optimizer: int) -> None:
         if optimizer in self._optimizers:
             self._optimizers.clear()
-        self._followed.update(self._optimizers[-1:])
-        self._followed.discard(optimizer if self._optimizers else None)
+        elif self._optimizers:
+            self._followed.add(self._optimizers[-1])
+            self._followed.discard(optimizer)
         self._optimizers.append(optimizer)
-        self._has_updated = True
+        self._has_updated = self._has_optimizer = True
         if optimizer not in self._followed:
             self._end()
 
@@ -183,10 +196,6 @@ class FoundSteps:
         hooks.remove(self)
         self._scaler_watch.remove()
         self._driver.stop(error)
-
-
-class _Calls(threading.local):
-    depth = 0
 
 
 def _is_training(event: Event, subject: Any) -> bool:

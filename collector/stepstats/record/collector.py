@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
-from stepstats.record.frames import open_frame
+from stepstats.record.frames import OUTSIDE_STEPS, open_frame
 from stepstats.record.node import CompiledNode, GuardedNode, Node, describe_node
 from stepstats.record.recorder import Recorder
 from stepstats.record.settings import Settings
@@ -90,7 +90,10 @@ class StepStatsCollector:
 
     def step(self, level: LevelName | None = None) -> Step:
         """A context manager around one step. `level` overrides the choice of "auto" for this step."""
-        return Step(self._recorder, None if level is None else _parse_level(level))
+        step = Step()  # An __init__ would cost another call.
+        step._recorder, step._step = self._recorder, OUTSIDE_STEPS
+        step._level = None if level is None else _parse_level(level)
+        return step
 
     @compiled_as(lambda *_, **__: CompiledNode())
     def node(

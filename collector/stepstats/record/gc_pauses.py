@@ -31,14 +31,14 @@ class GcPauses:
         self._callback = functools.partial(getattr, _Stamper(self.stamps))
         gc.callbacks.append(self._callback)
 
-    def take(self, since: int) -> tuple[int, int, int] | None:
+    def take(self, since: int, until: int) -> tuple[int, int, int] | None:
         """The start of the first pause, the end of the last, and their total."""
         first = last = total = start = 0
         while self.stamps:
             stamp = self.stamps.popleft()
             if stamp < 0:
                 start = EPOCH_OFFSET_NS - stamp
-            elif start >= since:
+            elif since <= start <= until:
                 first, last = first or start, stamp + EPOCH_OFFSET_NS
                 total += last - start
         return (first, last, total) if total else None

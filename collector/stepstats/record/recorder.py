@@ -1,7 +1,7 @@
 """What happens at the boundaries of steps.
 
 After a step has computed, our code runs on cold caches, where each Python call costs about a microsecond. So most short
-steps are *light*: they note their times and copy one frame to the log. Ten times a second, and for any step that is
+steps are *light*: they note their times and copy one frame to the log. Four times a second, and for any step that is
 detailed or unusual, a *full* step also does the rest: it reads the gauges, times the GPU, and asks the schedule.
 """
 
@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from threading import get_ident
 from time import thread_time_ns
@@ -18,7 +19,7 @@ from time import thread_time_ns
 from stepstats import clock
 from stepstats.cuda.tasks import current_task
 from stepstats.formats.runlog import spool
-from stepstats.formats.runlog.frames import pack_section_header, section_parts
+from stepstats.formats.runlog.frames import section_header
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
     CAPTURED_GRAPH,
@@ -29,16 +30,17 @@ from stepstats.formats.runlog.rows import (
     TRACING_AFTER_STEP,
     WITHDRAWN,
     Section,
+    step_packer,
 )
+from stepstats.frameworks.phases import PHASE_FIELDS
 from stepstats.frameworks.watchers import Watchers
 from stepstats.record.core import GUARDS_PER_PERIOD, SPAN_BYTES, RecorderCore
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
 from stepstats.record.framework_host import FrameworkHost
-from stepstats.record.schedule import Abilities, Schedule, Usage
+from stepstats.record.schedule import FULL_STEP_PERIOD_NS, Abilities, Schedule, Usage
 from stepstats.record.settings import Settings
 from stepstats.trace.model import UNKNOWN, Level, Phase
 
-_FULL_STEP_PERIOD_NS = 100_000_000
 _FIRST_FULL_STEPS = 64  # So that a short run has every figure for every step.
 _MOST_LIGHT_STEPS = 1024  # In a row. Their frames wait until the next full step.
 _LONGEST_LIGHT_OVERHEAD_NS = 200_000  # Any more is time in which the system ran another process.
@@ -46,10 +48,11 @@ _LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not co
 _LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
 _MAX_STEPS = (1 << 31) - 1
 
-_pack_step, _pack_phase = PACKERS[Section.STEPS], PACKERS[Section.PHASES]
-_STEP_HEADER = bytes(section_parts(Section.STEPS, bytes(DTYPES[Section.STEPS].itemsize))[0])
-_PHASES, _STEP_ON_BOARD = int(Section.PHASES), spool.STEP
+_pack_phase = PACKERS[Section.PHASES]
+_STEP_HEADER = section_header(Section.STEPS, DTYPES[Section.STEPS].itemsize)
+_STEP_ON_BOARD = spool.STEP
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+open_recorders: set[int] = set()  # The ids of those that are not closed.
 
 
 class Recorder(RecorderCore):
@@ -61,14 +64,16 @@ class Recorder(RecorderCore):
         self.raised_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
         self.follows_turns = False  # The caller will say, with end_turn(), when the loop goes on to the next step.
         self.unfinished_turn: tuple[StepState, int] | None = None  # A step, and its end.
-        self._light_until_step = self._light_until_time = 0
-        self._peaks = UNKNOWN, UNKNOWN  # On the host and on the GPU, in the last full step.
+        self._light_until_step = self._light_until_time = self._full_steps_until = 0
+        self._host_peak = self._device_peak = UNKNOWN  # In the last full step.
+        self._pending, self._pause_stamps = self.journal.pending, self.pauses.stamps
         self._owed_ns = 0  # The cost of writing a step is known only afterwards, so it counts towards the next one.
         self._runs_event_loop = False
 
         self._host = FrameworkHost(self)
         self._watchers = Watchers(self._host, model, is_on=settings.frameworks)
         _recorders.add(self)
+        open_recorders.add(id(self))
         with self.lock:
             self.gpu.find(self._committed_at)
             self._watchers.find()
@@ -122,7 +127,7 @@ class Recorder(RecorderCore):
     def _begin_full_step(self, step: StepState, parent: Frame, level: Level | None) -> None:
         called_at, cpu_at = step.start, thread_time_ns()
         self._host.light_step, self._light_until_step = None, 0
-        self._light_until_time = called_at + _FULL_STEP_PERIOD_NS
+        self._light_until_time = called_at + FULL_STEP_PERIOD_NS
         step.level = self._least_level
         try:
             self._begin_measuring(step, parent, level, called_at)
@@ -179,7 +184,7 @@ class Recorder(RecorderCore):
             if not step.is_open:
                 return
             try:
-                is_usual = error is None and end - step.start < _FULL_STEP_PERIOD_NS and not step.flags
+                is_usual = error is None and end - step.start < FULL_STEP_PERIOD_NS and not step.flags
                 if not (step.is_light and is_usual and len(self._open_steps) == 1 and not self.has_captured_graph):
                     self._end_full_step(step, frame, end, error)
                     return
@@ -189,34 +194,32 @@ class Recorder(RecorderCore):
                 if shared := self.watched.board:
                     shared[_STEP_ON_BOARD] = OUTSIDE_STEPS.number
 
-                host_peak, device_peak = self._peaks
-                if step.host_peak_bytes != UNKNOWN:  # Its nodes have read the gauges.
-                    host_peak, device_peak = step.host_peak_bytes, max(step.device_peak_bytes, device_peak)
-                payload = _STEP_HEADER + _pack_step(
-                    step.start, end, step.input_wait_ns, host_peak, device_peak, step.number, self._owed_ns,
-                    step.thread, 0, 0, 0, 0,
-                )  # fmt: skip
-                if phases := self._phase_rows(step, end):
-                    payload += pack_section_header(len(phases) << 4 | _PHASES) + phases
-                if self.spans or any(self.journal.pending):
-                    self._commit(end, payload)
+                step.device_peak_bytes = self._device_peak
+                if step.host_peak_bytes == UNKNOWN:  # Or else its nodes have read the gauge.
+                    step.host_peak_bytes = self._host_peak
+                sections = self._sections(step, end, self._owed_ns, 0)
+                if self.spans or any(self._pending):
+                    self._commit(end, sections)
                 else:
-                    self.store.append(payload, True, end)
+                    self.store.append(sections, True, end)
                 cost = clock.now() - end
                 if cost < _LONGEST_LIGHT_OVERHEAD_NS:
                     self._owed_ns = cost
             except Exception as failure:
                 self.report_failure(failure)
 
-    def _phase_rows(self, step: StepState, end: int) -> bytes:
+    def _sections(self, step: StepState, end: int, overhead_ns: int, error_id: int) -> bytes:
+        """The step's row and its phases, as sections of a frame."""
         if step.current:
             step.finish(end)
-        rows, number = b"", step.number
-        for start, stop, own_ns, phase in step.rows:
-            rows += _pack_phase(start, stop, own_ns, number, phase)
-        if self.pauses.stamps and (pauses := self.pauses.take(step.start)):
-            rows += _pack_phase(*pauses, number, Phase.GARBAGE_COLLECTION)
-        return rows
+        fields = step.fields
+        if self._pause_stamps and (pauses := self.pauses.take(step.start, end)):
+            fields = [*fields, *pauses, step.number, Phase.GARBAGE_COLLECTION]
+        pack, header = _packer(len(fields))
+        return pack(
+            _STEP_HEADER, step.start, end, step.input_wait_ns, step.host_peak_bytes, step.device_peak_bytes,
+            step.number, overhead_ns, step.thread, step.task, error_id, step.level, step.flags, *header, *fields,
+        )  # fmt: skip
 
     def _end_full_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
         cpu_at = thread_time_ns()
@@ -227,7 +230,7 @@ class Recorder(RecorderCore):
             self.latest_step = self._open_steps[-1]
         else:
             self.latest_step, self.guards = OUTSIDE_STEPS, GUARDS_PER_PERIOD
-        phases = self._phase_rows(step, end)
+        step.finish(end)
         self._end_measuring(step, frame, end, error)
         step.is_open = False
         if shared := self.watched.board:
@@ -239,13 +242,11 @@ class Recorder(RecorderCore):
         # The error's type alone: a message can hold anything, a token included.
         has_failed = error is not None and not isinstance(error, GeneratorExit)
         failure_id = self.journal.string_id(type(error).__name__) if has_failed else 0
-        row = _pack_step(
-            step.start, end, step.input_wait_ns, step.host_peak_bytes, step.device_peak_bytes, step.number,
-            min(own_overhead + self._owed_ns, 0xFFFFFFFF), step.thread, step.task, failure_id, step.level, step.flags,
-        )  # fmt: skip
-        self._commit(committing_at, b"".join((_STEP_HEADER, row, *(section_parts(_PHASES, phases) if phases else ()))))
+        overhead = min(own_overhead + self._owed_ns, 0xFFFFFFFF)
+        self._commit(committing_at, self._sections(step, end, overhead, failure_id))
         self.store.trim()
-        self._peaks = step.host_peak_bytes, step.device_peak_bytes
+        self._full_steps_until = self.step_count
+        self._host_peak, self._device_peak = step.host_peak_bytes, step.device_peak_bytes
         self._owed_ns = min(clock.now() - committing_at, thread_time_ns() - committing_cpu_at, 0xFFFFFFFF)
         self._tell_schedule(step, end - step.start, own_overhead + self._owed_ns)
         self._allow_light_steps()
@@ -311,12 +312,14 @@ class Recorder(RecorderCore):
             if self.is_closed:
                 return
             self.is_closed, self._light_until_step = True, 0
+            open_recorders.discard(id(self))
             self._update_attention()
             try:
                 self.end_turn()
                 while self._open_steps:
                     self._open_steps[-1].flags |= INCOMPLETE
                     self._end_full_step(self._open_steps[-1], open_frame(self.current), clock.now(), None)
+                self._note_last_peaks()
                 self.memory.close(open_frame(self.current))
             except Exception as error:
                 self.report_failure(error)
@@ -331,9 +334,20 @@ class Recorder(RecorderCore):
                 except Exception as error:
                     self.report_failure(error)
 
+    def _note_last_peaks(self) -> None:
+        """No later step will read the gauges for the light steps at the end of the run."""
+        if self._full_steps_until < self.step_count:
+            step = StepState()
+            step.number, step.is_open = self.step_count - 1, True
+            self._watchers.read_peaks(step)
+            self.memory.end_step(step, open_frame(self.current), clock.now(), None)
+            if step.host_peak_bytes > self._host_peak or step.device_peak_bytes > self._device_peak:
+                self.journal.note("last_peaks", step.number, [step.host_peak_bytes, step.device_peak_bytes])
+
     def silence(self) -> None:
         """For a copy in another process, which must record nothing and leave the parent's files and GPU alone."""
         self.is_closed = self._is_silent = True
+        open_recorders.discard(id(self))
         self.latest_step, self.unfinished_turn = OUTSIDE_STEPS, None
         self._light_until_step, self._host.light_step = 0, None
         self._update_attention()
@@ -348,8 +362,12 @@ class Recorder(RecorderCore):
         self.store.abandon()
 
 
-def count_open_recorders() -> int:
-    return sum(not recorder.is_closed for recorder in list(_recorders))
+@functools.lru_cache(maxsize=64)
+def _packer(phase_fields: int) -> tuple[Callable[..., bytes], tuple[int, ...]]:
+    """For a step's sections, and the header of its PHASES section if it has one."""
+    count = phase_fields // PHASE_FIELDS
+    header = section_header(Section.PHASES, count * DTYPES[Section.PHASES].itemsize)
+    return step_packer(count), (header,) if count else ()
 
 
 @functools.cache

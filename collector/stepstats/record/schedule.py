@@ -14,13 +14,14 @@ from typing import NamedTuple
 from stepstats.trace.model import MOST_WARM_UP_STEPS, WARM_UP_STEPS, Level
 
 NEVER = 1 << 62
+FULL_STEP_PERIOD_NS = 250_000_000  # See recorder.py.
 
 _FREE_TRACED_STEPS = 2  # They follow the first `ops` step whatever they cost, so that a short run gets a full profile.
 _PACE_FROM = WARM_UP_STEPS + 1 + _FREE_TRACED_STEPS
 _FIRST_PLAN, _SHORTEST_PLAN, _LONGEST_PLAN = 8, 32, 1024  # In steps.
 
 # The model of our cost. It is too small to measure in the noise of one step.
-_PLAIN_STEP_NS = 30_000
+_LIGHT_STEP_NS, _FULL_STEP_NS = 80_000, 400_000
 _FIXED_NS = {Level.KERNELS: 500_000, Level.OPS: 3_000_000}
 _NS_PER_ROW = {Level.KERNELS: 2_500, Level.OPS: 15_000}
 _NS_PER_LAUNCH, _NS_PER_DEVICE_EVENT = 2_000, 400
@@ -194,7 +195,8 @@ class Schedule:
         on_gpu = launches * _NS_PER_LAUNCH + events * _NS_PER_DEVICE_EVENT
         for_detail = period * self._budget  # Nanoseconds in each step.
         if self._least is Level.STEPS:
-            for_detail = max(for_detail - _PLAIN_STEP_NS, for_detail * _LEAST_SHARE_OF_BUDGET)
+            plain_ns = _LIGHT_STEP_NS + _FULL_STEP_NS * min(period / FULL_STEP_PERIOD_NS, 1)
+            for_detail = max(for_detail - plain_ns, for_detail * _LEAST_SHARE_OF_BUDGET)
         can_trace = self._least is Level.STEPS and (abilities.has_gpu or abilities.can_mark_modules)
 
         self._ops_cost_in_steps = self._costs[Level.OPS].estimate(period * _OPS_SLOWDOWN + on_gpu) / for_detail

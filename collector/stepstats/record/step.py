@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from stepstats import clock
-from stepstats.record.frames import OUTSIDE_STEPS, Frame
+from stepstats.record.frames import Frame
 from stepstats.record.interrupts import GuardedExit
 from stepstats.record.recorder import Recorder, silent_recorder
 from stepstats.trace.model import Level
@@ -20,11 +20,9 @@ class Step(Frame):
 
     __slots__ = ("_guard", "_level", "_recorder", "_token")
 
+    _level: Level | None
+    _recorder: Recorder
     _token: Token[Frame]
-
-    def __init__(self, recorder: Recorder, level: Level | None) -> None:
-        self._recorder, self._level = recorder, level
-        self._is_open, self._step = False, OUTSIDE_STEPS
 
     @property
     def number(self) -> int:
@@ -44,6 +42,7 @@ class Step(Frame):
             parent = parent._parent
         self._parent, self._scope = parent, parent._scope
         self._children_ns = self._children_open = 0
+        self._is_open = False
         self._token = recorder.current.set(self)
         # To a node around it, a step is a child like any other.
         since = clock.now()
@@ -60,8 +59,8 @@ class Step(Frame):
     ) -> None:
         if error is not None and self._children_open:
             self._close_children(self._recorder.current.get(), error)
-        end, parent = clock.now(), self._parent
-        self._recorder.end_step(self, end, error)
+        parent = self._parent
+        self._recorder.end_step(self, clock.now(), error)
         if self._is_open:
             self._is_open = False
             parent._children_open -= 1

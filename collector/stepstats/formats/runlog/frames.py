@@ -28,13 +28,15 @@ _CHECKED_SECTIONS = 64
 # Damage wastes about the file's size in checksums that fail. Only frames inside frames waste its square.
 _MAX_WASTE_RATIO, _FREE_WASTE_BYTES = 4, 256 << 20
 
-pack_section_header = _SECTION_HEADER.pack
+
+def section_header(section: int, size: int) -> int:
+    return size << 4 | section
 
 
 def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
     """A payload is these parts, for any number of sections, joined."""
     if len(contents) <= _MAX_SECTION_BYTES:
-        return _SECTION_HEADER.pack(len(contents) << 4 | section), contents
+        return _SECTION_HEADER.pack(section_header(section, len(contents))), contents
     # Readers join the pieces of a section, so a long one can be cut anywhere.
     return section_parts(section, contents[:_MAX_SECTION_BYTES]) + section_parts(section, contents[_MAX_SECTION_BYTES:])
 

@@ -107,6 +107,7 @@ def build_trace(
             tables[Section.DEVICE_EVENTS] = tables[Section.DEVICE_EVENTS].take(is_kept)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     trace.steps["turn_end"] = turn_ends(trace.steps, turn_starts(records) if starts is None else starts)
+    _add_last_peaks(trace)
     trace.steps["traced_until"] = traced_until(trace.steps, phases)
     if len(marks := tables[Section.MARKS]):
         trace.marks = module_stretches(marks)
@@ -120,6 +121,15 @@ def build_trace(
         has_saved_kernels = np.isin(trace.steps["number"], trace.device_events["step"][trace.device_events["saved"]])
         trace.steps["gpu_source"][has_saved_kernels & (trace.steps["gpu_source"] == GpuSource.NONE)] = GpuSource.SAVED
     return trace
+
+
+def _add_last_peaks(trace: Trace) -> None:
+    """They were read after the last step's row had been written."""
+    for note in trace.notes:
+        if note.kind == "last_peaks":
+            is_last = trace.steps["number"] == note.step
+            for column, peak in zip(("host_peak_bytes", "device_peak_bytes"), note.body, strict=True):
+                trace.steps[column][is_last] = np.maximum(trace.steps[column][is_last], peak)
 
 
 def _add_saved(trace: Trace, saved: list[Saved]) -> None:

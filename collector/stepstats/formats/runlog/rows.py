@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
@@ -69,6 +70,14 @@ _LAYOUTS = {section: [field.split(":") for field in fields.split()] for section,
 PACKERS = {
     section: struct.Struct("<" + "".join(code for _, code in layout)).pack for section, layout in _LAYOUTS.items()
 }
+
+
+def step_packer(phases: int) -> Callable[..., bytes]:
+    """For a STEPS section of one row and then a PHASES section of that many, each after its header."""
+    step, phase = ("".join(code for _, code in _LAYOUTS[section]) for section in (Section.STEPS, Section.PHASES))
+    return struct.Struct(f"<I{step}I{phase * phases}" if phases else f"<I{step}").pack
+
+
 DTYPES = {
     section: np.dtype([(name, "<" + code[-1], (int(code[:-1]),) if code[:-1] else ()) for name, code in layout])
     for section, layout in _LAYOUTS.items()

@@ -28,6 +28,7 @@ from stepstats.trace.model import Phase
 
 _ENTERING = object()
 _OTHER, _OPTIMIZER = Phase.OTHER, Phase.OPTIMIZER
+_UNKNOWN_OPTIMIZER: tuple[Any, bool] = None, False
 _MOST_NESTED_CALLS = 12
 _PLAIN_CALL = torch_private.ModuleCalls.plain_call
 
@@ -46,6 +47,7 @@ class _Hooks:
         # If only one collector listens, its light steps are timed here, and only the other listeners are told.
         self.host: Host | _NoHost = _NoHost()
         self.other_listeners: tuple[Listener, ...] = ()
+        self.has_seen_closure = False  # An optimizer that takes one is more than a stretch of time.
         self._hosts: dict[Listener, Host] = {}
         self._lock = threading.RLock()
         self._patches: list[Patch] = []
@@ -82,7 +84,7 @@ class _Hooks:
                 while self._watched_classes:
                     self._watched_classes.popitem()[1].remove()
                 self._open_ranges.clear()
-                self._watches_inductor, self._modules_imported = False, 0
+                self._watches_inductor, self._modules_imported, self.has_seen_closure = False, 0, False
 
     def _choose_host(self) -> None:
         self.host = next(iter(self._hosts.values())) if len(self._hosts) == 1 else _NoHost()
@@ -215,12 +217,14 @@ class _Hooks:
 
         def enter_range(self: Any) -> Any:
             if isinstance(self.name, str) and self.name.startswith("Optimizer.step#"):
-                subject, step = torch_private.optimizer_call(sys._getframe(1)), hooks.host.light_step
-                if step is None or step.current or step.ident != get_ident() or subject[1]:
+                step, subject = hooks.host.light_step, _UNKNOWN_OPTIMIZER
+                if step is None or step.current or step.ident != get_ident() or hooks.has_seen_closure:
                     step = None
-                open_ranges[id(self)] = subject, step
                 if step is None or hooks.other_listeners:
+                    subject = torch_private.optimizer_call(sys._getframe(1))  # Reading a frame's locals is slow.
+                    hooks.has_seen_closure |= subject[1]
                     _notify(events.OPTIMIZER, subject, _ENTERING, step is not None)
+                open_ranges[id(self)] = subject, step
                 if step is not None:
                     step.current, step.since = _OPTIMIZER, monotonic_ns() + EPOCH_OFFSET_NS
             return enter(self)

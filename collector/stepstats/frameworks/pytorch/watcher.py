@@ -92,10 +92,14 @@ class TorchWatcher:
             self._compile_ns = compile_ns
         if self._can_read_memory:
             is_read = (
-                not step.is_light and step.has_run_backward and end - step.rows[0][0] < _MIN_STEP_FOR_TWO_READINGS_NS
+                not step.is_light and step.has_run_backward and end - step.fields[0] < _MIN_STEP_FOR_TWO_READINGS_NS
             )
             if step.level or has_failed or not is_read:
                 self._read_memory(step, has_failed=has_failed)
+
+    def read_peaks(self, step: Step) -> None:
+        if self._can_read_memory:
+            self._read_memory(step)
 
     # Events
 
