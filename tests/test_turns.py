@@ -7,7 +7,7 @@ import pytest
 
 from stepstats import StepStatsCollector, clock, compare, load, summarize, summarize_files
 from stepstats.formats.runlog.follower import read_log_in_batches
-from stepstats.trace.model import Level
+from stepstats.trace.model import Level, Note
 from stepstats.trace.steps import step_periods
 from tests.drawn_traces import ORIGIN, Drawing
 from tests.helpers import MS
@@ -98,6 +98,19 @@ def gpu_job(periods, *, traced, captured=(), kernel="gemm", **columns):
             drawing.kernel(kernel, end - 2000, end, launch=end - 2030, **columns)
         start = end
     return summarize(drawing.trace)
+
+
+@pytest.mark.parametrize(("gpu_ms", "bound"), [(None, "unknown"), (58, "unknown"), (10, "host")])
+def test_a_host_that_waits_for_the_gpu_between_untraced_steps_is_not_blamed(gpu_ms, bound):
+    drawing = Drawing()
+    drawing.trace.notes.append(Note("gpu_name", -1, "GPU"))
+    for start in range(0, 600_000, 60_000):
+        times = {"turn_end": ORIGIN + (start + 60_000) * US, "gpu_ns": -1 if gpu_ms is None else gpu_ms * MS}
+        drawing.step(start, start + 1000, **times)
+    summary = summarize(drawing.trace)
+    assert summary.bound == bound and [each.saving_ns for each in summary.advice if each.saving_ns > 2 * MS] == (
+        [50 * MS] if bound == "host" else []
+    )
 
 
 def test_steps_until_the_last_early_graph_capture_are_warm_up():

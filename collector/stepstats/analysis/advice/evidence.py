@@ -22,6 +22,17 @@ class Evidence:
         self.split_of = "gpu" if self.gpu_split and not prefers_host else "host"
         self.split = self.gpu_split if self.split_of == "gpu" else self.host_split
         self.step_ns = sum(self.split.values()) or 1
+        self._gpu_time = totals.steps.gpu_time.spread()
+
+    @property
+    def between_steps_ns(self) -> int:
+        """The time between steps, without any in which the host may only have been waiting for the GPU."""
+        between = self.split["between_steps"]
+        if self.split_of == "gpu" or not self.has_gpu:
+            return between
+        if self._gpu_time is None:
+            return 0
+        return max(min(between, self.step_ns - self.split["input"] - self._gpu_time.mean_ns), 0)
 
     @property
     def late_ns(self) -> int:

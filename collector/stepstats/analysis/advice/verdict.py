@@ -30,7 +30,7 @@ def _wastes(run: Evidence) -> dict[str, tuple[int, str]]:
     def spent(time: int, doing: str) -> tuple[int, str]:
         return time, f"{run.share(time)} of a step is spent {doing}"
 
-    split, between = run.split, run.split["between_steps"]
+    split, between = run.split, run.between_steps_ns
     launching = 0 if run.is_timeline_inflated else split.get("idle_launch", 0) + split.get("idle_sync", 0)
     host_reason = f"the GPU waits for the host for {run.share(launching + between)} of a step"
     if between > launching:
@@ -61,7 +61,7 @@ def _on_gpu(run: Evidence) -> Verdict:
 
 def _on_host(run: Evidence) -> Verdict:
     part, sentence = max(run.split, key=run.split.__getitem__), f"a step takes {text.duration(run.step_ns)}"
-    if part == "other":
+    if part in ("other", "between_steps"):
         return Verdict("unknown", sentence)
     sentence += f", {run.share(run.split[part])} of it in {part}"
     return Verdict("unknown", sentence) if run.has_gpu else Verdict("compute", f"compute-bound: {sentence}")

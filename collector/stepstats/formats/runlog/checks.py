@@ -5,7 +5,7 @@ Only what no writer can produce is refused. Times from the hardware can be anyth
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -68,10 +68,12 @@ _SHORT_LINE_BYTES = 2048
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
+_Peak = Annotated[int, msgspec.Meta(ge=UNKNOWN, le=(1 << 63) - 1)]
 _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
     **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), Count),
     "loader": LoaderNote,
+    "last_peaks": tuple[_Peak, _Peak],
     "memory_report": MemoryReport,
     "parameters": dict[str, Count],
     "unused": dict[str, list[str]],

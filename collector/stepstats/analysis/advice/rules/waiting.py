@@ -22,7 +22,7 @@ def input_wait(run: Evidence) -> Advice:
 
 @rule
 def time_between_steps(run: Evidence) -> Advice | None:
-    if (between := run.split["between_steps"]) < _NOTICEABLE_GAP_NS:
+    if (between := run.between_steps_ns) < _NOTICEABLE_GAP_NS:
         return None
     evidence = f"the loop spends {text.duration(between)} between the end of a step and the start of the next"
     remedy = "Look at what runs there, such as making a batch by hand, logging, evaluating or saving."
