@@ -196,7 +196,7 @@ def kernels_step() -> None:
     )
     for name, label in (("logged", "with a log"), ("in_memory", "memory only")):
         own = (times[name] - times["floor"]) / 1000
-        row(f"own work for {LAUNCHES} launches, stand-in CUPTI, {label}", f"{own:.3f} ms", "under 0.25 ms", own < 0.25)
+        row(f"own work for {LAUNCHES} launches, stand-in CUPTI, {label}", f"{own:.3f} ms", "under 0.15 ms", own < 0.15)
 
 
 @benchmark

@@ -19,7 +19,7 @@ from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.formats.runlog.spool import PAGE, WRITTEN, Spool
 from stepstats.record.background import start_python
 
-_CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES, _LARGE_FRAME_BYTES = 256 << 10, 8 << 10
 _MAX_SPOOL_BYTES = 64 << 20
 _SHARE_OF_SHARED_MEMORY = 8  # At most an eighth: a DataLoader's workers need it too, and containers have little.
 _MAX_BACKLOG_BYTES = 64 << 20
@@ -84,7 +84,7 @@ class SpooledLog:
         """False if there is no room for it. There is always room for the last one."""
         frame = frame_header(payload) + payload
         end = self._position + len(frame)
-        if end > self._room:
+        if end > self._room or len(frame) > _LARGE_FRAME_BYTES:
             return self._append_slowly(frame, is_last)
         self._chunk[self._position : end] = frame
         self._position, self.counters[WRITTEN] = end, self._chunk_start + end
@@ -182,21 +182,34 @@ class SpooledLog:
     def _spool_backlog(self, *, ignore_limit: bool = False) -> None:
         while self._backlog:
             size = len(frame := self._backlog[0])
-            if self._position + size > len(self._chunk) and not self._map_chunk(size, ignore_limit):
+            if not ((ignore_limit or self._is_within_limit(size)) and self._put(frame)):
                 self.counters[spool.NEEDS_ROOM] = True
                 return
-            end = self._position + size
-            self._chunk[self._position : end] = frame
-            self._position, self.counters[WRITTEN] = end, self._chunk_start + end
+            self._position += size
+            self.counters[WRITTEN] = self._chunk_start + self._position
             self._backlog_bytes -= size
             self._backlog.popleft()
         self._room, self.counters[spool.NEEDS_ROOM] = len(self._chunk), False
 
-    def _map_chunk(self, needed: int, ignore_limit: bool) -> bool:
-        written = self._chunk_start + self._position
-        unsaved = written - self.counters[spool.SAVED]
-        if unsaved + needed > self._spool_limit and unsaved > _CHUNK_BYTES and not ignore_limit:
+    def _is_within_limit(self, size: int) -> bool:
+        unsaved = self._chunk_start + self._position - self.counters[spool.SAVED]
+        return unsaved + size <= self._spool_limit or unsaved <= _CHUNK_BYTES
+
+    def _put(self, frame: bytes) -> bool:
+        """Copies it to the end of the spool. For a large one, a system call is cheaper than its page faults."""
+        size = len(frame)
+        if size > _LARGE_FRAME_BYTES:
+            try:
+                return os.pwrite(self._spool.descriptor, frame, PAGE + self._chunk_start + self._position) == size
+            except OSError:
+                return False
+        if self._position + size > len(self._chunk) and not self._map_chunk(size):
             return False
+        self._chunk[self._position : self._position + size] = frame
+        return True
+
+    def _map_chunk(self, needed: int) -> bool:
+        written = self._chunk_start + self._position
         position = written % PAGE
         for spare in (_CHUNK_BYTES, 0):
             start, length = written - position, (position + needed + spare + PAGE - 1) // PAGE * PAGE
