@@ -10,12 +10,14 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 
 from scripts.benchmark import ROUNDS, row
 from scripts.native_build import ROOT
 from stepstats import StepStatsCollector
+from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads, frame_header, section_parts
 
 SECONDS = 20
 
@@ -107,7 +109,46 @@ def memory() -> None:
         row("  steps followed a second, flat out", f"{1e6 / (time.monotonic() - started):,.0f}")
 
 
+def write_run(folder: str, rank_count: int, step_count: int) -> None:
+    """One log is recorded, and copied for the other ranks with their own first lines."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with StepStatsCollector(scratch, level="steps", rank=0) as stats:
+            for _ in range(step_count):
+                step(stats)
+        first, *others = FrameReader(next(Path(scratch).glob("*.steplog"))).payloads()
+    sections, rest = decode_payloads([first]), b"".join(frame_header(each) + each for each in others)
+    for rank in range(rank_count):
+        own = [each.replace(b'"rank":0', b'"rank":%d' % rank) for each in sections]
+        first = b"".join(part for section, each in enumerate(own) if each for part in section_parts(section, each))
+        Path(folder, f"rank{rank}-a.steplog").write_bytes(FILE_HEADER + frame_header(first) + first + rest)
+
+
+def restart(rank_count: int, step_count: int) -> None:
+    def report(label: str, seconds: float, peak_bytes: int) -> None:
+        row(f"{label}, {rank_count:,} ranks of {step_count:,} steps", f"{seconds:.1f} s", "within 3 s", seconds < 3)
+        row("  peak memory", f"{peak_bytes / 1e6:.0f} MB", "under 300 MB", peak_bytes < 300e6)
+
+    def peak_of(status: str) -> int:
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_run(folder, rank_count, step_count)
+        started = time.monotonic()
+        with daemon(folder) as (process, get):
+            while steps_seen(get) < rank_count * step_count:
+                time.sleep(0.1)
+            seconds = time.monotonic() - started
+            report("a restarted daemon is current", seconds, peak_of(Path(f"/proc/{process.pid}/status").read_text()))
+        code = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read())); "
+        command = [sys.executable, "-c", f"{code}from stepstats.cli import main; main()", "top", folder, "--once"]
+        started = time.monotonic()
+        output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+        report("top --once with no daemon", time.monotonic() - started, peak_of(output))
+
+
 if __name__ == "__main__":
     load(1, 40, 0.01)
     load(64, 20, 0.5)
     memory()
+    restart(1, 1_000_000)
+    restart(1024, 1000)

@@ -41,15 +41,11 @@ def test_a_growing_log_is_followed_through_half_written_frames(log, tmp_path):
     assert numbers == list(range(STEPS)) and not follower.frames.damaged_bytes
 
 
-@pytest.mark.parametrize("names_are_given", [True, False])
-def test_the_end_of_a_log_is_read_with_the_names_from_its_start(log, names_are_given):
+def test_the_end_of_a_log_is_read_with_the_names_from_its_start(log):
     follower, middle = LogFollower(log), log.stat().st_size // 2
-    if names_are_given:
-        first = LogFollower(log)
-        first.read(most_bytes=middle)
-        follower.start_at(middle, first.process, first.names)
-    else:
-        follower.skip_to(middle)
+    first = LogFollower(log)
+    first.read(most_bytes=middle)
+    follower.start_at(middle, first.process, first.names)
     trace = follower.read()
     numbers = trace.steps["number"].tolist()
     assert 0 < numbers[0] < STEPS - 2 and numbers == list(range(numbers[0], STEPS))

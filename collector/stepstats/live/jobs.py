@@ -32,7 +32,8 @@ class Position(NamedTuple):
 
 
 class Job:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, replayed_steps: int | None = None) -> None:
+        """Of the steps that the log has already, only the last `replayed_steps` are read. The others are counted."""
         self.path = path
         self.process, self.names = Process(), Names()
         self.notes: dict[str, Any] = {}  # The latest body of each kind.
@@ -43,11 +44,15 @@ class Job:
         self.is_running: bool | None = True  # None if the file system has no locks to tell by.
         self.is_behind = False  # There is more in the log than has been read.
         self.error: str | None = None
+        self.seen_before: set[tuple[str, str]] = (
+            set()
+        )  # The kinds and subjects of alerts that were left out as repeats.
         self._traces: deque[Trace] = deque(maxlen=_KEPT_TRACES)
         self._raised: dict[int, Trace] = {}  # The latest that has a step of each level.
         self._log = LogFollower(path)
         self._alerts = StepAlerts()
         self._size = 0
+        self._replayed_steps = replayed_steps  # None once the older ones have been passed over.
 
     @property
     def state(self) -> str:
@@ -58,11 +63,17 @@ class Job:
         return "dead" if self.process.machine else "finished"  # Release 0.1 did not note that it had closed.
 
     @property
+    def skipped_since(self) -> int | None:
+        """When its first step began, if that was passed over."""
+        return self._log.skipped.first_start
+
+    @property
     def is_local(self) -> bool:
         return self.process.machine == board.machine_id()
 
     def traces(self, count: int) -> list[Trace]:
         """About that many of the latest steps, and the latest of each raised level however old."""
+        self._read_skipped_traces()
         numbers = [step.number for step in itertools.islice(reversed(self.steps), count)]
         numbers += (
             int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._raised.items()
@@ -83,6 +94,8 @@ class Job:
         if self.state != "running":
             return [], []
         try:
+            if self._skip_old_steps():
+                return [], []
             size = board.log_size(self.path)
             if size == self._size and not self.is_behind:
                 self.is_running = self._is_alive()
@@ -102,6 +115,27 @@ class Job:
         self._keep(trace, news.finished)
         self.total_ns += sum(max(step.period_ns - step.time_ns, 0) for step in news.with_periods)
         return news.finished, [alert for step in news.with_periods for alert in self._alerts.add(step)]
+
+    def _skip_old_steps(self) -> bool:
+        """Returns whether there are more to skip."""
+        if self._replayed_steps is None:
+            return False
+        self.is_behind, skipped = self._log.skip_old_steps(self._replayed_steps), self._log.skipped
+        self.step_count, self.total_ns = skipped.count, skipped.total_ns
+        self.dropped_records, self.longest_gap_ns = skipped.dropped_records, skipped.longest_gap_ns
+        self.process, self.notes = self._log.process, {kind: note.body for kind, note in self._log.latest_notes.items()}
+        if not self.is_behind:
+            self._replayed_steps = None
+        return self.is_behind
+
+    def _read_skipped_traces(self) -> None:
+        """Few steps are raised, so the latest may be among the old ones. Only one rank's are ever wanted."""
+        while self._replayed_steps is None and self._log.skipped.raised:
+            level, (number, offset) = self._log.skipped.raised.popitem()
+            if level not in self._raised:
+                with contextlib.suppress(OSError, InputError):
+                    if trace := self._log.read_old_step(number, offset):
+                        self._raised[level] = trace
 
     def _is_alive(self) -> bool | None:
         """Some network file systems keep locks to one machine, so a job elsewhere must also have fallen silent."""

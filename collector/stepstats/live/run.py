@@ -22,6 +22,8 @@ from stepstats.trace.table import Table
 
 _KEPT_ALERTS = 10_000  # Each of many ranks may raise the same one.
 _FRAMES_AT_ONCE, _FEWEST_FRAMES = 4000, 100  # Of all logs; of each.
+_REPLAYED_STEPS = 10_000  # Of all logs.
+_SAME_ONSET_STEPS = 200
 _LATE_STEPS = 40
 _LATE_PERIOD_NS = 2_000_000_000
 _THROTTLED_SAMPLES = 10
@@ -30,8 +32,9 @@ _SAMPLE_FRAMES_AT_ONCE = 2000
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, reads_every_step: bool = False) -> None:
+        """Unless it `reads_every_step`, it only counts the older steps of a log that is long when first seen."""
+        self.folder, self._reads_every_step = folder, reads_every_step
         self.jobs: dict[str, Job] = {}
         self.left_out: set[str] = set()  # The names of logs not to follow.
         self.gpus: dict[str, dict[str, Any]] = {}  # By UUID: the latest of each figure.
@@ -41,6 +44,7 @@ class Run:
         self.unlogged_alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)  # For the daemon to write.
         self.alert_counts: Counter[str] = Counter()
         self._seen_alerts: set[Alert] = set()
+        self._logged_alerts: dict[tuple[str, int | None, str], list[Alert]] = {}  # By other daemons.
         self._samples: dict[str, SamplesReader | None] = {}
         self._are_samples_behind = False
         self._late_check_at = 0
@@ -81,11 +85,13 @@ class Run:
         self._read_samples(name for name in names if name.endswith(SAMPLES_SUFFIX))
         if self._are_samples_behind:  # They hold the alerts that have been raised already.
             return []
+        log_count = sum(name.endswith(SUFFIX) for name in names)
+        replayed = None if self._reads_every_step else _REPLAYED_STEPS // max(log_count, 1)
         for name in self.jobs.keys() - names:
             del self.jobs[name]
         for name in names:
             if name.endswith(SUFFIX) and name not in self.jobs and name not in self.left_out:
-                self.jobs[name] = Job(self.folder / name)
+                self.jobs[name] = Job(self.folder / name, replayed)
 
         finished = []
         most = max(_FRAMES_AT_ONCE // max(len(self.jobs), 1), _FEWEST_FRAMES)
@@ -98,7 +104,7 @@ class Run:
             if job.process.rank > lowest_rank:
                 job.forget_traces()  # The tables are the lowest rank's.
             finished += steps
-            self.raise_alerts(alerts)
+            self.raise_alerts(alert for alert in alerts if not self._repeats(alert, job))
             if was_running and job.state == "dead":
                 self.raise_alerts([_death(job)])
         if finished and len(self.jobs) > 1 and not self.is_behind and (now := clock.now()) >= self._late_check_at:
@@ -115,8 +121,24 @@ class Run:
                 self._seen_alerts.add(alert)
                 self.alerts.append(alert)
                 self.alert_counts[alert.kind] += 1
-                if not are_logged:
+                if are_logged:
+                    self._logged_alerts.setdefault((alert.kind, alert.rank, alert.subject), []).append(alert)
+                else:
                     self.unlogged_alerts.append(alert)
+
+    def _repeats(self, alert: Alert, job: Job) -> bool:
+        """The rules have not seen the skipped steps, so they can find an earlier daemon's alert at another step."""
+        if (since := job.skipped_since) is None:
+            return False
+        for earlier in self._logged_alerts.get((alert.kind, alert.rank, alert.subject), ()):
+            if earlier.time < since or earlier.step is None or alert.step is None:
+                continue
+            # A leak or an outlier is reported when it is first seen, and again only when it has doubled.
+            is_first_seen = alert.kind != "regression" and (alert.kind, alert.subject) not in job.seen_before
+            if is_first_seen or abs(alert.step - earlier.step) <= _SAME_ONSET_STEPS:
+                job.seen_before.add((alert.kind, alert.subject))
+                return True
+        return False
 
     def _read_samples(self, names: Iterable[str]) -> None:
         self._are_samples_behind = False
@@ -153,6 +175,9 @@ class Run:
 
     def _check_throttling(self, uuid: str, samples: Table) -> None:
         in_a_row, alerted_at = self._throttling.get(uuid, (0, 0))
+        if not is_throttled(samples).any():  # The usual case, and a restarted daemon goes through days of samples.
+            self._throttling[uuid] = 0, alerted_at
+            return
         rows = zip(is_throttled(samples).tolist(), samples.rows("time", "throttle", "megahertz"), strict=True)
         for throttled, (time, bits, megahertz) in rows:
             in_a_row = in_a_row + 1 if throttled else 0

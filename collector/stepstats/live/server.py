@@ -67,11 +67,17 @@ class _Connection(H11Protocol):
 
     def _start_deadline(self) -> None:
         self._cancel_deadline()
-        self._deadlines[self] = self.loop.call_later(_REQUEST_SECONDS, self._drop)
+        self._deadlines[self] = self.loop.call_later(_REQUEST_SECONDS, self._expire)
 
     def _cancel_deadline(self) -> None:
         if deadline := self._deadlines.pop(self, None):
             deadline.cancel()
+
+    def _expire(self) -> None:
+        if self.cycle and not self.cycle.response_complete and not self.flow.write_paused:
+            self._start_deadline()  # The delay is ours, as when the run folder is slow.
+        else:
+            self._drop()
 
     def _drop(self) -> None:
         self._cancel_deadline()

@@ -34,7 +34,7 @@ async def sample(
 
 async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRecord]:
     """Every step of every job that is running or starts later. It waits for one, and ends when all have ended."""
-    run = Run(Path(folder))
+    run = Run(Path(folder), reads_every_step=True)
     run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if board.is_locked(log) is False}
     while True:
         for step in run.poll():

@@ -53,6 +53,10 @@ class Batches:
     def add_all(self, payloads: list[bytes]) -> None:
         self._payloads += payloads
 
+    def start_after(self, step: int) -> None:
+        """The steps up to this one have been passed over, so they are not waited for."""
+        self._highest_released = step
+
     def copy(self) -> "Batches":
         """One that can be finished while this one goes on."""
         duplicate = copy.copy(self)

@@ -17,8 +17,9 @@ VERSION = 1
 MAGIC = b"STEPSTAT"
 FILE_HEADER = MAGIC + struct.pack("<I", VERSION)
 
-_MARKER = b"\xf5SF\xfa"
+MARKER = b"\xf5SF\xfa"
 _FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 of the payload.
+FRAME_HEADER_BYTES = _FRAME_HEADER.size
 _SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
 _SECTION_COUNT = 16
 _MAX_SECTION_BYTES = (1 << 28) - 1
@@ -57,7 +58,7 @@ def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
 
 
 def frame_header(payload: bytes) -> bytes:
-    return _FRAME_HEADER.pack(_MARKER, len(payload), zlib.crc32(payload))
+    return _FRAME_HEADER.pack(MARKER, len(payload), zlib.crc32(payload))
 
 
 class FrameReader:
@@ -93,6 +94,16 @@ class FrameReader:
             self.tail_bytes = max(size - self.position, 0)
         self.is_at_end = not (self.tail_bytes and (is_at_limit or count == most))
 
+    def peek(self, most_bytes: int) -> tuple[bytes, int]:
+        """The bytes from `position` on, unchecked, and how many more follow them."""
+        with open_log(self.path) as file:
+            if not (self.position or self._read_file_header(file)):
+                return b"", 0
+            size = file.seek(0, os.SEEK_END)
+            file.seek(self.position)
+            contents = file.read(max(min(most_bytes, size - self.position), 0))
+        return contents, max(size - self.position - len(contents), 0)
+
     def seek(self, offset: int) -> None:
         """Goes on at the first intact frame that starts at `offset` or later. What is passed over is no damage."""
         self.position, self._is_seeking = offset, True
@@ -119,7 +130,7 @@ class FrameReader:
         while start + header_size <= size:
             marker, length, checksum = _FRAME_HEADER.unpack(file.read(header_size))
             end = start + header_size + length
-            if marker == _MARKER and end <= size and (length < _LONG_FRAME_BYTES or _sections_fill(file, length)):
+            if marker == MARKER and end <= size and (length < _LONG_FRAME_BYTES or _sections_fill(file, length)):
                 if zlib.crc32(payload := file.read(length)) == checksum:
                     if not self._is_seeking:
                         self.damaged_bytes += start - self.position
@@ -149,7 +160,7 @@ def _next_marker(file: BinaryIO, position: int, size: int) -> int:
     stride = 256
     while position < size:
         file.seek(position)
-        if (offset := file.read(stride + len(_MARKER) - 1).find(_MARKER)) >= 0:
+        if (offset := file.read(stride + len(MARKER) - 1).find(MARKER)) >= 0:
             return position + offset
         position, stride = position + stride, min(2 * stride, _SEARCH_BYTES)
     return size
