@@ -1,7 +1,7 @@
 """Counts the steps in a stretch of a log without decoding it, many times faster than reading it frame by frame."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,7 @@ class Stretch:
             steps["flags"] & bit > 0 for bit in (BEGAN_BEHIND, ENDED_BEHIND)
         )
         steps["turn_end"] = turn_ends(steps, starts)
-        periods = step_periods(Trace(**vars(_NO_RECORDS) | {"steps": steps, "phases": records.table(Section.PHASES)}))
+        periods = step_periods(replace(_NO_RECORDS, steps=steps, phases=records.table(Section.PHASES)))
 
         is_skipped = steps["is_skipped"]
         if skipped.first_start is None:
