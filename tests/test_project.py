@@ -29,7 +29,7 @@ LAYERS = [
     "cli",
 ]
 RECORDING = ["cuda", "frameworks", "record"]  # What runs inside the job has no use for the graph tools.
-WITH_CIRCLES = "stepstats.frameworks.pytorch", "stepstats.record"  # These still have import circles of their own.
+WITH_CIRCLES = "stepstats.frameworks.pytorch"  # This package still has import circles of its own.
 
 
 def imported_packages(source):

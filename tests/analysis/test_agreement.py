@@ -176,6 +176,7 @@ def test_the_page_and_the_metrics_have_the_summarys_figures(run):
         until(lambda: [rank["state"] for rank in watcher.status()["ranks"]] == ["finished"] * len(summary.processes))
         page, families = watcher.status(), text_string_to_metric_families(get(watcher.url + "metrics"))
     assert (page["verdict"], page["split"]) == (summary.verdict, labelled_split(summary.split))
+    assert set(page["trend"]["time_ns"][-3:]) == {summary.step_period.p50_ns}
     assert page["advice"] == list(map(asdict, summary.advice))
     assert page["figures"]["step_period"] == asdict(summary.step_period)
     assert dict(page["facts"]) == declared_lines(summary)

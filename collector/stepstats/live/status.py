@@ -84,6 +84,8 @@ def _trend(job: Job) -> Trend:
     steps = job.recent.table
     if (is_plain := ~is_inflated(steps)).any():
         steps = steps.take(is_plain)
+    if (has_whole_turn := steps["turn_end"] > 0).any():  # Otherwise the newest step would always look like a dip.
+        steps = steps.take(has_whole_turn)
     host, device = (list(map(if_known, steps[name].tolist())) for name in ("host_peak_bytes", "device_peak_bytes"))
     return Trend(steps["number"].tolist(), steps["period_ns"].tolist(), host, device)
 
