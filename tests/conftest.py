@@ -21,7 +21,7 @@ def native_library():
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(caplog, monkeypatch):
     """Also fails a test in which the collector swallowed an error of its own, unless the test clears the log."""
-    for variable in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", cupti.LIBRARY_VARIABLE):
+    for variable in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", cupti.LIBRARY_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
     yield
     assert not tracemalloc.is_tracing()

@@ -51,8 +51,10 @@ def test_a_folder_of_traces_is_ranks_and_later_steps_whatever_else_it_holds(tmp_
     assert summarize(traces).steps == 4
 
     (tmp_path / "d.json").write_bytes(TEXT[:-100])
+    summary = summarize(load(tmp_path))
+    assert (summary.steps, summary.messages) == (4, ["left out d.json: the JSON is cut short"])
     with pytest.raises(InputError, match=r"d\.json: the JSON is cut short"):
-        load(tmp_path)
+        load(tmp_path, tmp_path / "d.json")
 
 
 def test_sources_can_be_sent_elsewhere_and_a_run_s_exports_are_not_among_them(tmp_path):

@@ -395,7 +395,7 @@ def test_a_long_log_is_sampled_but_every_wait_for_input_counts(tmp_path, sleep, 
                 sleep(0.5 if number == 77 else 0.03)
     for name, value in {"_WHOLE_BYTES": 0, "_MAX_RECORDS": 300}.items():
         monkeypatch.setattr(excerpt, name, value)
-    monkeypatch.setattr(excerpt, "read_log_in_batches", lambda path: read_log_in_batches(path, 5000))
+    monkeypatch.setattr("stepstats.formats.reading.BATCH_BYTES", 5000)
 
     result, whole = predict_files(tmp_path, faster={"net": 2}), predict(load(tmp_path), faster={"net": 2})
     assert (result.measured_ns, result.predicted_ns) == pytest.approx((41e6, 26e6), rel=0.005)

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 from stepstats import Profile, StepStatsCollector, export, load, write_report
-from stepstats.analysis import reading
 from stepstats.exports import single_files
+from stepstats.formats import reading
 from stepstats.protos import NodeExecStats, PprofProfile
 from stepstats.ui import report_series
 from tests.helpers import DATA

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from stepstats.analysis.summary.scan import summarize_files
     from stepstats.errors import InputError
     from stepstats.exports import export
-    from stepstats.formats.inputs import load
     from stepstats.formats.parquet import open_tables
+    from stepstats.formats.reading import load
     from stepstats.record.collector import StepStatsCollector
     from stepstats.record.outputs import Output
     from stepstats.trace.memory_report import MemoryReport
@@ -61,7 +61,7 @@ _MODULES = {
     "open_tables": "formats.parquet",
     "Profile": "analysis.profile",
     "write_report": "ui.report",
-    "load": "formats.inputs",
+    "load": "formats.reading",
     "summarize": "analysis.summary.build",
     "summarize_files": "analysis.summary.scan",
 }

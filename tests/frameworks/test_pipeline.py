@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stepstats import StepStatsCollector, load
 from stepstats.analysis.prediction import excerpt
 from stepstats.errors import InputError
-from stepstats.formats.runlog.follower import read_log_in_batches
 from stepstats.formats.runlog.frames import MAGIC
 from stepstats.graph.partition import partition
 from stepstats.graph.placement import (
@@ -254,10 +253,10 @@ def test_predicting_an_edited_file(tmp_path):
 
 def test_a_long_log_is_placed_from_a_sample_of_its_lowest_rank(tmp_path, monkeypatch):
     _, [whole] = record_odd(folder=tmp_path, steps=40)
-    (tmp_path / "rank1-unread.steplog").write_bytes(MAGIC + b"\xff" * 8)  # From the future, so reading it would fail.
+    (tmp_path / "rank1-unread.steplog").write_bytes(MAGIC + b"\xff" * 8)  # From the future, so it is left out.
     for name, value in {"_WHOLE_BYTES": 0, "_MAX_RECORDS": 0}.items():
         monkeypatch.setattr(excerpt, name, value)
-    monkeypatch.setattr(excerpt, "read_log_in_batches", lambda path: read_log_in_batches(path, 100_000))
+    monkeypatch.setattr("stepstats.formats.reading.BATCH_BYTES", 100_000)
     [sample] = load_first_rank(tmp_path)
     assert len(sample.steps) < 30
     found, expected = (place_pipeline([each], gpus(6)) for each in (sample, whole))

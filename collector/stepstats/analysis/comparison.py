@@ -9,7 +9,6 @@ from typing import Literal, Self
 
 import numpy as np
 
-from stepstats.analysis.reading import Progress, Reading
 from stepstats.analysis.steps.records import module_host_times
 from stepstats.analysis.steps.selection import Chosen, measured_steps
 from stepstats.analysis.totals.run import compiling_times
@@ -17,7 +16,9 @@ from stepstats.analysis.totals.split import gpu_step_times
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
+from stepstats.formats.reading import Progress, Reading
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
+from stepstats.trace.launches import Launch, LaunchChoice
 from stepstats.trace.model import LINE_OP, NodeInfo, Phase, Trace
 from stepstats.trace.steps import is_inflated, step_periods, times_between_steps
 from stepstats.trace.table import Array, Groups, position_of
@@ -53,13 +54,19 @@ class Comparison:
     gpu_modules: list[Change]
     kernels: list[Change]
     notes: list[str]
+    launches_before: list[Launch] = field(default_factory=list)
+    launches_after: list[Launch] = field(default_factory=list)
 
     def is_slower_by(self, share: float) -> bool:
         return self.is_significant and self.change > share
 
 
 def compare(
-    before: AnyPath | Sequence[Trace], after: AnyPath | Sequence[Trace], *, progress: Progress | None = None
+    before: AnyPath | Sequence[Trace],
+    after: AnyPath | Sequence[Trace],
+    *,
+    launch: LaunchChoice | tuple[LaunchChoice, LaunchChoice] = None,
+    progress: Progress | None = None,
 ) -> Comparison:
     """Find what changed between two runs, beyond their noise.
 
@@ -67,11 +74,14 @@ def compare(
     the reading that is done. The result has the change in step time, and the phases, modules and kernels that
     changed. Raises InputError if a run cannot be read or has no finished step.
 
+    `launch` is the number of a launch or "all", or a pair of those for the two runs. By default it is the latest.
+
         if compare("runs/main", "runs/branch").is_slower_by(0.05):
             raise SystemExit("the branch is over 5% slower")
     """
-    old = _measure(before, "the first", progress and (lambda share: progress(share / 2)))
-    new = _measure(after, "the second", progress and (lambda share: progress((1 + share) / 2)))
+    first, second = launch if isinstance(launch, tuple) else (launch, launch)
+    old, old_reading = _measure(before, "the first", first, progress and (lambda share: progress(share / 2)))
+    new, new_reading = _measure(after, "the second", second, progress and (lambda share: progress((1 + share) / 2)))
     step = _step_change(old.periods, new.periods)
 
     notes = [
@@ -83,6 +93,8 @@ def compare(
         notes.append("one run recorded ops in every step, which makes its steps slower")
     if step.noise_ns is None:
         notes.append("one run has a single step, so the noise is not known")
+    notes += (f"before: {remark}" for remark in old_reading.remarks())
+    notes += (f"after: {remark}" for remark in new_reading.remarks())
     return Comparison(
         step,
         step.change_ns / max(step.before_ns, 1),
@@ -93,6 +105,8 @@ def compare(
         _changes(old.gpu, new.gpu, "modules", step),
         _changes(old.gpu, new.gpu, "kernels", step),
         notes,
+        old_reading.launches,
+        new_reading.launches,
     )
 
 
@@ -199,9 +213,11 @@ def _owner(node: NodeInfo) -> str:
     return (node.modules[0] or _MODEL) if node.modules else node.name.rpartition("/")[0] or node.op
 
 
-def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | None) -> _Run:
+def _measure(
+    side: AnyPath | Sequence[Trace], which: str, launch: LaunchChoice, progress: Progress | None
+) -> tuple[_Run, Reading]:
     is_path = isinstance(side, str | os.PathLike)
-    reading, run = Reading([side] if is_path else side, progress=progress), _Run()  # type: ignore[list-item,arg-type]
+    reading, run = Reading([side] if is_path else side, launch=launch, progress=progress), _Run()  # type: ignore[list-item,arg-type]
     for process in reading.processes():
         own = _Run()
         for batch in reading.batches(process):
@@ -211,7 +227,8 @@ def _measure(side: AnyPath | Sequence[Trace], which: str, progress: Progress | N
         run.merge(own)
     if not run.periods.medians:
         raise InputError(f"{reading.name if is_path else which}: has no finished step to compare")
-    return run
+    reading.forget()
+    return run, reading
 
 
 def _step_change(old: _Periods, new: _Periods) -> Change:

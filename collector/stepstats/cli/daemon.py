@@ -6,7 +6,9 @@ from pathlib import Path
 
 import click
 
+from stepstats.cli.options import launch_option
 from stepstats.errors import InputError
+from stepstats.trace.launches import LaunchChoice
 
 DEFAULT_PORT = 8737
 TOKEN_VARIABLE = "STEPSTATS_TOKEN"
@@ -19,7 +21,16 @@ TOKEN_VARIABLE = "STEPSTATS_TOKEN"
 @click.option("--hertz", type=click.FloatRange(0.1, 100), default=10, show_default=True, help="GPU samples a second.")
 @click.option("--hang-seconds", type=click.FloatRange(1), default=120, show_default=True, help="Without progress.")
 @click.option("--while-running", is_flag=True, help="Exit when the run has no job on this machine.")
-def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds: float, while_running: bool) -> None:
+@launch_option
+def daemon(
+    folder: Path,
+    port: int | None,
+    host: str,
+    hertz: float,
+    hang_seconds: float,
+    while_running: bool,
+    launch: LaunchChoice,
+) -> None:
     """Sample this machine into the run folder, raise alerts, and serve a live page and /metrics."""
     # Before NumPy is imported, whose BLAS would start a thread for each core.
     os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
@@ -42,7 +53,13 @@ def daemon(folder: Path, port: int | None, host: str, hertz: float, hang_seconds
             if lock.path is None:
                 click.echo("stepstats: the folder takes no lock file, so jobs will not see this daemon", err=True)
             run_daemon(
-                folder, listener, token=token, hertz=hertz, hang_seconds=hang_seconds, while_running=while_running
+                folder,
+                listener,
+                token=token,
+                hertz=hertz,
+                hang_seconds=hang_seconds,
+                while_running=while_running,
+                launch=launch,
             )
         if lock.is_removed:
             raise InputError(f"{folder}: it has been removed or moved, so the daemon has stopped")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from stepstats import text
-from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, op_log_option
+from stepstats.cli.options import INPUT_HELP, echo_remarks, graph_option, inputs_argument, launch_option, op_log_option
+from stepstats.trace.launches import LaunchChoice
 
 FORMATS = "perfetto chrome pprof tensorboard parquet profile run-metadata cost-graph graph op-log".split()  # noqa: SIM905
 
@@ -23,6 +23,7 @@ def _steps(context: click.Context, parameter: click.Parameter, value: str | None
 
 @click.command(epilog=INPUT_HELP)
 @inputs_argument
+@launch_option
 @click.option("--format", "format_name", type=click.Choice(FORMATS), required=True, help="The format to write.")
 @click.option(
     "-o", "--output", type=Path, required=True, help="The file to write, or the folder for tensorboard and parquet."
@@ -42,6 +43,7 @@ def export(
     output: Path,
     step: int | slice | None,
     rank: int | None,
+    launch: LaunchChoice,
     graph: Path | None,
     op_log: Path | None,
 ) -> None:
@@ -54,7 +56,14 @@ def export(
 
     with progress_line("Exporting") as progress:
         remarks = exports.export(
-            inputs, format_name, output, step=step, rank=rank, graph=graph, op_log=op_log, progress=progress
+            inputs,
+            format_name,
+            output,
+            step=step,
+            rank=rank,
+            launch=launch,
+            graph=graph,
+            op_log=op_log,
+            progress=progress,
         )
-    for remark in remarks:
-        click.echo(f"stepstats: {text.printable(remark)}", err=True)
+    echo_remarks(remarks)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stepstats import text
-from stepstats.cli.options import json_option
+from stepstats.cli.options import echo_remarks, json_option, launch_option
 from stepstats.errors import InputError
+from stepstats.trace.launches import LaunchChoice
 
 if TYPE_CHECKING:
     from stepstats.analysis.costs.model import CostModel
@@ -104,12 +105,14 @@ def _parameters(context: click.Context, parameter: click.Parameter, settings: Se
 )
 @click.option("--strict", is_flag=True, help="If a pass fails or time runs out, write nothing and exit with status 1.")
 @json_option
+@launch_option
 def optimize(
     graph: Path,
     output: Path,
     keep: Sequence[str],
     feeds: Sequence[str],
     costs: Sequence[Path],
+    launch: LaunchChoice,
     strict: bool,
     as_json: bool,
     **options: Any,
@@ -129,7 +132,7 @@ def optimize(
     optimizer = _optimizer(**options)
     spare_inputs(output, [graph, *sources(*costs)])
     message = read_graph(graph)
-    model = _cost_model(costs, {node.name for node in message.node}, graph) if costs else None
+    model = _cost_model(costs, launch, {node.name for node in message.node}, graph) if costs else None
     try:
         result = optimizer.optimize(message, keep, feeds=feeds, costs=model)
     except InputError as error:
@@ -168,14 +171,15 @@ def _write(message: "GraphDef", output: Path) -> None:
     write_message(message, output)
 
 
-def _cost_model(inputs: Sequence[Path], names: set[str], graph: Path) -> "CostModel":
+def _cost_model(inputs: Sequence[Path], launch: LaunchChoice, names: set[str], graph: Path) -> "CostModel":
     from stepstats.analysis.costs.model import CostModel
     from stepstats.analysis.prediction.excerpt import read_excerpts
-    from stepstats.formats.inputs import sources
+    from stepstats.formats.reading import Reading
 
-    model = CostModel()
-    for trace in read_excerpts(sources(*inputs)):
+    model, reading = CostModel(), Reading(inputs, launch=launch, with_samples=False)
+    for trace in read_excerpts(reading):
         model.add(trace)
+    echo_remarks(reading.remarks())
     if not any(cost.name in names for cost in model):
         raise InputError(f"{inputs[0]}: measures no node of {graph}")
     return model

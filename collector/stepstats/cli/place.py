@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepstats.cli.options import INPUT_HELP, inputs_argument
+from stepstats.cli.options import INPUT_HELP, echo_remarks, inputs_argument, launch_option
 from stepstats.errors import InputError
+from stepstats.trace.launches import Launch, LaunchChoice
 
 if TYPE_CHECKING:
     from stepstats import Trace
@@ -24,6 +25,7 @@ _PIPELINE_OPTIONS = "microbatches", "schedule"
 
 @click.command(epilog=INPUT_HELP)
 @inputs_argument
+@launch_option
 @click.option("--graph", type=Path, help="The GraphDef that was run, if the input does not hold it.")
 @click.option(
     "--devices",
@@ -74,6 +76,7 @@ _PIPELINE_OPTIONS = "microbatches", "schedule"
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for `stepstats predict --placement`.")
 def place(
     inputs: Sequence[Path],
+    launch: LaunchChoice,
     graph: Path | None,
     by_node: bool,
     pins: Sequence[tuple[str, str]],
@@ -87,18 +90,21 @@ def place(
     graph, each node gets a device. The exit status is 1 if nothing fits.
     """
 
-    from stepstats.formats.inputs import sources
     from stepstats.formats.outputs import spare_inputs
+    from stepstats.formats.reading import Reading
     from stepstats.formats.tensorflow.files import read_graph, write_message
-    from stepstats.graph.placement import Placement, load_first_rank, place_pipeline, place_run
+    from stepstats.graph.placement import Placement, place_pipeline, place_run
+    from stepstats.graph.placement.graphs import read_first_rank
     from stepstats.graph.placement.layers import is_pytorch_run
     from stepstats.graph.placement.plans import naming
 
     if sum(bool(options[key]) for key in ("count", "named", "cluster_file")) != 1:
         raise click.UsageError("say which devices there are, with one of --devices, --device and --cluster")
+    reading = Reading(inputs, launch=launch, with_samples=False)
     if output:
-        spare_inputs(output, [*sources(*inputs), graph, options["cluster_file"]])
-    traces, message = load_first_rank(*inputs), read_graph(graph) if graph else None
+        spare_inputs(output, [*reading.files, graph, options["cluster_file"]])
+    traces, message = read_first_rank(reading), read_graph(graph) if graph else None
+    echo_remarks(reading.remarks())
     is_pipeline = is_pytorch_run(traces) and not (by_node or graph)
     given = {key: options[key] for key in _PIPELINE_OPTIONS if options[key]}
     if is_pipeline and (pins or output):
@@ -113,7 +119,7 @@ def place(
             else place_run(traces, cluster, message, pinned=dict(pins))
         )
     placed = result.to_graph_def() if output and isinstance(result, Placement) else None
-    _show(result, as_json)
+    _show(result, reading.launches, as_json)
     if result.over_bytes and (isinstance(result, Placement) or result.device_map_over_bytes):
         if output:
             click.echo("stepstats: nothing fits, so no graph was written", err=True)
@@ -122,11 +128,11 @@ def place(
         write_message(placed, output)
 
 
-def _show(result: "Placement | PipelinePlan", as_json: bool) -> None:
+def _show(result: "Placement | PipelinePlan", launches: Sequence[Launch], as_json: bool) -> None:
     if as_json:
         import json
 
-        click.echo(json.dumps(result.to_json(), indent=1))
+        click.echo(json.dumps(result.to_json() | {"launches": list(map(vars, launches))}, indent=1))
         return
     from rich.console import Console
 

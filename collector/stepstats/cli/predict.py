@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from stepstats.cli.options import INPUT_HELP, inputs_argument, json_option
+from stepstats.cli.options import INPUT_HELP, inputs_argument, json_option, launch_option
+from stepstats.trace.launches import LaunchChoice
 
 DEFAULT_ROWS = 15
 
@@ -24,6 +25,7 @@ def _factors(context: click.Context, parameter: click.Parameter, values: Sequenc
 
 @click.command(epilog=INPUT_HELP)
 @inputs_argument
+@launch_option
 @click.option(
     "--faster",
     metavar="NAME=FACTOR",
@@ -66,6 +68,7 @@ def predict(
     faster_links: float,
     placement: Path | None,
     step: int | None,
+    launch: LaunchChoice,
     as_json: bool,
     rows: int,
 ) -> None:
@@ -85,11 +88,12 @@ def predict(
         no_launch_cost=no_launch_cost,
         faster_links=faster_links,
         step=step,
+        launch=launch,
     )
     if placement:
         from stepstats.graph.placement import load_first_rank, predict_placement
 
-        result = result.instead("this placement", predict_placement(load_first_rank(*inputs), placement))
+        result = result.instead("this placement", predict_placement(load_first_rank(*inputs, launch=launch), placement))
 
     if as_json:
         import json

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import click
 
-from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, op_log_option
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, launch_option, op_log_option
+from stepstats.trace.launches import LaunchChoice
 
 
 @click.command(epilog=INPUT_HELP)
 @inputs_argument
+@launch_option
 @click.option("-o", "--output", metavar="OUT.html", required=True, type=Path, help="The page to write.")
 @click.option(
     "--step", "steps", type=click.IntRange(0), multiple=True, help="Draw the timeline of this step. May be repeated."
@@ -26,6 +28,7 @@ def report(
     steps: Sequence[int],
     ranks: Sequence[int],
     title: str | None,
+    launch: LaunchChoice,
     graph: Path | None,
     op_log: Path | None,
 ) -> None:
@@ -36,6 +39,14 @@ def report(
 
     with progress_line("Reading") as progress:
         written = write_report(
-            *inputs, output=output, steps=steps, ranks=ranks, title=title, graph=graph, op_log=op_log, progress=progress
+            *inputs,
+            output=output,
+            steps=steps,
+            ranks=ranks,
+            title=title,
+            launch=launch,
+            graph=graph,
+            op_log=op_log,
+            progress=progress,
         )
     click.echo(f"Wrote {printable(str(output))} ({size(written)})", err=True)

@@ -49,6 +49,7 @@ def run(
     variables = {
         SETTINGS_VARIABLE: json.dumps(settings),
         PREFIX_VARIABLE: sys.prefix,
+        "STEPSTATS_LAUNCH": os.urandom(16).hex(),
         "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
     }
     if is_first_rank:

@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, json_option, op_log_option
+from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, json_option, launch_option, op_log_option
 
 DEFAULT_ROWS = 40
 
 
 @click.command(epilog=INPUT_HELP)
 @inputs_argument
+@launch_option
 @json_option
 @click.option("--rows", type=click.IntRange(1), default=DEFAULT_ROWS, show_default=True, help="How many nodes to list.")
 @graph_option

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import click
 
+from stepstats.cli.options import echo_remarks, launch_option
 from stepstats.errors import InputError
+from stepstats.trace.launches import LaunchChoice
 
 _REFRESH_SECONDS = 0.5
 _PIPED_SECONDS = 2
@@ -15,7 +17,8 @@ _PIPED_SECONDS = 2
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
 @click.option("--once", is_flag=True, help="Show the run as it stands, and exit.")
-def top(folder: Path, once: bool) -> None:
+@launch_option
+def top(folder: Path, once: bool, launch: LaunchChoice) -> None:
     """Watch a run while it trains.
 
     DIR is the run folder. If the output is not a terminal, plain lines are printed until the run ends.
@@ -28,7 +31,7 @@ def top(folder: Path, once: bool) -> None:
 
     if not folder.is_dir():
         raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'No such file or directory'}")
-    viewer, console = Viewer(folder), Console(highlight=False)
+    viewer, console = Viewer(folder, launch), Console(highlight=False)
     with contextlib.suppress(KeyboardInterrupt):
         if once:
             console.print(screen(viewer.status(), console.width, console.height if console.is_terminal else 50))
@@ -46,7 +49,8 @@ def top(folder: Path, once: bool) -> None:
                 for line in lines:
                     if line not in printed:
                         click.echo(line)
-                printed = set(lines)
+                echo_remarks(message for message in current.messages if message not in printed)
+                printed = {*lines, *current.messages}
                 if viewer.has_ended(current):
                     return
                 time.sleep(_PIPED_SECONDS)

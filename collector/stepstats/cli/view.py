@@ -6,9 +6,17 @@ from typing import Any, Literal
 
 import click
 
-from stepstats import text
-from stepstats.cli.options import INPUT_HELP, graph_option, inputs_argument, json_option, op_log_option
+from stepstats.cli.options import (
+    INPUT_HELP,
+    echo_remarks,
+    graph_option,
+    inputs_argument,
+    json_option,
+    launch_option,
+    op_log_option,
+)
 from stepstats.errors import InputError
+from stepstats.trace.launches import LaunchChoice
 
 DEFAULT_ROWS = 30
 
@@ -61,6 +69,7 @@ def _columns(_context: click.Context, _option: click.Parameter, values: Sequence
 @click.command(epilog=INPUT_HELP)
 @click.argument("kind", type=click.Choice(["scope", "op", "graph", "code"]))
 @inputs_argument
+@launch_option
 @json_option
 @click.option("--phase", type=click.Choice(_PHASES), help="Count only the work of this phase.")
 @click.option(
@@ -101,6 +110,7 @@ def view(
     phase: str | None,
     step: int | Literal["outside"] | None,
     rank: int | None,
+    launch: LaunchChoice,
     graph: Path | None,
     op_log: Path | None,
     rows: int,
@@ -122,15 +132,14 @@ def view(
     try:
         with progress_line("Reading") as progress:
             profile = Profile.from_files(
-                *inputs, step=step, phase=phase, rank=rank, graph=graph, op_log=op_log, progress=progress
+                *inputs, step=step, phase=phase, rank=rank, launch=launch, graph=graph, op_log=op_log, progress=progress
             )
     except IndexError as error:
         on_rank = "" if rank is None else f" on rank {rank}"
         raise InputError(f"{inputs[0]}{on_rank}: {error}") from error
     if not profile.ranks:
         raise InputError(f"{inputs[0]}: there is no rank {rank}")
-    for message in profile.damage:
-        click.echo(f"stepstats: {text.printable(message)}", err=True)
+    echo_remarks([*profile.remarks, *profile.damage])
     try:
         result = profile.view(kind, options)
     except InputError as error:

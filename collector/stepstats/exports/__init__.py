@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepstats.analysis.reading import Progress, Reading
 from stepstats.errors import InputError
 from stepstats.exports.request import Request
+from stepstats.formats.reading import Progress, Reading
+from stepstats.trace.launches import LaunchChoice
 from stepstats.trace.model import Trace
 
 _Path = str | os.PathLike[str]
@@ -35,6 +36,7 @@ def export(
     *,
     step: int | slice | None = None,
     rank: int | None = None,
+    launch: LaunchChoice = None,
     graph: _Path | None = None,
     op_log: _Path | None = None,
     progress: Progress | None = None,
@@ -47,8 +49,8 @@ def export(
     if format not in _MODULES:
         raise InputError(f"{format}: not a format; there are {', '.join(FORMATS)}")
     given = [inputs] if isinstance(inputs, str | os.PathLike | Trace) else list(inputs)
-    reading = Reading(given, rank=rank, graph=graph, op_log=op_log, progress=progress)
+    reading = Reading(given, launch=launch, rank=rank, graph=graph, op_log=op_log, progress=progress)
     request = Request(reading, Path(output), step, None if graph is None else Path(graph))
     module = importlib.import_module(f"{__name__}.{_MODULES[format]}")
     getattr(module, f"write_{format.replace('-', '_')}")(request)
-    return list(dict.fromkeys([*reading.damage.values(), *request.remarks]))
+    return list(dict.fromkeys([*reading.remarks(), *reading.damage.values(), *request.remarks]))

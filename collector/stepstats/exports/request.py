@@ -8,9 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from stepstats.analysis.reading import Reading, joined
 from stepstats.errors import InputError
+from stepstats.formats.joining import joined
 from stepstats.formats.outputs import spare_inputs
+from stepstats.formats.reading import Reading
 from stepstats.formats.timeline.layout import slice_counts
 from stepstats.trace.model import IMPORTED, NO_STEP, Level, Trace
 from stepstats.trace.table import Array

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stepstats.analysis.costs.model import CostModel, CostModelManager
-from stepstats.analysis.reading import joined
 from stepstats.errors import InputError
 from stepstats.exports.request import Request, by_process
+from stepstats.formats.joining import joined
 from stepstats.formats.tensorflow.files import read_graph, write_message
 from stepstats.formats.tensorflow.op_graph import to_graph, to_op_log
 from stepstats.formats.tensorflow.run_metadata import (

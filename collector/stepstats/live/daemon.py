@@ -9,12 +9,20 @@ import anyio
 from stepstats.live.run import Run
 from stepstats.live.server import serve
 from stepstats.live.tasks import watch
+from stepstats.trace.launches import LaunchChoice
 
 
 def run_daemon(
-    folder: Path, listener: socket.socket, *, token: str | None, hertz: float, hang_seconds: float, while_running: bool
+    folder: Path,
+    listener: socket.socket,
+    *,
+    token: str | None,
+    hertz: float,
+    hang_seconds: float,
+    while_running: bool,
+    launch: LaunchChoice = None,
 ) -> None:
-    run = Run(folder)
+    run = Run(folder, launch)
 
     def is_done() -> bool:
         is_wanted = any(job.state == "running" and (job.is_local or not job.process.level) for job in run.jobs.values())

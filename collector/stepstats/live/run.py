@@ -17,6 +17,8 @@ from stepstats.formats.runlog.board import SAMPLES_SUFFIX
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.formats.runlog.samples import SamplesReader
 from stepstats.live.jobs import Job
+from stepstats.live.launches import ShownLaunch
+from stepstats.trace.launches import LaunchChoice
 from stepstats.trace.model import UNKNOWN, Samples
 from stepstats.trace.table import Table
 
@@ -32,9 +34,10 @@ _SAMPLE_FRAMES_AT_ONCE = 2000
 
 
 class Run:
-    def __init__(self, folder: Path, *, reads_every_step: bool = False) -> None:
+    def __init__(self, folder: Path, launch: LaunchChoice = None, *, reads_every_step: bool = False) -> None:
         """Unless it `reads_every_step`, it only counts the older steps of a log that is long when first seen."""
         self.folder, self._reads_every_step = folder, reads_every_step
+        self.shown = ShownLaunch(folder, launch)
         self.jobs: dict[str, Job] = {}
         self.left_out: set[str] = set()  # The names of logs not to follow.
         self.gpus: dict[str, dict[str, Any]] = {}  # By UUID: the latest of each figure.
@@ -55,8 +58,8 @@ class Run:
         return self._are_samples_behind or any(job.is_behind and not job.error for job in self.jobs.values())
 
     def ranks(self) -> list[Job]:
-        """Each rank's running job with the most steps, or else its latest."""
-        chosen = {job.process.rank: job for job in self._by_importance()}
+        """Each rank's running job with the most steps, or else its latest, in the launch that is shown."""
+        chosen = {job.process.rank: job for job in self._by_importance() if self.shown.covers(job)}
         return [chosen[rank] for rank in sorted(chosen)]
 
     def local_processes(self) -> list[list[Job]]:
@@ -107,6 +110,7 @@ class Run:
             self.raise_alerts(alert for alert in alerts if not self._repeats(alert, job))
             if was_running and job.state == "dead":
                 self.raise_alerts([_death(job)])
+        self.shown.update(self.jobs.values())
         if finished and len(self.jobs) > 1 and not self.is_behind and (now := clock.now()) >= self._late_check_at:
             self._late_check_at = now + _LATE_PERIOD_NS
             recent = {

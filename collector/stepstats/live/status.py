@@ -47,6 +47,7 @@ def status(run: Run) -> Status:
         totals.details.merge(Details.of(trace, measured_steps(trace), dict(activities_by_device(trace)).values()))
     summary, gpus = summary_of(totals), [_gpu(sample, jobs, now) for sample in run.gpus.values()]
     bound, verdict = _verdict(summary, [gpu for gpu in gpus if jobs and gpu.uuid == ranks[0].gpu])
+    alerts = [alert for alert in run.alerts if run.shown.has_alert(alert.time, alert.subject)]
     return Status(
         folder=run.folder.absolute().name,
         time=now,
@@ -65,8 +66,9 @@ def status(run: Run) -> Status:
         trend=_trend(jobs[0]) if jobs else Trend([], [], [], []),
         ranks=ranks,
         gpus=gpus,
-        alerts=across_ranks(run.alerts, len(jobs))[-_ALERTS:],
-        messages=[*run.messages, *(job.error for job in run.jobs.values() if job.error)],
+        alerts=across_ranks(alerts, len(jobs))[-_ALERTS:],
+        messages=[*run.messages, *(job.error for job in run.jobs.values() if job.error), *run.shown.remarks()],
+        launches=run.shown.launches,
     )
 
 

@@ -13,6 +13,7 @@ from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.live.addresses import daemon_address, is_loopback
 from stepstats.live.run import Run
 from stepstats.live.status import status
+from stepstats.trace.launches import LaunchChoice
 from stepstats.ui.status import Status
 
 _LARGE_RUN_BYTES = 16 << 20  # About a second of reading.
@@ -22,8 +23,8 @@ _DAEMON_SECONDS = 5
 class Viewer:
     """Reads the logs, unless they are large and this machine's daemon has read them already."""
 
-    def __init__(self, folder: Path) -> None:
-        self._run = Run(folder)
+    def __init__(self, folder: Path, launch: LaunchChoice = None) -> None:
+        self._run = Run(folder, launch)
 
     def status(self, within_seconds: float = math.inf) -> Status:
         run, deadline = self._run, time.monotonic() + within_seconds
@@ -33,6 +34,8 @@ class Viewer:
         while run.is_behind and time.monotonic() < deadline:
             run.poll()
         run.poll()  # Only a log that has stopped growing shows whether its job is alive.
+        if run.shown.error:
+            raise run.shown.error
         return status(run)
 
     def has_ended(self, current: Status) -> bool:
@@ -51,5 +54,11 @@ class Viewer:
             ) as link:
                 link.request("GET", "/status.json")
                 known = msgspec.json.decode(link.getresponse().read(), type=Status)  # A refusal is plain text.
-            return None if known.is_behind else known
+            is_same_launch = self._run.shown.choice is None and _shows_only_the_last(known)
+            return known if is_same_launch and not known.is_behind else None
         return None
+
+
+def _shows_only_the_last(known: Status) -> bool:
+    """The daemon may have been told to show another launch."""
+    return [launch for launch in known.launches if launch.is_covered] == known.launches[-1:] and bool(known.ranks)

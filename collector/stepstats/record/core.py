@@ -16,6 +16,7 @@ from stepstats.formats.runlog.rows import DTYPES, Section
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame, root_frame
 from stepstats.record.gc_pauses import GcPauses
 from stepstats.record.gpu import GpuConnection
+from stepstats.record.launch import with_launch
 from stepstats.record.memory.monitor import MemoryMonitor
 from stepstats.record.settings import Settings, current_rank
 from stepstats.record.store import Store
@@ -72,7 +73,9 @@ class RecorderCore:
             "auto" if level is None else level.name.lower(),
             board.machine_id(),
             clock.EPOCH_OFFSET_NS,
+            clock.now(),
         )
+        process = with_launch(process)
         self.journal.add(Section.NAMES, encode_line(**process._asdict()))
         self.store = Store(folder, process, self.journal, self.lock, settings.window)
         self.memory = MemoryMonitor(self.journal, self.current, self.gpu, always_track=level is Level.OPS)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from stepstats.torch_private import imported_torch
 from stepstats.trace.model import Level
 
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+# The ranks of an mpirun inside a SLURM job inherit one SLURM_PROCID, so it comes last.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 class Settings(NamedTuple):

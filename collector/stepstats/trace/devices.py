@@ -1,4 +1,4 @@
-"""TensorFlow's device names."""
+"""Device names, in TensorFlow's spelling unless a function says otherwise."""
 
 import enum
 import functools
@@ -23,21 +23,44 @@ class DeviceName(NamedTuple):
     stream: int = -1
 
 
-_DEVICE = re.compile(
-    r"(?P<task>(?:/(?:job|replica|task):[^/]*)*)/?(?:device:)?(?P<type>\w+):(?P<index>\d{1,4})(?P<rest>[/ ].*)?",
+class DeviceSpec(NamedTuple):
+    """The parts of a device's name. Each is empty if the name leaves it out."""
+
+    job: str
+    replica: str
+    task: str
+    type: str  # "cpu" and "gpu" are given in upper case.
+    number: str  # Digits, or "*" for any.
+    prefix: str  # The job, the replica and the task, as they were written.
+    rest: str  # What a profile adds for one of the device's rows, such as "/stream:all".
+
+
+_NAME = re.compile(
+    r"(?P<prefix>(?:/?job:(?P<job>[^/]*))?(?:/?replica:(?P<replica>[^/]*))?(?:/?task:(?P<task>[^/]*))?)"
+    r"(?:/?(?:device:)?(?!(?:job|replica|task):)(?P<type>[a-z]\w*)(?::(?P<number>[0-9]{1,9}|\*))?(?P<rest>[/ ].*)?)?",
     re.IGNORECASE,
 )
+_MAX_NUMBER_DIGITS = 4
 _STREAM = re.compile(r"/stream[:#](\d{0,9})")
 
 
 @functools.lru_cache(maxsize=4096)
+def split_device_name(name: str) -> DeviceSpec | None:
+    """Takes `/job:a/replica:0/task:0/device:GPU:0`, any part of that, the old `/gpu:0`, and PyTorch's `cuda:0`."""
+    if (match := _NAME.fullmatch(name)) is None:
+        return None
+    spec = DeviceSpec(**match.groupdict(""))
+    return spec._replace(type=spec.type.upper()) if spec.type.upper() in ("CPU", "GPU") else spec
+
+
+@functools.lru_cache(maxsize=4096)
 def parse_device(name: str) -> DeviceName:
-    """Accepts both `/device:GPU:0` and the old `/gpu:0`. A name of no known form is an executor's own."""
-    match = _DEVICE.fullmatch(name)
-    if match is None:
+    """What the row of this name holds. A name of no known form is an executor's own."""
+    spec = split_device_name(name)
+    if spec is None or not spec.number.isdecimal() or len(spec.number) > _MAX_NUMBER_DIGITS:
         return DeviceName(Row.OTHER if name.startswith("/host:") else Row.NODES)
-    task, rest = match["task"], (match["rest"] or "").lower()
-    gpu = int(match["index"]) if match["type"].lower() == "gpu" else -1
+    task, rest = spec.prefix, spec.rest.lower()
+    gpu = int(spec.number) if spec.type == "GPU" else -1
     if not rest:
         return DeviceName(Row.NODES, task, gpu)
     if gpu < 0:
@@ -49,6 +72,12 @@ def parse_device(name: str) -> DeviceName:
     if stream := _STREAM.search(rest):
         return DeviceName(Row.STREAM, task, gpu, int(stream[1] or -1))
     return DeviceName(Row.OTHER, task, gpu)
+
+
+def device_type(name: str) -> str:
+    """Gives "GPU" for "GPU", "/gpu:0" or "/job:a/device:GPU:1", and "" if the name has no type of device."""
+    spec = split_device_name(name)
+    return spec.type if spec else ""
 
 
 def task_name(rank: int) -> str:

@@ -2,11 +2,13 @@
 
 import enum
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepstats.trace.launches import Launch
 from stepstats.trace.table import Array, Table, lookup, position_of
 
 NO_STEP = -1
@@ -129,6 +131,12 @@ class Process(NamedTuple):
     level: str = ""  # As given to the collector, or IMPORTED.
     machine: str = ""
     clock_offset: int = 0  # What it adds to the machine's monotonic clock.
+    started: int = 0  # When its collector was made. This and the rest tell its launch; older logs lack them.
+    launcher: str = ""
+    peers: str = ""
+    job: str = ""
+    requeue: int = 0
+    restart: int = 0
 
     @property
     def traces_between_steps(self) -> bool:
@@ -325,6 +333,8 @@ class Trace:
     source_graph: bytes = field(default=b"", repr=False)
     op_log: bytes = field(default=b"", repr=False)
     marks: Table = field(default_factory=lambda: Table.from_tuples(MARK))
+    launch: int = 0  # The number of its launch, if it was read from a run log.
+    launches: list[Launch] = field(default_factory=list, repr=False)  # All those of its folder.
 
     def bodies(self, kind: str) -> list[Any]:
         """Of the notes of this kind."""
@@ -370,8 +380,16 @@ class Trace:
             source_graph=self.source_graph,
             op_log=self.op_log,
             marks=self.marks.take(np.isin(self.marks["step"], numbers)),
+            launch=self.launch,
+            launches=self.launches,
         )
 
 
 def if_known(value: int) -> int | None:
     return None if value == UNKNOWN else value
+
+
+def of_covered_launches(traces: Trace | Sequence[Trace]) -> list[Trace]:
+    """Leaves out the earlier launches among what `load()` returned, unless there are only those."""
+    given = [traces] if isinstance(traces, Trace) else list(traces)
+    return [each for each in given if not each.launch or each.launches[each.launch - 1].is_covered] or given

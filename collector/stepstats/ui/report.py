@@ -10,14 +10,15 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from stepstats.analysis.reading import Progress, Reading
-from stepstats.analysis.summary.build import Summary, summary_of
+from stepstats.analysis.summary.build import Summary, summary_of_reading
 from stepstats.analysis.totals.run import Totals
 from stepstats.errors import InputError
 from stepstats.formats.files import write_bytes
 from stepstats.formats.inputs import AnyPath
 from stepstats.formats.outputs import spare_inputs
+from stepstats.formats.reading import Progress, Reading
 from stepstats.text import printable
+from stepstats.trace.launches import LaunchChoice
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import Trace
 from stepstats.ui import summary_tables
@@ -40,6 +41,7 @@ def write_report(
     steps: Sequence[int] = (),
     ranks: Sequence[int] = (),
     title: str | None = None,
+    launch: LaunchChoice = None,
     graph: AnyPath | None = None,
     op_log: AnyPath | None = None,
     progress: Progress | None = None,
@@ -51,7 +53,7 @@ def write_report(
     paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
     if not inputs:
         raise InputError("a report needs at least one input")
-    reading = Reading(inputs, graph=graph, op_log=op_log, progress=progress)
+    reading = Reading(inputs, launch=launch, graph=graph, op_log=op_log, progress=progress)
     spare_inputs(output, reading.files)
     page = _page(_contents(reading, _title(paths) if title is None else title, steps, ranks)).encode()
     write_bytes(output, page)
@@ -72,7 +74,7 @@ def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequenc
         totals.merge(Totals.of(batch, process))
         series.add(process, batch)
         candidates.add(process, batch)
-    summary, reading.progress = summary_of(totals), None
+    summary, reading.progress = summary_of_reading(totals, reading), None
     chosen = candidates.chosen(reading, ranks, summary.late_rank.rank if summary.late_rank else None)
     reports = [str(MemoryReport.from_json(dict(each))).replace("\n", ";") for each in summary.memory_reports[-1:]]
     alerts = [f"Alert, {alert['kind']}: {alert['message']}" for alert in summary.alerts[-_ALERTS:]]

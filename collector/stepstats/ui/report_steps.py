@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.reading import Reading
 from stepstats.errors import InputError
+from stepstats.formats.reading import Reading
 from stepstats.formats.timeline.layout import add_trace
 from stepstats.formats.timeline.model import Timeline
 from stepstats.trace.devices import task_name

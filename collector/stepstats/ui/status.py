@@ -9,6 +9,7 @@ from stepstats.analysis.figures import Figure, Unit, figure, figures_of
 from stepstats.analysis.steps.lateness import LateRank
 from stepstats.analysis.summary.build import KernelSummary, Summary
 from stepstats.analysis.totals.spreads import Spread
+from stepstats.trace.launches import Launch
 from stepstats.ui.summary_tables import kernel_table
 from stepstats.ui.tables import Column, Table, figure_columns, figure_values
 
@@ -103,6 +104,7 @@ class Status:
     gpus: list[GpuStatus]
     alerts: list[Alert]
     messages: list[str]
+    launches: list[Launch]
 
     def measured_figures(self) -> Iterator[tuple[Figure, int | float | Spread]]:
         return ((each, self.figures[each.key]) for each in figures_of(Summary) if each.key in self.figures)

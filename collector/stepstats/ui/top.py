@@ -40,7 +40,7 @@ def screen(status: Status, width: int, height: int) -> Group:
     lines += _limited([_line("GPU", _gpu(gpu)) for gpu in used], share, "GPUs")
     in_trouble_first = sorted(status.ranks, key=lambda rank: rank.is_running)
     lines += _limited([_line(f"Rank {rank.rank}", _rank(rank)) for rank in in_trouble_first], share + 1, "ranks")
-    lines += [_line("Note", message, "dim") for message in status.messages[-1:]]
+    lines += [_line("Note", message, "dim") for message in status.messages[-2:]]
     if tables := [table for table in (status.node_table(), status.kernel_table()) if table.rows]:
         lines += Text(), *_side_by_side(tables, width)
     for line in lines:

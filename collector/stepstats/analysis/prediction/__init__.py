@@ -20,7 +20,9 @@ from stepstats.analysis.prediction.sample import EXCERPT, Sample, Sampler
 from stepstats.analysis.prediction.step_graph import Kind, StepGraph
 from stepstats.analysis.prediction.what_if import WhatIf, edges_named, uses_link
 from stepstats.errors import InputError
-from stepstats.formats.inputs import AnyPath, sources
+from stepstats.formats.inputs import AnyPath
+from stepstats.formats.reading import Reading
+from stepstats.trace.launches import Launch, LaunchChoice
 from stepstats.trace.model import IMPORTED, GpuSource, Trace
 
 
@@ -37,6 +39,7 @@ class Prediction:
     ranks: list[int]
     critical_path: CriticalPath | None  # With all the changes.
     remarks: list[str]
+    launches: list[Launch] = dataclasses.field(default_factory=list)
 
     def instead(self, change: str, ns: int) -> "Prediction":
         """For a change whose time comes from another model, which gives no critical path."""
@@ -58,19 +61,21 @@ def predict(
     Raises InputError for a name that nothing has, and for a step that is not there.
     """
     what_if = WhatIf(faster or {}, faster_kernels or {}, no_input_wait, no_launch_cost, faster_links)
-    return _predict(Ranks([traces] if isinstance(traces, Trace) else traces, step), what_if, step)
+    reading = Reading([traces] if isinstance(traces, Trace) else traces)
+    return _predict(reading, Ranks((trace for _, trace in reading), step), what_if, step)
 
 
-def predict_files(*inputs: AnyPath, step: int | None = None, **changes: Any) -> Prediction:
+def predict_files(*inputs: AnyPath, step: int | None = None, launch: LaunchChoice = None, **changes: Any) -> Prediction:
     """`predict(load(*inputs))`, but from a sample of a long log's steps, and holding only a few ranks in memory."""
-    what_if, ranks = WhatIf(**changes), Ranks(read_excerpts(sources(*inputs), step), step)
+    what_if, reading = WhatIf(**changes), Reading(inputs, launch=launch, with_samples=False)
+    ranks = Ranks(read_excerpts(reading, step), step)
     try:
-        return _predict(ranks, what_if, step)
+        return _predict(reading, ranks, what_if, step)
     except InputError as error:
         raise InputError(f"{inputs[0]}: {error}" if inputs else "no input was given") from error
 
 
-def _predict(ranks: Ranks, what_if: WhatIf, step: int | None) -> Prediction:
+def _predict(reading: Reading, ranks: Ranks, what_if: WhatIf, step: int | None) -> Prediction:
     samplers = list(map(Sampler, ranks.chosen()))
     loaders = [is_loader_bound(sampler.trace) for sampler in samplers]
     job = Job(_samples(samplers, what_if, step), any(loaders))
@@ -87,7 +92,8 @@ def _predict(ranks: Ranks, what_if: WhatIf, step: int | None) -> Prediction:
         steps=sorted({graph.number for graph in job.graphs}),
         ranks=[sampler.trace.process.rank for sampler in samplers],
         critical_path=job.critical_path(what_if),
-        remarks=remarks,
+        remarks=[*reading.remarks(), *remarks],
+        launches=reading.launches,
     )
 
 

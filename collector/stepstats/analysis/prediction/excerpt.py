@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stepstats.analysis.prediction.sample import EXCERPT, MAX_BEHIND, counted_inputs, with_step_times
-from stepstats.analysis.reading import joined
 from stepstats.analysis.steps.selection import measured_steps
-from stepstats.errors import InputError
-from stepstats.formats.inputs import Source, has_records, nothing_readable
-from stepstats.formats.runlog.follower import BATCH_BYTES, read_log_in_batches
+from stepstats.formats.joining import joined
+from stepstats.formats.reading import Reading
+from stepstats.formats.runlog.follower import BATCH_BYTES
 from stepstats.trace.model import NO_STEP, Level, Note, Trace
 from stepstats.trace.table import Array, Groups, position_of
 
@@ -21,26 +20,23 @@ _LEAST_STEPS = 8
 _BEHIND = 2  # A GPU can still be busy with these.
 
 
-def read_excerpts(found: Iterable[Source], step: int | None = None) -> Iterator[Trace]:
-    """One at a time. Only a long run log is cut down, and `step` is then sure to be among what is left."""
-    first, is_readable = None, False
-    for source in found:
-        first, path = first or source, source.paths[0]
-        try:
-            is_long = source.is_run_log and path.stat().st_size > _WHOLE_BYTES
-            trace = excerpt_of(read_log_in_batches(path), step) if is_long else source.read()
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from error
-        if is_long and not len(trace.steps):  # All of it counts as one step.
-            trace = source.read()
-        if has_records(trace):
-            is_readable = True
-            yield trace
-    if first and not is_readable:
-        raise nothing_readable(first)
+def read_excerpts(reading: Reading, step: int | None = None) -> Iterator[Trace]:
+    """One process at a time."""
+    return (trace for process in reading.processes() if (trace := read_excerpt(reading, process, step)))
 
 
-def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace:
+def read_excerpt(reading: Reading, process: int, step: int | None = None) -> Trace | None:
+    """Only a long run log is cut down, and `step` is then sure to be among what is left."""
+    if reading.log_bytes(process) > _WHOLE_BYTES:
+        excerpt = excerpt_of(reading.batches(process), step)
+        if excerpt is None or len(excerpt.steps):  # If it has no steps, all of it counts as one.
+            return excerpt
+    traces = list(reading.batches(process, in_one_piece=True))
+    reading.forget()
+    return traces[0] if traces else None
+
+
+def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace | None:
     """An even sample of the steps of each level, and the last `ops` step. Every rank chooses the same numbers."""
     held, count, lasting = None, 0, dict[str, Note]()
     waited, plain = Counter[int](), Counter[int]()  # By the grade of the steps.
@@ -52,7 +48,8 @@ def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace:
         count += len(batch.steps)
         lasting |= {note.kind: note for note in batch.notes}
         held = _thinned(batch, step) if held is None else _thinned(_joined(held, _thinned(batch, step)), step)
-    assert held is not None
+    if held is None:
+        return None
     kinds, grade = {note.kind for note in held.notes}, max(plain)
     held.notes += (note for kind, note in lasting.items() if kind not in kinds)
     held.notes.append(Note(EXCERPT, NO_STEP, {"steps": count, "input_ns": waited[grade] / (plain[grade] or 1)}))

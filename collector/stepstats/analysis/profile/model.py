@@ -17,9 +17,10 @@ from stepstats.analysis.profile.peaks import Histories
 from stepstats.analysis.profile.records import Records
 from stepstats.analysis.profile.runs import Runs, runs_of
 from stepstats.analysis.profile.steps import OUTSIDE, Step, Steps, chosen_steps, is_tensorflows
-from stepstats.analysis.reading import Progress, Reading
 from stepstats.formats.inputs import AnyPath
+from stepstats.formats.reading import Progress, Reading
 from stepstats.protos import AttrValue
+from stepstats.trace.launches import Launch, LaunchChoice
 from stepstats.trace.model import CodeLine, Phase, Trace
 from stepstats.trace.table import Array
 
@@ -56,12 +57,23 @@ class Measurements:
         step: Step = None,
         phase: str | None = None,
         rank: int | None = None,
+        launch: LaunchChoice = None,
         graph: AnyPath | None = None,
         op_log: AnyPath | None = None,
         progress: Progress | None = None,
     ) -> Self:
         """`Profile(load(*inputs))`, a batch at a time. Only `Node.runs` loads them whole."""
-        return cls(Reading(inputs, rank=rank, graph=graph, op_log=op_log, progress=progress), step=step, phase=phase)
+        reading = Reading(inputs, launch=launch, rank=rank, graph=graph, op_log=op_log, progress=progress)
+        return cls(reading, step=step, phase=phase)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self._reading.launches
+
+    @property
+    def remarks(self) -> list[str]:
+        """Which launch this covers, whether its models are unlike, and which files were left out."""
+        return self._reading.remarks()
 
     @property
     def damage(self) -> list[str]:

@@ -5,9 +5,10 @@ from typing import Final, Literal, NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.reading import Reading
 from stepstats.analysis.steps.selection import Chosen, measured_steps
-from stepstats.formats.inputs import Format, Source
+from stepstats.formats.inputs import Source
+from stepstats.formats.reading import Reading
+from stepstats.formats.tensorflow.format import TENSORFLOW
 from stepstats.trace.model import IMPORTED, NO_STEP, GpuSource, Level, Trace
 from stepstats.trace.table import Array
 
@@ -60,7 +61,7 @@ def _graph_first(reading: Reading) -> list[int]:
 
     def may_have_graph(process: int) -> bool:
         source = reading.sources[process]
-        return source.format is Format.TENSORFLOW if isinstance(source, Source) else bool(source.source_graph)
+        return source.format == TENSORFLOW.name if isinstance(source, Source) else bool(source.source_graph)
 
     return sorted(range(len(reading.sources)), key=may_have_graph, reverse=True)
 

@@ -255,7 +255,10 @@ def _json_pieces(view: View) -> Iterator[str]:
         ends = ["]}" * count + "," if count else "" for count in closings[rows].tolist()]
         if start + _CHUNK_ROWS >= len(view):
             ends[-1] = ends[-1].removesuffix(",")
-        yield "".join([template % each + end for each, end in zip(values, ends, strict=True)])
+        piece = "".join([template % each + end for each, end in zip(values, ends, strict=True)])
+        if not start and len(launches := view.profile.launches) > 1:
+            piece = f'{{"launches":{json.dumps(launches, default=vars)},{piece[1:]}'
+        yield piece
 
 
 def _column(table: Any, name: str) -> list[Any]:

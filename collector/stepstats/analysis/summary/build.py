@@ -23,7 +23,9 @@ from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.spreads import Spread
 from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES
 from stepstats.analysis.totals.sums import ByName
+from stepstats.formats.reading import Reading
 from stepstats.trace.labels import demangled
+from stepstats.trace.launches import Launch
 from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
@@ -101,6 +103,7 @@ class Summary(DeviceFigures):
     kernels: list[KernelSummary]
     messages: list[str]
     memory_reports: list[RankMemoryReport]
+    launches: list[Launch]
 
 
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
@@ -109,10 +112,17 @@ def summarize(traces: Trace | Sequence[Trace]) -> Summary:
     The result has the verdict, the advice and every figure that `stepstats summary --json` prints.
     For a run on disk, `summarize_files()` needs less memory.
     """
-    totals = Totals()
-    for source, trace in enumerate([traces] if isinstance(traces, Trace) else traces):
-        totals.merge(Totals.of(trace, source))
-    return summary_of(totals)
+    totals, reading = Totals(), Reading([traces] if isinstance(traces, Trace) else traces)
+    for process, trace in reading:
+        totals.merge(Totals.of(trace, process))
+    return summary_of_reading(totals, reading)
+
+
+def summary_of_reading(totals: Totals, reading: Reading) -> Summary:
+    """With what the reading has to say about launches, models and files that were left out."""
+    summary = summary_of(totals)
+    summary.launches, summary.messages = reading.launches, [*reading.remarks(), *summary.messages]
+    return summary
 
 
 def summary_of(totals: Totals) -> Summary:
@@ -174,6 +184,7 @@ def summary_of(totals: Totals) -> Summary:
         kernels=_kernels(totals),
         messages=list(details.messages),
         memory_reports=details.memory_reports,
+        launches=[],
     )
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepstats.analysis.reading import Progress, Reading
-from stepstats.analysis.summary.build import Summary, summary_of
+from stepstats.analysis.summary.build import Summary, summary_of_reading
 from stepstats.analysis.totals.run import Totals
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
+from stepstats.formats.reading import Progress, Reading
+from stepstats.trace.launches import LaunchChoice
 
 _TASKS_FOR_EACH_WORKER = 4  # A task for each rank would cost more than the rank.
 _CONNECT_SECONDS = 10
@@ -15,6 +16,7 @@ _CONNECT_SECONDS = 10
 
 def summarize_files(
     *inputs: AnyPath,
+    launch: LaunchChoice = None,
     graph: AnyPath | None = None,
     op_log: AnyPath | None = None,
     scheduler: str | None = None,
@@ -22,30 +24,31 @@ def summarize_files(
 ) -> Summary:
     """`summarize(load(*inputs))`, without holding a whole log, or more than one rank, in memory.
 
+    `launch` is the number of a launch in a run folder, or "all". By default it is the latest.
     `scheduler` is the address of a Dask cluster whose workers have stepstats, and see the files under the same paths.
     """
     if not inputs:
         raise InputError("no input was given")
     paths = [Path(path).absolute() if scheduler else path for path in inputs]
-    reading, totals = Reading(paths, graph=graph, op_log=op_log, progress=progress), Totals()
-    for part, is_readable in [_add_up(reading)] if scheduler is None else _on_cluster(reading, scheduler):
+    reading, totals = Reading(paths, launch=launch, graph=graph, op_log=op_log, progress=progress), Totals()
+    for part, read in [_add_up(reading)] if scheduler is None else _on_cluster(reading, scheduler):
         totals.merge(part)
-        reading.is_readable |= is_readable
+        reading.merge(read)
     reading.require_records()
-    reading.forget()
-    return summary_of(totals)
+    return summary_of_reading(totals, reading)
 
 
-def _add_up(reading: Reading) -> tuple[Totals, bool]:
+def _add_up(reading: Reading) -> tuple[Totals, Reading]:
     totals = Totals()
     for process, source in enumerate(reading.sources):
         for batch in reading.batches(process):
             totals.merge(Totals.of(batch, str(source)))
             del batch  # Or it would still be held while the next is read.
-    return totals, reading.is_readable
+    reading.forget()
+    return totals, reading
 
 
-def _on_cluster(reading: Reading, address: str) -> Iterator[tuple[Totals, bool]]:
+def _on_cluster(reading: Reading, address: str) -> Iterator[tuple[Totals, Reading]]:
     try:
         from distributed import Client
     except ImportError as error:

@@ -51,7 +51,7 @@ _COLUMNS = {
     Section.HOST_SAMPLES: {"time": _TIME},
 }
 _FIELDS: dict[type, dict[str, range]] = {
-    Process: {"rank": range(1 << 63), "pid": _SMALL, "clock_offset": _DURATION},
+    Process: {"rank": range(1 << 63), "pid": _SMALL, "clock_offset": _DURATION, "started": _TIME},
     NodeInfo: {"phase": _PHASE, "stack": _SMALL},
     CodeLine: {"line": _LINE, "function_line": _LINE},
     ThreadInfo: {"ident": _SMALL, "native_id": _SMALL},

@@ -72,11 +72,16 @@ def refusing_malformed(path: str | Path) -> Iterator[None]:
 
 def note_damage(trace: Trace, frames: FrameReader, path: Path) -> None:
     trace.damaged_bytes = frames.damaged_bytes + frames.tail_bytes
-    if not trace.process.pid and (named := re.match(r"rank(\d{1,9})-", path.name)):  # The first frame is lost.
-        trace.process = Process(int(named[1]))
+    if not trace.process.pid:  # The first frame is lost.
+        trace.process = process_named_by(path)
     if trace.damaged_bytes:
         message = f"{path}: skipped {trace.damaged_bytes:,} bytes that are torn or damaged"
         trace.notes.append(Note("message", NO_STEP, message))
+
+
+def process_named_by(path: Path) -> Process:
+    named = re.match(r"rank(\d{1,9})-", path.name)
+    return Process(int(named[1]) if named else 0)
 
 
 def build_trace(

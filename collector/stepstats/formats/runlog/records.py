@@ -76,7 +76,7 @@ class Records:
         threads: dict[int, ThreadInfo] = {}
         defined: dict[str, dict[int, Any]] = {"string": strings, "node": nodes, "thread": threads}
         defined |= {key: getattr(names, f"{key}s") for key in ("stack", "lesson", "capture", "program")}
-        for key, number, entry in map(checks.definition, _spelt_out(self.name_lines).splitlines()):
+        for key, number, entry in map(checks.definition, spelt_out(self.name_lines).splitlines()):
             if key == "pid":
                 process = entry
             elif key:
@@ -119,11 +119,11 @@ def encode_saved(saved: Saved) -> bytes:
 
 
 def _lines(contents: bytes) -> list[Any]:
-    lines: list[Any] = json.loads("[" + _spelt_out(contents).rstrip(b"\n").replace(b"\n", b",").decode() + "]")
+    lines: list[Any] = json.loads("[" + spelt_out(contents).rstrip(b"\n").replace(b"\n", b",").decode() + "]")
     return lines
 
 
-def _spelt_out(lines: bytes) -> bytes:
+def spelt_out(lines: bytes) -> bytes:
     """Half a surrogate pair, which no output format takes, becomes the text of its escape."""
     return _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], lines) if b"\\ud" in lines else lines
 

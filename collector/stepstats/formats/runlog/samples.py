@@ -18,6 +18,11 @@ class SamplesReader:
         self._frames, self._process, self._names = FrameReader(path), Process(), Names()
         self._size, self._is_behind = 0, False
 
+    @property
+    def skipped_bytes(self) -> int:
+        """Those that are damaged, or after the last frame that was read."""
+        return self._frames.damaged_bytes + self._frames.tail_bytes
+
     def has_grown(self) -> bool:
         return self._is_behind or os.stat(self._frames.path).st_size != self._size
 

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 
 from stepstats.errors import InputError
 from stepstats.formats.files import format_suffix, read_bytes, write_bytes
+from stepstats.formats.format import OnError
 from stepstats.formats.tensorflow.event_files import events_in, is_event_file, run_metadata_in
 from stepstats.formats.tensorflow.message_columns import Columns
 from stepstats.formats.tensorflow.messages import TEXT_SUFFIXES, has_records, parse_message
@@ -22,7 +23,7 @@ from stepstats.trace.table import Groups, Table
 _ANY_INPUT = "a run log, a PyTorch trace, RunMetadata, StepStats, a ProfileProto or an event file"
 
 
-def read_tensorflow_files(paths: Iterable[Path]) -> Trace:
+def read_tensorflow_files(paths: Iterable[Path], on_error: OnError) -> Trace:
     """One step for each RunMetadata or StepStats, numbered from 0, and those of each ProfileProto.
 
     A profile's steps keep their numbers if no earlier step has them. A GraphDef or an OpLogProto among the files
@@ -31,10 +32,13 @@ def read_tensorflow_files(paths: Iterable[Path]) -> Trace:
     files, paths = _Files(), list(paths)
     with paused_gc():
         for path in paths:
-            contents = read_bytes(path)
-            for part in run_metadata_in(contents, path) if is_event_file(contents) else [contents]:
-                if part:
-                    files.add(*parse_message(part, path, _ANY_INPUT), path)
+            try:
+                contents = read_bytes(path)
+                for part in run_metadata_in(contents, path) if is_event_file(contents) else [contents]:
+                    if part:
+                        files.add(*parse_message(part, path, _ANY_INPUT), path)
+            except InputError as error:
+                on_error(path, error)
         if paths and not files.has_run:
             raise InputError(f"{paths[0]}: holds no step statistics")
         return files.trace()

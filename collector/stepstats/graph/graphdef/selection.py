@@ -6,12 +6,13 @@ import numpy as np
 
 from stepstats.errors import InputError
 from stepstats.graph.graphdef.inlining import CALLS
-from stepstats.graph.implementations.library import Implementation, ImplementationLibrary, Kind, device_type
+from stepstats.graph.implementations.library import Implementation, ImplementationLibrary, Kind
 from stepstats.graph.model import Graph
 from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import Sweep
 from stepstats.protos import AttrValue, OpDef
+from stepstats.trace.devices import device_type
 
 _SPECIALIZED = "_specialized_for_"  # TensorFlow has made such a copy for one call, and changed its signature.
 

@@ -1,7 +1,6 @@
 """The functions of a GraphDef that implement the same interface."""
 
 import enum
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -15,9 +14,9 @@ from stepstats.graph.graphdef.inlining import called_function
 from stepstats.graph.model import Graph
 from stepstats.graph.node import Node
 from stepstats.protos import FunctionDef, FunctionDefLibrary, OpDef
+from stepstats.trace.devices import device_type
 
 PREFERENCE = "api_preferred_device"
-_DEVICE_TYPE = re.compile(r"(?:^|/)(?:device:)?(?!(?:job|replica|task):)([A-Za-z]\w*)(?::(?:\d+|\*))?$")
 
 
 class Kind(enum.StrEnum):
@@ -127,12 +126,6 @@ class ImplementationLibrary:
                 cost = costs.get(node.name, node.device)
                 if cost is not None and cost.count and not cost.may_lack_gpu_time:
                     yield node, cost
-
-
-def device_type(device: str) -> str:
-    """ "GPU" for "GPU", "/gpu:0" or "/job:a/device:GPU:1", and "" if it names no device."""
-    match = _DEVICE_TYPE.search(device)
-    return "" if match is None else match[1].upper() if match[1] in ("cpu", "gpu") else match[1]
 
 
 def _argument_shapes(node: Node, cost: NodeCost, costs: CostModel) -> Hashable:

@@ -11,7 +11,6 @@ from stepstats.errors import InputError
 from stepstats.garbage import paused_gc
 from stepstats.graph.functions import INTERFACE, FunctionLibrary
 from stepstats.graph.graphdef.facts import SOURCES
-from stepstats.graph.implementations.library import device_type
 from stepstats.graph.model import Graph
 from stepstats.graph.optimizer.config import OptimizerConfig
 from stepstats.graph.optimizer.passes import Context, Feedback
@@ -19,6 +18,7 @@ from stepstats.graph.optimizer.pipeline import TIMED_OUT, run_on_functions, run_
 from stepstats.graph.optimizer.registry import make_pass
 from stepstats.graph.optimizer.results import MAIN_GRAPH, Result, node_times
 from stepstats.graph.partition.signatures import Signatures
+from stepstats.trace.devices import device_type
 
 Measurement = float | CostModel  # A step's time in nanoseconds, or the costs of its nodes.
 

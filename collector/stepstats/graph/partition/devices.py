@@ -1,13 +1,13 @@
 """Which device each node is on, and which nodes must share one."""
 
 import functools
-import re
 from collections.abc import Iterable, Iterator
 
 from stepstats.errors import InputError
 from stepstats.graph.model import LOOP_BACK_OPS, Graph
 from stepstats.graph.node import Node
 from stepstats.graph.partition.signatures import RESOURCE, Signatures
+from stepstats.trace.devices import DeviceSpec, split_device_name
 
 ENTERS, EXITS = frozenset({"Enter", "RefEnter"}), frozenset({"Exit", "RefExit"})
 SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
@@ -15,10 +15,6 @@ SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 _FOLLOW_INPUT, _FOLLOW_CONSUMER = SWITCHES | EXITS, LOOP_BACK_OPS | {"Enter"}
 # These only pass a resource on, or reach it from afar.
 _NEED_NO_RESOURCE = frozenset({"PartitionedCall", "StatefulPartitionedCall", "RemoteCall", "_Retval"})
-_NAME = re.compile(
-    r"(?:/?job:(?P<job>[^/]+))?(?:/?replica:(?P<replica>\d{1,9}))?(?:/?task:(?P<task>\d{1,9}))?"
-    r"(?:/?(?:device:)?(?P<type>[A-Za-z]\w*):(?P<index>\d{1,9}))?"
-)
 _LOCAL = {"job": "localhost", "replica": "0", "task": "0"}
 
 
@@ -27,18 +23,18 @@ def full_name(device: str, default: str = "") -> str:
     """One spelling for `/gpu:0`, `GPU:0` and the rest. What is left out comes from `default`, or is the local task."""
     parts = dict(_LOCAL)
     for name in (default, device):
-        if (match := _NAME.fullmatch(name)) is None:
+        if (spec := split_device_name(name)) is None or not _names_one_device(spec):
             raise InputError(f"{name} is no device name, such as /device:GPU:0")
-        parts |= {key: value for key, value in match.groupdict().items() if value}
+        parts |= {key: value for key, value in spec._asdict().items() if value}
     if "type" not in parts:
         raise InputError(f"{device} does not say which device it is, as /device:GPU:0 does")
-    kind = parts["type"].upper() if parts["type"] in ("cpu", "gpu") else parts["type"]
-    return f"/job:{parts['job']}/replica:{parts['replica']}/task:{parts['task']}/device:{kind}:{int(parts['index'])}"
+    task = f"/job:{parts['job']}/replica:{parts['replica']}/task:{parts['task']}"
+    return f"{task}/device:{parts['type']}:{int(parts['number'])}"
 
 
-def device_type(name: str) -> str:
-    """Of a full name."""
-    return name.rsplit(":", 2)[1]
+def _names_one_device(spec: DeviceSpec) -> bool:
+    numbers = [spec.replica or "0", spec.task or "0", spec.number if spec.type else "0"]
+    return not spec.rest and all(number.isdecimal() for number in numbers)
 
 
 def assigned_devices(graph: Graph, signatures: Signatures, default: str = "") -> dict[str, str]:

@@ -11,10 +11,11 @@ from stepstats.graph.functions import FunctionLibrary
 from stepstats.graph.model import Graph
 from stepstats.graph.node import FreshNames, Port
 from stepstats.graph.partition.arguments import ARGUMENT_OPS, RESULT_OPS, Position, for_run, renumber
-from stepstats.graph.partition.devices import assigned_devices, device_type, full_name
+from stepstats.graph.partition.devices import assigned_devices, full_name
 from stepstats.graph.partition.signatures import Signatures
 from stepstats.graph.partition.transfers import INCARNATION, TRANSFER_OPS, Splitter
 from stepstats.protos import FunctionDef, GraphDef, NodeDef
+from stepstats.trace.devices import device_type
 
 _LOCAL_INCARNATION, _UNKNOWN_INCARNATION = 1, 0
 

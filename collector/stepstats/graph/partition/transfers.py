@@ -6,10 +6,10 @@ from collections.abc import Callable
 from stepstats.errors import InputError
 from stepstats.graph.model import Graph
 from stepstats.graph.node import FreshNames, Node, Port, spell
-from stepstats.graph.partition.devices import device_type
 from stepstats.graph.partition.loops import add_control_loops, empty_constant, typed
 from stepstats.graph.partition.signatures import FLOAT, Signature, Signatures, Slot, is_on_host
 from stepstats.protos import GraphDef, NodeDef
+from stepstats.trace.devices import device_type
 
 INCARNATION = "send_device_incarnation"
 TRANSFER_OPS = frozenset({"_Send", "_Recv", "_HostSend", "_HostRecv"})

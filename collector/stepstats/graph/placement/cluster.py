@@ -13,7 +13,7 @@ MAX_DEVICES = 1024
 _SLOWEST, _LARGEST = 1e-6, 1e24  # Within these, no product of figures overflows.
 # The JSON of a placement also serves as a cluster file. These are its other keys.
 _KEYS_OF_RESULTS = {
-    *("kind", "step_ns", "one_device_ns", "over_bytes", "notes", "loads", "nodes"),
+    *("launches", "kind", "step_ns", "one_device_ns", "over_bytes", "notes", "loads", "nodes"),
     *("microbatches", "schedule", "split_points", "possible_split_points", "stages", "time_source"),
     *("device_map", "device_map_bytes", "device_map_over_bytes"),
 }

@@ -1,15 +1,13 @@
 """A Hugging Face `device_map`. Unlike a pipeline it cannot copy a weight, so layers that share one share a device."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from stepstats.graph.partition.devices import group_numbers
 from stepstats.graph.placement.chain import Chain
 from stepstats.graph.placement.layers import ModelLayers
+from stepstats.trace.devices import split_device_name
 from stepstats.trace.naming import ancestry
-
-_GPU = re.compile(r"(?:.*(?:cuda|gpu):)?([0-9]{1,9})", re.IGNORECASE)
 
 
 def tied_layers(model: ModelLayers) -> list[int]:
@@ -56,6 +54,10 @@ def to_device_map(model: ModelLayers, devices: Sequence[str]) -> tuple[dict[str,
 
 
 def _as_torch_device(name: str) -> int | str:
-    if match := _GPU.fullmatch(name):
-        return int(match[1])
-    return "cpu" if re.fullmatch(r"(.*[/:])?cpu:\d+", name, re.IGNORECASE) else name
+    if name.isdecimal():
+        return int(name)
+    if (spec := split_device_name(name)) is None or spec.rest or not spec.number.isdecimal():
+        return name
+    if spec.type.upper() in ("GPU", "CUDA"):
+        return int(spec.number)
+    return "cpu" if spec.type == "CPU" else name

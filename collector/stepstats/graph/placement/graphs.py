@@ -1,39 +1,40 @@
 """The graph whose steps were recorded."""
 
-import re
 from collections.abc import Sequence
 
-from stepstats.analysis.prediction.excerpt import read_excerpts
+from stepstats.analysis.prediction.excerpt import read_excerpt
 from stepstats.errors import InputError
-from stepstats.formats.inputs import AnyPath, Source, sources
+from stepstats.formats.inputs import AnyPath
+from stepstats.formats.reading import Reading
 from stepstats.graph.functions import FunctionLibrary
 from stepstats.graph.model import Graph
 from stepstats.graph.node import Node, Port
 from stepstats.graph.partition.loops import CONTROL_LOOP_PREFIX
 from stepstats.protos import GraphDef
-from stepstats.trace.model import IMPORTED, Trace
-
-_RANK_IN_NAME = re.compile(r"rank([0-9]{1,9})\b")
+from stepstats.trace.launches import LaunchChoice
+from stepstats.trace.model import IMPORTED, Trace, of_covered_launches
 
 
 def first_rank(traces: Sequence[Trace]) -> list[Trace]:
     """Data-parallel ranks are copies of each other."""
+    traces = of_covered_launches(traces)
     rank = min((trace.process.rank for trace in traces if len(trace.spans)), default=None)
     if rank is None:
         raise InputError("no node or op was recorded, so there is nothing to place")
     return [trace for trace in traces if trace.process.rank == rank and len(trace.spans)]
 
 
-def load_first_rank(*inputs: AnyPath) -> list[Trace]:
+def load_first_rank(*inputs: AnyPath, launch: LaunchChoice = None) -> list[Trace]:
     """What placement needs of these files: the lowest rank that has nodes, and of a long log a sample of its steps."""
+    return read_first_rank(Reading(inputs, launch=launch, with_samples=False))
+
+
+def read_first_rank(reading: Reading) -> list[Trace]:
     held: list[Trace] = []
-
-    def is_needed(source: Source) -> bool:
-        named = source.is_run_log and _RANK_IN_NAME.match(source.paths[0].name)
-        return not (named and held and int(named[1]) > held[0].process.rank)
-
-    for trace in read_excerpts(filter(is_needed, sources(*inputs))):
-        if len(trace.spans):
+    for process in reading.processes():
+        if held and (reading.known_rank(process) or 0) > held[0].process.rank:
+            continue
+        if (trace := read_excerpt(reading, process)) and len(trace.spans):
             held = first_rank([*held, trace])
     return sorted(held, key=lambda trace: int(trace.steps["start"][:1].sum()))
 

@@ -13,13 +13,7 @@ from stepstats.analysis.costs.totals import CostTotals
 from stepstats.errors import InputError
 from stepstats.garbage import paused_gc
 from stepstats.graph.model import Graph
-from stepstats.graph.partition.devices import (
-    colocations,
-    control_flow_colocations,
-    device_type,
-    full_name,
-    group_numbers,
-)
+from stepstats.graph.partition.devices import colocations, control_flow_colocations, full_name, group_numbers
 from stepstats.graph.partition.signatures import OUTPUT_TYPES, Signatures
 from stepstats.graph.placement.cluster import Cluster, Device
 from stepstats.graph.placement.heuristics import Groups, on_one_device
@@ -27,6 +21,7 @@ from stepstats.graph.placement.problem import to_problem
 from stepstats.graph.placement.schedule import Simulator
 from stepstats.graph.placement.search import search
 from stepstats.protos import AttrValue, GraphDef
+from stepstats.trace.devices import device_type
 from stepstats.trace.model import Trace
 
 HOST = "CPU:0"
