@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -83,7 +84,7 @@ def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequenc
         "verdict": summary.verdict,
         "split": list(labelled_split(summary.split).items()),
         "split_of": summary.split_of,
-        "advice": list(map(vars, summary.advice)),
+        "advice": list(map(asdict, summary.advice)),
         "facts": list(summary_facts(summary)),
         "notes": [*reports, *alerts, *summary_caveats(summary)],
         "steps": series.points(),

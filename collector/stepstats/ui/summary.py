@@ -1,5 +1,6 @@
 """A Summary in the terminal."""
 
+import os
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -9,12 +10,14 @@ from stepstats import text
 from stepstats.analysis.advice.registry import Advice
 from stepstats.analysis.summary.build import Summary
 from stepstats.trace.memory_report import MemoryReport
+from stepstats.trace.own_code import StackFrame
 from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
 from stepstats.ui.summary_tables import kernel_table, node_tables, op_table, peak_table, rank_table
 from stepstats.ui.terminal import empty_table, plain, print_facts, print_notes, print_tables
 
 _ROWS = 8  # Of each table but the nodes, and of alerts.
 _LEAST_SHARE_SHOWN = 0.005
+_FRAMES_SHOWN = 3
 
 
 def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None:
@@ -52,6 +55,13 @@ def _print_advice(advice: list[Advice], console: Console) -> None:
     table.add_column("Saves a step", justify="right", no_wrap=True)
     for each in advice:
         lines = Text.assemble((each.title, "bold"), plain(f": {each.evidence}. "), plain(each.remedy, "cyan"))
+        for depth, frame in enumerate(each.stack[:_FRAMES_SHOWN]):
+            lines.append("\n  called from " if depth else "\n  at ", "dim").append(plain(_place(frame)))
         table.add_row(lines, "?" if each.saving_ns is None else f"~{text.duration(each.saving_ns)}")
     console.print()
     console.print(table)
+
+
+def _place(frame: StackFrame) -> str:
+    """A file under the working directory gets the short path that an editor there can open."""
+    return str(frame).removeprefix(os.getcwd().rstrip(os.sep) + os.sep)

@@ -1,9 +1,10 @@
 """The rules of advice. To add one, write a function with `@rule` in any module of the `rules` package, or a new one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stepstats.analysis.advice.evidence import Evidence
+from stepstats.trace.own_code import StackFrame
 
 
 @dataclass
@@ -13,6 +14,7 @@ class Advice:
     saving_ns: int | None  # In a mean step: an estimate, for this item alone.
     evidence: str
     remedy: str
+    stack: list[StackFrame] = field(default_factory=list)  # The user's own frames at the cause, innermost first.
 
 
 Rule = Callable[[Evidence], Advice | None]
