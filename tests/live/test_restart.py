@@ -1,6 +1,8 @@
 """A daemon that starts beside long logs counts their older steps without reading them."""
 
 import dataclasses
+import errno
+import zlib
 
 import pytest
 
@@ -115,3 +117,20 @@ def test_an_alert_is_raised_once_whether_or_not_an_earlier_daemon_saw_it(tmp_pat
     log.close()
     restarted = read(tmp_path)
     assert list(restarted.alerts) == [alert] and not restarted.unlogged_alerts
+
+
+def test_a_passing_fault_in_reading_loses_no_step_and_is_no_death(tmp_path, monkeypatch):
+    def failing_once(payload, real=zlib.crc32):
+        if len(calls) == 20:
+            calls.append(None)
+            raise OSError(errno.EIO, "Input/output error")
+        calls.append(None)
+        return real(payload)
+
+    write_log(tmp_path, 50)
+    calls, run = [], Run(tmp_path, reads_every_step=True)
+    monkeypatch.setattr(zlib, "crc32", failing_once)
+    run.poll()
+    assert [job.state for job in run.jobs.values()] == ["running"] and not run.is_behind
+    run.poll()
+    assert [(job.state, job.step_count) for job in run.ranks()] == [("finished", 50)] and not run.alerts

@@ -104,7 +104,7 @@ class Job:
             self._size = size
             trace = self._read(most_frames)
         except OSError as error:
-            self._size = -1  # So the next poll tries again.
+            self._size, self.is_behind, self.is_running = -1, False, None  # The next poll tries again.
             if error.errno in (*board.LASTING_ERRORS, errno.EINVAL, errno.ELOOP):
                 self.error = f"{self.path}: {error.strerror}"
             return [], []

@@ -96,7 +96,12 @@ class LogFollower:
         `has_ended` says that the log will not grow, so that nothing is held back once its end is reached.
         """
         with refusing_malformed(self.path):
-            payload = _joined(self.frames.payloads(most_frames, most_bytes=most_bytes))
+            offset = self.offset
+            try:
+                payload = _joined(self.frames.payloads(most_frames, most_bytes=most_bytes))
+            except OSError:
+                self.frames.seek(offset)  # So that another try loses no frame.
+                raise
             self.is_behind = not self.frames.is_at_end
             notes = self._take_definitions(payload)
             self._batches.add_all([payload])
