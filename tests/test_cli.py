@@ -182,7 +182,7 @@ def test_run_leaves_a_script_without_pytorch_alone_and_keeps_its_sitecustomize(t
     (tmp_path / "sitecustomize.py").write_text("mark = 'own'")
     (tmp_path / "job.py").write_text("import sys, sitecustomize; print(sitecustomize.mark, 'numpy' in sys.modules)")
     result = stepstats("run", "-o", tmp_path / "run", "-m", "job", PYTHONPATH=f"{tmp_path}:{ROOT}/collector")
-    assert result.stdout == "own False\n" and "no PyTorch training step was found" in result.stderr
+    assert result.stdout == "own False\n" and "no training step was found" in result.stderr
 
 
 def test_run_refuses_a_missing_script(tmp_path):

@@ -31,24 +31,32 @@ def run(
     script: str,
     arguments: tuple[str, ...],
 ) -> None:
-    """Record an unchanged PyTorch script, and the processes that it starts, and then show the summary."""
-    from stepstats.integrations.script import PREFIX_VARIABLE, SETTINGS_VARIABLE, STARTUP_FOLDER
+    """Record an unchanged job, and the processes that it starts, and then show the summary.
 
-    if not is_module and not os.path.exists(script):
-        raise InputError(f"{script}: No such file or directory")
-    folder = (output or Path("runs", f"{Path(script).stem if not is_module else script}-{_start_time()}")).expanduser()
-    if folder.exists() and not folder.is_dir():
+    SCRIPT is a Python script, a shell script, or a program such as python, torchrun, accelerate or deepspeed.
+    """
+    from stepstats.integrations import commands, run_folder, supervisor
+    from stepstats.integrations.script import STARTUP_FOLDER
+
+    if is_module:
+        command, name = [sys.executable, "-m", script, *arguments], script
+    else:
+        command, name = commands.command_for(script, arguments), commands.name_of_job(script, arguments)
+    folder = (output or Path("runs", f"{name}-{_start_time()}")).expanduser()
+    if run_folder.is_a_file(str(folder.absolute())):
         raise InputError(f"{folder}: not a folder")
 
+    is_our_python = commands.starts_our_python(command)
     is_first_rank = os.environ.get("RANK", "0") == "0"
     settings = {
         "folder": str(folder.absolute()),
         "options": {"level": level, "budget": budget, "detach": detach, "daemon": daemon},
+        "prefix": sys.prefix,
+        "pid": os.getpid(),
         "summary_pid": os.getpid() if is_first_rank else None,
     }
     variables = {
-        SETTINGS_VARIABLE: json.dumps(settings),
-        PREFIX_VARIABLE: sys.prefix,
+        run_folder.SETTINGS_VARIABLE: json.dumps(settings),
         "STEPSTATS_LAUNCH": os.urandom(16).hex(),
         "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
     }
@@ -56,9 +64,12 @@ def run(
         click.echo(
             f"stepstats: recording to {text.printable(str(folder))}; `stepstats top` on it shows the run", err=True
         )
-    # The script takes this process's place, so its signals, streams and exit status need no passing on.
-    command = [sys.executable, *(["-m", script] if is_module else ["--", script]), *arguments]
-    os.execve(sys.executable, command, os.environ | variables)
+    if is_our_python:  # It takes this process's place, so its signals and exit status need no passing on.
+        supervisor.become(command, os.environ | variables)
+    status = supervisor.supervise(command, os.environ | variables)
+    if is_first_rank:
+        run_folder.show_summary(str(folder.absolute()))
+    sys.exit(status)
 
 
 def _start_time() -> str:

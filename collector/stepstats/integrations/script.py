@@ -2,24 +2,19 @@
 
 import atexit
 import importlib.util
-import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-SETTINGS_VARIABLE = "STEPSTATS_RUN"
-PREFIX_VARIABLE = "STEPSTATS_PREFIX"
+from stepstats.integrations.run_folder import show_summary
+
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 
-_FOLDER_SECONDS = 5
 
-
-def start() -> None:
-    settings = json.loads(os.environ[SETTINGS_VARIABLE])
+def start(settings: dict[str, Any]) -> None:
     found: list[Any] = []
 
     def find_steps() -> None:
@@ -29,44 +24,10 @@ def start() -> None:
 
     def finish() -> None:
         if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
-            _show_summary(settings["folder"])
+            show_summary(settings["folder"])
 
     sys.meta_path.insert(0, _ImportWatch("torch", find_steps))
     atexit.register(finish)  # Now, so that it runs after the script's own.
-
-
-def _show_summary(folder: str) -> None:
-    """In a process of its own, since this one is shutting down, and may be short of memory."""
-    if not _answers(folder):
-        print(f"stepstats: {folder} does not answer, so there is no summary", file=sys.stderr)
-        return
-    if not (os.path.isdir(folder) and os.listdir(folder)):
-        print("stepstats: no PyTorch training step was found; see StepStatsCollector for other loops", file=sys.stderr)
-        return
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not stream.closed:
-            stream.flush()
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    environment = {name: value for name, value in os.environ.items() if name != PREFIX_VARIABLE}
-    os.write(2, b"\n")
-    subprocess.run(
-        [sys.executable, "-m", "stepstats", "summary", folder], cwd=root, env=environment, stdout=2, check=False
-    )
-
-
-def _answers(folder: str) -> bool:
-    """A folder that hangs must not keep the job from exiting, so another process finds that out."""
-    probe = subprocess.Popen(
-        [sys.executable, "-S", "-c", "import os, sys; os.stat(sys.argv[1]); os.listdir(sys.argv[1])", folder],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        probe.wait(_FOLDER_SECONDS)
-    except subprocess.TimeoutExpired:
-        probe.kill()
-        return False
-    return True
 
 
 class _ImportWatch:
