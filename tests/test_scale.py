@@ -11,7 +11,7 @@ from stepstats.analysis.steps.selection import Chosen
 from stepstats.analysis.summary.build import summary_of
 from stepstats.analysis.totals import spreads
 from stepstats.analysis.totals.run import Totals
-from stepstats.formats.runlog.follower import read_log_in_batches
+from stepstats.formats import reading
 from stepstats.trace.table import Table
 from tests.helpers import run_code
 from tests.standins.gpu import COPY
@@ -35,15 +35,13 @@ def figures(summary):
     return {name: value for name, value in result.items() if name not in ("split", "advice", "verdict", "bound")}
 
 
-def test_batches_and_ranks_merge_in_any_grouping(gpu, tmp_path):
+def test_batches_and_ranks_merge_in_any_grouping(gpu, tmp_path, monkeypatch):
     record(tmp_path, 2, gpu)
 
     def pieces():
-        return [
-            Totals.of(batch, log)
-            for log in sorted(tmp_path.glob("*.steplog"))
-            for batch in read_log_in_batches(log, 700)
-        ]
+        with monkeypatch.context() as patch:
+            patch.setattr(reading, "BATCH_BYTES", 700)
+            return [Totals.of(batch, process) for process, batch in reading.Reading([tmp_path])]
 
     def folded(parts, arity):
         while len(parts) > 1:

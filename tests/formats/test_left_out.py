@@ -10,8 +10,7 @@ from stepstats.formats import inputs
 from stepstats.formats.format import Format, unread_format
 from stepstats.formats.runlog.frames import FILE_HEADER, MAGIC, frame_header, section_parts
 from stepstats.formats.runlog.rows import Section
-from stepstats.live.run import Run
-from stepstats.live.status import status
+from stepstats.live.viewer import Viewer
 from tests.helpers import DATA
 from tests.kineto_traces import training
 
@@ -20,7 +19,7 @@ MLP = DATA / "tensorflow" / "mlp_train"
 HALF_A_ROW = b"".join(section_parts(Section.STEPS, b"12345"))
 
 FAULTS = {
-    "empty": lambda path: path.touch(),
+    "empty": lambda path: (path.touch(), os.utime(path, (0, 0))),  # A new one may be of a job that is starting.
     "cut in its header": lambda path: path.write_bytes(MAGIC[:5]),
     "a pipe": os.mkfifo,
     "a dangling link": lambda path: path.symlink_to("nowhere"),
@@ -44,8 +43,10 @@ def test_the_rest_of_a_run_folder_is_read(tmp_path, fault, name):
     assert name in str(export(folder, "chrome", tmp_path / "out.json"))
     assert name in str([*(profile := Profile.from_files(folder)).remarks, *profile.damage])
     assert predict_files(folder).measured_ns == predict_files(RUN).measured_ns
-    (run := Run(folder)).poll()
-    assert len(status(run).ranks) == 2
+    watched = Viewer(folder).status()
+    assert len(watched.ranks) == 2
+    if name.endswith(".steplog"):
+        assert name in str(watched.messages)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

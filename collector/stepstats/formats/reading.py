@@ -18,9 +18,9 @@ from stepstats.formats.joining import joined
 from stepstats.formats.models import Model, Models
 from stepstats.formats.runlog.folder import RunFolder
 from stepstats.formats.runlog.follower import BATCH_BYTES, read_log_in_batches
-from stepstats.formats.runlog.frames import require_regular_file
 from stepstats.formats.runlog.heads import LogHead, read_head
 from stepstats.formats.runlog.launches import checked_number
+from stepstats.formats.runlog.spool import open_regular
 from stepstats.trace.launches import Launch, LaunchChoice, launch_remarks
 from stepstats.trace.model import NO_STEP, Note, Samples, Trace, of_covered_launches
 from stepstats.trace.table import Array, stacked
@@ -319,7 +319,7 @@ class Reading:
         for path in source.paths:
             with self._leaving_out(path):
                 if path not in self._named:
-                    require_regular_file(path)
+                    os.close(open_regular(path, os.O_RDONLY))
                 usable.append(path)
         if not usable:
             raise self._left_out[source.paths[0]]

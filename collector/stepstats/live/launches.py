@@ -47,5 +47,11 @@ class ShownLaunch:
     def has_alert(self, time_ns: int, subject: str) -> bool:
         return not self.error and self._launches.has_alert(time_ns, subject)
 
-    def remarks(self) -> list[str]:
-        return [str(self.error)] if self.error else launch_remarks(self.launches, self._folder.absolute().name)
+    def remarks(self, jobs: Iterable[Job]) -> list[str]:
+        """Which logs say nothing of themselves, and then which launch is shown."""
+        ended = (self._heads.get(job.path) for job in jobs if job.state in ("finished", "dead"))
+        blank = sorted(head.path.name for head in ended if head and head.is_blank)
+        remarks = [f"left out {name}: empty, damaged at its start, or not a stepstats run log" for name in blank]
+        if self.error:
+            return [*remarks, str(self.error)]
+        return remarks + launch_remarks(self.launches, self._folder.absolute().name)

@@ -98,11 +98,11 @@ class Run:
 
         finished = []
         most = max(_FRAMES_AT_ONCE // max(len(self.jobs), 1), _FEWEST_FRAMES)
-        lowest_rank = min((job.process.rank for job in self.jobs.values() if job.step_count), default=sys.maxsize)
+        lowest_rank = min((job.process.rank for job in self.jobs.values() if self._is_tabled(job)), default=sys.maxsize)
         for job in self.jobs.values():
             was_running = job.state == "running"
             steps, alerts = job.poll(most)
-            if job.step_count:
+            if self._is_tabled(job):
                 lowest_rank = min(lowest_rank, job.process.rank)
             if job.process.rank > lowest_rank:
                 job.forget_traces()  # The tables are the lowest rank's.
@@ -118,6 +118,10 @@ class Run:
             }
             self.raise_alerts(filter(None, [late_rank(recent)]))
         return finished
+
+    def _is_tabled(self, job: Job) -> bool:
+        """Whether the tables of nodes and kernels could be this job's."""
+        return job.step_count > 0 and self.shown.covers(job)
 
     def raise_alerts(self, alerts: Iterable[Alert], *, are_logged: bool = False) -> None:
         for alert in alerts:

@@ -67,7 +67,11 @@ def status(run: Run) -> Status:
         ranks=ranks,
         gpus=gpus,
         alerts=across_ranks(alerts, len(jobs))[-_ALERTS:],
-        messages=[*run.messages, *(job.error for job in run.jobs.values() if job.error), *run.shown.remarks()],
+        messages=[
+            *run.messages,
+            *(job.error for job in run.jobs.values() if job.error),
+            *run.shown.remarks(run.jobs.values()),
+        ],
         launches=run.shown.launches,
     )
 

@@ -61,7 +61,7 @@ def _job() -> tuple[object, ...]:
     """What a restart has in common with the start before it, where the launcher itself is new or unknown."""
     get = os.environ.get
     # One batch script can run several programs. Their arguments may hold secrets, and change when they resume.
-    program = os.path.basename(next(iter(getattr(sys, "argv", ())), ""))
+    program = os.path.basename(str(next(iter(getattr(sys, "argv", None) or ()), "")))
     if job_id := get("SLURM_JOB_ID"):
         return "slurm", get("SLURM_CLUSTER_NAME"), job_id, program
     if (run_id := get("TORCHELASTIC_RUN_ID")) and not _torchrun_folder():

@@ -12,6 +12,7 @@ from stepstats.analysis.figures import Unit
 from stepstats.ui.status import GpuStatus, RankStatus, Status
 from stepstats.ui.tables import Table
 
+_NOTES = 2
 _BARS = "▁▂▃▄▅▆▇█"
 _COLORS = {
     **dict.fromkeys(("input wait", "idle for input"), "yellow"),
@@ -40,7 +41,9 @@ def screen(status: Status, width: int, height: int) -> Group:
     lines += _limited([_line("GPU", _gpu(gpu)) for gpu in used], share, "GPUs")
     in_trouble_first = sorted(status.ranks, key=lambda rank: rank.is_running)
     lines += _limited([_line(f"Rank {rank.rank}", _rank(rank)) for rank in in_trouble_first], share + 1, "ranks")
-    lines += [_line("Note", message, "dim") for message in status.messages[-2:]]
+    if (hidden := len(status.messages) - _NOTES) > 0:
+        lines.append(_line("Note", f"{hidden:,} more, which `stepstats top DIR | cat` prints", "dim"))
+    lines += [_line("Note", message, "dim") for message in status.messages[-_NOTES:]]
     if tables := [table for table in (status.node_table(), status.kernel_table()) if table.rows]:
         lines += Text(), *_side_by_side(tables, width)
     for line in lines:

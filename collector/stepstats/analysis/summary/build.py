@@ -184,7 +184,7 @@ def summary_of(totals: Totals) -> Summary:
         kernels=_kernels(totals),
         messages=list(details.messages),
         memory_reports=details.memory_reports,
-        launches=[],
+        launches=totals.launches,
     )
 
 

@@ -18,6 +18,7 @@ from stepstats.analysis.totals.ops import OpTotals
 from stepstats.analysis.totals.split import GpuTimeline
 from stepstats.analysis.totals.steps import Communication, StepTotals, Turns
 from stepstats.analysis.totals.sums import Additive, ByName
+from stepstats.trace.launches import Launch
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, Note, Process, Trace
 from stepstats.trace.notes import AlertNote, RankMemoryReport
 from stepstats.trace.table import Table
@@ -128,6 +129,7 @@ class Totals:
     details: Details = field(default_factory=Details)
     parameters: dict[str, int] = field(default_factory=dict)  # By module.
     alerts: dict[Process, list[AlertNote]] = field(default_factory=dict)  # By daemon.
+    launches: list[Launch] = field(default_factory=list)
 
     @classmethod
     def of(cls, trace: Trace, source: Hashable) -> Self:
@@ -138,6 +140,7 @@ class Totals:
         process.devices = {name: device_summary(name, events) for name, events in devices.items()}
         process.gpus = gpu_uses(trace)
         totals = cls({source: process}, StepTotals.of(steps, measured), Details.of(trace, measured, devices.values()))
+        totals.launches = trace.launches
         for parameters in trace.bodies("parameters"):
             totals.parameters = dict(parameters)
         for samples in trace.samples:
@@ -152,6 +155,7 @@ class Totals:
         self.details.merge(later.details)
         self.parameters |= later.parameters
         self.alerts |= later.alerts
+        self.launches = self.launches or later.launches
 
 
 def compiling_times(trace: Trace) -> Counter[int]:

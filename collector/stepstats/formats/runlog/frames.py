@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import stat
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -62,13 +61,6 @@ def frame_header(payload: bytes) -> bytes:
     return _FRAME_HEADER.pack(MARKER, len(payload), zlib.crc32(payload))
 
 
-def require_regular_file(path: str | os.PathLike[str]) -> None:
-    """Opening a pipe would wait for a writer. Raises InputError and OSError."""
-    mode = os.stat(path).st_mode
-    if not stat.S_ISREG(mode):
-        raise InputError(f"{path}: {'a folder' if stat.S_ISDIR(mode) else 'a pipe or a device'}, not a regular file")
-
-
 class FrameReader:
     """Reads a log that may be damaged, or still growing: each pass goes on where the last one stopped."""
 
@@ -87,8 +79,6 @@ class FrameReader:
 
         `file` is the log, if the caller has opened it. It is closed afterwards.
         """
-        if file is None:
-            require_regular_file(self.path)
         with file or open_log(self.path) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(0)
