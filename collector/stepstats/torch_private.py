@@ -4,15 +4,16 @@ Each class serves one feature, and looks its names up when it is made. If a rele
 one of MISSING, and the caller turns the feature off.
 """
 
+import ctypes
 import functools
 import gc
 import importlib
-import operator
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from types import CodeType, FrameType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from stepstats.patching import Patch
@@ -206,149 +207,171 @@ class Accelerator:
         return getattr(self._torch._C, f"_{self._kind}_{name}", None)
 
 
-# Ops whose kernels call others that autocast changes, and the op through which programs reach each.
-_OUTER_OPS = {
-    "aten::_trilinear": "aten::bilinear",
-    "aten::_euclidean_dist": "aten::cdist",
-    "aten::_cdist_forward": "aten::cdist",
-    "aten::affine_grid_generator": "aten::affine_grid_generator",
-    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
-    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
-    "aten::linalg_matrix_exp": "aten::linalg_matrix_exp",
-    "aten::linalg_pinv.atol_rtol_tensor": "aten::pinverse",
-}
-
-
-class _Parts(threading.local):
-    excluded: Any = None  # What is switched off for the parts of the composite op that is running.
-
-
-class Dispatch:
-    """For seeing each op."""
+class Marking:
+    """For marks: the function that is Module.__call__, and a way to hear when an autograd node runs."""
 
     def __init__(self) -> None:
         torch = sys.modules["torch"]
         self._c = c = torch._C
-        self.mode_class: type = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
-        self.op_class: Any = torch._ops.OpOverload
-        self.current_node: Callable[[], Any] = c._current_autograd_node
+        self.module_call: FunctionType = torch.nn.Module._wrapped_call_impl
+        self.inner_call_code: CodeType = torch.nn.Module._call_impl.__code__
+        code = vars(self.module_call).setdefault("_stepstats_original", self.module_call.__code__)
+        if set(code.co_names) != {ModuleCalls.attribute, ModuleCalls.plain_call} or code.co_freevars:
+            raise AttributeError("Module.__call__ does more than we know of")
+        self.module_call_code: CodeType = code
         self.next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
-        self.backward_code: CodeType = torch.autograd.graph._engine_run_backward.__code__
-        buffer_sync = getattr(torch.nn.parallel.DistributedDataParallel, "_sync_buffers", None)
-        self.buffer_sync_code: CodeType | None = getattr(buffer_sync, "__code__", None)
-        self.checkpoint_file: str = importlib.import_module("torch.utils.checkpoint").__file__ or ""
-        self._push, self._pop = c._push_on_torch_dispatch_stack, c._pop_torch_dispatch_stack
-        self._depth, self._mode_at = c._len_torch_dispatch_stack, c._get_dispatch_stack_at
-        self._infrastructure_mode = c._get_dispatch_mode
-        self._tracing_keys = c._TorchDispatchModeKey.FAKE, c._TorchDispatchModeKey.PROXY
-        self._composite = c.DispatchKey.CompositeImplicitAutograd
-        self._no_dispatch = c._disabled_torch_dispatch_impl
-        keys = c.DispatchKey
-        self._force_keys, self._keys_at_call = c._ForceDispatchKeyGuard, c._RestorePythonTLSSnapshot
-        self._included, self._excluded = c._dispatch_tls_local_include_set, c._dispatch_tls_local_exclude_set
-        self._has_kernel, self._key_set = c._dispatch_has_kernel_for_dispatch_key, c.DispatchKeySet
-        self._lazy_views = keys.Conjugate, keys.Negative, keys.ZeroTensor
-        self._versioning, self._autocasts = keys.ADInplaceOrView, (keys.AutocastCPU, keys.AutocastCUDA)
-        self._parts = _Parts()
-        # Before this, a mode made compiled code run eagerly or compile again.
-        self.suits_compiled_code = hasattr(c._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+        self.current_node: Callable[[], Any] = c._current_autograd_node
+        self.after_backward: Callable[[Callable[[], None]], None] = (
+            torch.autograd.Variable._execution_engine.queue_callback
+        )
+        self.accumulator: type = c._functions.AccumulateGrad
+        self.without_overrides: Callable[[], AbstractContextManager[object]] = c.DisableTorchFunction
+        checkpoint = importlib.import_module("torch.utils.checkpoint")
+        self.checkpoint_node: type = checkpoint.CheckpointFunction._backward_cls
+        # The contexts around the forward of a checkpoint that is not reentrant, and around its repeat.
+        self.checkpoint_context: type = checkpoint._checkpoint_hook
+        self.recompute_context: type = checkpoint._recomputation_hook
 
-    def put_at_bottom(self, mode: object) -> None:
-        """The program's own modes come off the top, whenever they began."""
-        others = self._take_all()
-        for each in (mode, *others):
-            self._push(each)
-
-    def withdraw(self, mode: object) -> bool:
-        """False if this thread does not have it."""
-        modes = self._take_all()
-        for each in modes:
-            if each is not mode:
-                self._push(each)
-        return any(each is mode for each in modes)
-
-    def _take_all(self) -> list[object]:
-        count = sum(not hasattr(self._mode_at(index), "_mode_key") for index in range(self._depth()))
-        return [self._pop(None) for _ in range(count)][::-1]
+    def hook_carrier(self, hooks: dict[int, Callable[[Any], None]]) -> Any:
+        """`node._register_hook_dict(carrier)` adds the hooks in a tenth of the time of `register_prehook`."""
+        with self.without_overrides(), self._c._DisableTorchDispatch(), self._c._DisableFuncTorch():
+            carrier = sys.modules["torch"].empty(0, device="cpu")
+            carrier._backward_hooks = hooks
+        return carrier
 
     def is_tracing(self) -> bool:
         """Whether ops are only being simulated or recorded, as by a compiler."""
-        if not self._depth():
-            return False
-        return any(self._infrastructure_mode(key) is not None for key in self._tracing_keys)
+        keys = self._c._TorchDispatchModeKey
+        return any(self._c._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
-    def surroundings_of(self, op: Any) -> Callable[[], AbstractContextManager[object]]:
-        """A mode runs with all that came before it switched off. The op's own calls to other ops need some of that.
+    @staticmethod
+    def is_autograd_compiled() -> bool:
+        """Compiled autograd would trace a hook into its graph."""
+        return bool(getattr(_imported("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
-        They must still see conjugation, and bump versions if the op does not. They are under autocast unless
-        it has dealt with the op already, or with a composite op around it, which we cannot see.
-        """
-        if not isinstance(op, self.op_class):
-            return nullcontext
 
-        def has_kernel(name: str, key: object) -> bool:
-            try:
-                return bool(self._has_kernel(name, key))
-            except RuntimeError:  # Only TorchScript knows the op.
-                return True
+class Compiler:
+    """The moments at which torch.compile takes over."""
 
-        name, needed = op.name(), list(self._lazy_views)
-        if name.startswith("aten::_foreach") and not has_kernel(name, self._versioning):
-            needed.append(self._versioning)
-        outer = _OUTER_OPS.get(name, name)
-        # A composite op comes here whole only under inference_mode, where any around it has come first.
-        may_cast = op.namespace != "aten" or name in _OUTER_OPS or has_kernel(name, self._composite)
-        casts = [
-            key for key in self._autocasts if may_cast and not has_kernel(outer, key) and not has_kernel(name, key)
-        ]
-        always = functools.reduce(operator.or_, map(self._key_set, needed))
+    switch = "_maybe_set_eval_frame"  # One frame calls it on the way into compiled code, and again on the way out.
 
-        def restore() -> AbstractContextManager[object]:
-            excluded = self._excluded() - always
-            if casts and (
-                op.namespace != "aten" or name in _OUTER_OPS or sys.modules["torch"].is_inference_mode_enabled()
-            ):
-                if (excluded_at_call := self._parts.excluded) is None:
-                    with self._keys_at_call():
-                        excluded_at_call = self._excluded()
-                for key in casts:
-                    excluded = excluded if excluded_at_call.has(key) else excluded.remove(key)
-            guard: AbstractContextManager[object] = self._force_keys(self._included(), excluded)
-            return guard
+    @staticmethod
+    def frames() -> Any | None:
+        """The module that has `switch`, once the compiler has been imported."""
+        return _imported("torch._dynamo.eval_frame")
 
-        return restore
+    @classmethod
+    def is_entry(cls, frame: FrameType) -> bool:
+        """Whether this frame runs compiled code, or has switched compilation off inside it."""
+        return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and cls.switch in frame.f_code.co_names
 
-    def run_in_parts(self, mode: object, op: Any, args: Any, kwargs: Any) -> Any:
-        """Run a composite op as it would have run anyway, but with the mode seeing what it is made of."""
-        self._push(mode)
-        outer, self._parts.excluded = self._parts.excluded, self._excluded()
+    @staticmethod
+    def callbacks() -> tuple[list[Any], list[Any]] | None:
+        """The functions that are called before each compilation, and those after it."""
+        handler = getattr(_imported("torch._dynamo.callback"), "callback_handler", None)
+        return None if handler is None else (handler.start_callbacks, handler.end_callbacks)
+
+    @staticmethod
+    def is_only_capturing(callback_arguments: tuple[Any, ...]) -> bool:
+        return any(each.callback_trigger.name == "CUDAGRAPH_RECORDING" for each in callback_arguments)
+
+
+class RecordFunction:
+    """PyTorch's own observer of ops. This entry to it is the only one that leaves Kineto, and so CUPTI, alone."""
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._autograd, self._profiler = torch._C._autograd, torch._C._profiler
+        self._enable, self.disable = self._autograd._enable_profiler_legacy, self._autograd._disable_profiler_legacy
+        self.switch: Callable[[bool], None] = self._autograd._enable_record_function
+        self.graph_task: Callable[[], int] = torch._C._current_graph_task_id  # It is -1 outside backward.
+        self.event_class: Any = self._autograd.ProfilerEvent
+        self._end_range = torch.ops.profiler._record_function_exit._RecordFunction
         try:
-            return op._op_dk(self._composite, *args, **kwargs)
-        finally:
-            self._parts.excluded = outer
-            self._pop(None)
+            library = ctypes.CDLL(str(next(Path(str(torch.__file__)).with_name("lib").glob("libc10.*"))))
+            self.log_level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")  # Of the messages from C++.
+        except (OSError, StopIteration, ValueError) as error:
+            raise AttributeError("the level of its C++ log cannot be set") from error
+
+    def enable(self) -> None:
+        """With shapes and memory. Stacks would take the GIL for each event, which is ten times as slow."""
+        profiler = self._profiler
+        options = True, True, False, False, False
+        self._enable(profiler.ProfilerConfig(profiler.ProfilerState.CPU, *options, profiler._ExperimentalConfig()))
+
+    def is_enabled(self) -> bool:
+        """In this thread."""
+        return bool(self._autograd._profiler_type() == self._profiler.ActiveProfilerType.LEGACY)
+
+    def would_profile_others(self) -> bool:
+        """With this observer on, each RPC asks its callee to profile itself."""
+        is_set = getattr(_imported("torch.distributed.rpc.api"), "_is_current_rpc_agent_set", bool)
+        return bool(is_set())
+
+    def end_open_ranges(self) -> None:
+        """A `record_function` that begins under one profiler and ends under another corrupts the second one."""
+        kind = self._torch.autograd.profiler.record_function
+        with self._torch._C.DisableTorchFunction(), self._torch._C._DisableTorchDispatch():
+            for each in gc.get_referrers(kind):
+                if type(each) is kind and getattr(each, "record", None) is not None:
+                    self._end_range(each.record)  # Its own end, later, then does nothing.
+
+    def is_composite(self, name: str) -> bool | None:
+        """Whether the op is only a recipe of other ops, as `linear` is. None if the dispatcher has no such op."""
+        namespace, _, short = name.partition("::")
+        try:
+            schemas = self._torch._C._jit_get_schemas_for_operator(name) if namespace and short.isidentifier() else []
+        except RuntimeError:
+            return None
+        has_kernel, found = self._torch._C._dispatch_has_kernel_for_dispatch_key, []
+        for schema in schemas:
+            full = f"{name}.{schema.overload_name}" if schema.overload_name else name
+            if self._torch._C._dispatch_has_kernel(full) and not any(each.is_out for each in schema.arguments):
+                found.append(has_kernel(full, "CompositeImplicitAutograd") and not has_kernel(full, "CPU"))
+        return all(found) if found else False if schemas else None
+
+
+def profiler_entries() -> list[tuple[object, str]]:
+    """The owner and the name of each function through which a program starts a profiler."""
+    autograd = sys.modules["torch"].autograd
+    owners = autograd, autograd.profiler, importlib.import_module("torch.autograd.profiler_legacy")
+    names = "_enable_profiler", "_enable_profiler_legacy"
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
+def is_profiling() -> bool:
+    autograd = sys.modules["torch"].autograd
+    return bool(autograd._profiler_enabled() or getattr(autograd.profiler, "_is_profiler_enabled", False))
+
+
+class Tensors:
+    """Facts about tensors and autograd's nodes. None of these runs an op, or keeps a tensor alive."""
+
+    def __init__(self) -> None:
+        c = sys.modules["torch"]._C
+        # While it exists, no other tensor gets the same identity. A Python weak reference would break swap_tensors().
+        self.weak_reference: Callable[[Any], Any] = c._WeakTensorRef
+        self.storage_identity: Callable[[Any], int] = c._storage_address
+        self._no_dispatch = c._disabled_torch_dispatch_impl
+        self._saved_names: dict[type, list[str]] = {}
 
     def is_wrapper(self, tensor_class: Any) -> bool:
         return tensor_class.__torch_dispatch__ is not self._no_dispatch
 
-    @staticmethod
-    def compile_switch() -> tuple[object, str]:
-        """A function that is called with something other than None on the way into compiled code."""
-        return importlib.import_module("torch._dynamo.eval_frame"), "_maybe_set_eval_frame"
+    def saved_by(self, node: Any) -> Iterator[tuple[Any, bool]]:
+        """What it keeps for backward, as it is kept, and whether that may be a result of its own op."""
+        if (names := self._saved_names.get(type(node))) is None:
+            names = self._saved_names[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+        for name in names:
+            saved = getattr(node, name)
+            may_be_result = name.startswith(("_raw_saved_result", "_raw_saved_out", "_raw_saved_tensors"))
+            for each in saved if type(saved) is tuple else (saved,):
+                yield getattr(each, "data", None), may_be_result
 
     @staticmethod
-    def sequence_number(autograd_node: Any) -> int:
-        number: int = autograd_node._sequence_nr()
-        return number
-
-    @staticmethod
-    def written_arguments(op: Any) -> list[tuple[int, str]]:
-        arguments = enumerate(op._schema.arguments)
-        return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
-
-    @staticmethod
-    def argument_names(op: Any) -> list[str]:
-        return [argument.name for argument in op._schema.arguments]
+    def results_of(node: Any) -> list[tuple[Any, Any]]:
+        """The dtype and the shape of each result of its forward op."""
+        return [(each.dtype, None if each.is_nested_tensor else tuple(each.shape)) for each in node._input_metadata]
 
     @staticmethod
     def identity(tensor: Any) -> int:
@@ -357,25 +380,26 @@ class Dispatch:
         return address
 
     @staticmethod
+    def base(tensor: Any) -> Any:
+        """What it is a view of, or else itself."""
+        return tensor if (base := tensor._base) is None else base
+
+    @staticmethod
     def local_part(tensor: Any) -> Any:
         """What a DTensor holds on this rank, or else the tensor itself."""
         return getattr(tensor, "_local_tensor", tensor)
 
 
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 # Ops of PyTorch's own that only pass a tensor on.
-PASSING_OPS = frozenset({"aten.detach", "_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autograd"})
-COLLECTIVE_NAMESPACES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_dtensor"})
-CPU_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"
-# Their formulas copy the sequences' lengths from the GPU, and so would wait for it.
-RAGGED_ATTENTION = ("aten._flash_attention_", "aten._efficient_attention_")
-
-
-def process_group(argument: Any) -> Any:
-    """The group that a collective was given, by name or boxed."""
-    distributed = sys.modules["torch"].distributed
-    if isinstance(argument, str):
-        return distributed.distributed_c10d._resolve_process_group(argument)
-    return argument if isinstance(argument, distributed.ProcessGroup) else distributed.ProcessGroup.unbox(argument)
+PASSING_OPS = frozenset({"aten::detach", "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"})
+COLLECTIVE_NAMESPACES = ("c10d.", "_c10d_functional.", "c10d_functional.", "_dtensor.")
+# The observer's events around Python code that takes over an op, such as a DTensor's.
+PYTHON_DISPATCH_EVENTS = frozenset({"PythonSubclass", "PythonDispatchMode"})
 
 
 class Inductor:

@@ -8,11 +8,9 @@ from torch._dynamo import convert_frame
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
-from stepstats import StepStatsCollector, summarize, torch_private
+from stepstats import StepStatsCollector, summarize
 from stepstats.trace.model import Phase
 from tests.frameworks.models import PRODUCTS, Net, flops_by_module, ops_of, record, scaled, seeded, trainer
-
-can_see_compiled_code = pytest.mark.skipif(not torch_private.Dispatch().suits_compiled_code, reason="an old PyTorch")
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +111,6 @@ def test_scenario_10_nodes_inside_compiled_code_change_nothing():
     assert stats.build_cost_model()["around"].count == 5
 
 
-@can_see_compiled_code
 @pytest.mark.parametrize("arrange", [whole_model, function, blocks])
 @pytest.mark.parametrize("is_compiled_first", [False, True])
 def test_inductors_kernels_have_the_modules_of_eager_steps(arrange, is_compiled_first):
@@ -137,21 +134,6 @@ def test_inductors_kernels_have_the_modules_of_eager_steps(arrange, is_compiled_
     assert "cpp_fused" in inputs[1] and inputs[2] == "blocks/0/up/weight"
 
 
-def test_an_old_pytorch_says_once_that_it_cannot_name_ops_beside_compiled_code(monkeypatch):
-    real = torch_private.Dispatch.__init__
-
-    def old(self):
-        real(self)
-        self.suits_compiled_code = False
-
-    monkeypatch.setattr(torch_private.Dispatch, "__init__", old)
-    model = Net()
-    summary = summarize(record(trainer(model, torch.compile(model, backend="eager")), level="ops").trace())
-    assert [message.partition(" with")[0] for message in summary.messages] == ["naming ops is off"]
-    assert not summary.ops and summary.phases
-
-
-@can_see_compiled_code
 def test_two_like_models_in_one_graph_and_a_graph_called_twice():
     models = {name: torch.nn.Sequential(torch.nn.Linear(8, size)) for name, size in (("first", 8), ("second", 2))}
     first, second = models.values()

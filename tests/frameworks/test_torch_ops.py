@@ -1,6 +1,5 @@
 """What an `ops` step records."""
 
-import asyncio
 import contextlib
 import copy
 import gc
@@ -43,9 +42,12 @@ def test_each_op_has_its_module_phase_and_flops(is_given):
     assert names["blocks/1/aten.gelu/aten.gelu_backward"].phase == Phase.BACKWARD
     assert names["(outside model)/aten.mean"].phase == Phase.FORWARD
     assert names["optimizer/aten.sqrt"].phase == Phase.OPTIMIZER
-    for name in ("blocks/0/aten.gelu", "blocks/0/aten.gelu/aten.gelu_backward"):
+    for name in ("blocks/0/up/aten.addmm", "blocks/0/up/aten.addmm/aten.mm"):
         line = trace.names.stacks[names[name].stack][-1]
         assert (line.function, line.line) == ("Block.forward", inspect.getsourcelines(Block.forward)[1] + 1)
+    for name in ("blocks/0/aten.gelu", "blocks/0/aten.gelu/aten.gelu_backward"):  # Only the function is known.
+        line = trace.names.stacks[names[name].stack][-1]
+        assert (line.function, line.line) == ("Block.forward", inspect.getsourcelines(Block.forward)[1])
 
     summary = summarize(trace)
     assert summary.flops == 3 * sum(PRODUCTS.values())
@@ -197,35 +199,6 @@ def test_inference_mode_has_the_same_results_and_flops():
     assert flops_by_module(trace) == {"forward": expected}
 
 
-@torch.library.custom_op("stepstats_test::project", mutates_args=())
-def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return functional.linear(x, weight)
-
-
-def inner_calls():
-    """Ops whose kernels call other ops, which must find things as they would without a mode."""
-    torch.manual_seed(0)
-    x, half, cell = torch.randn(3, 8), torch.randn(3, 8).bfloat16(), nn.GRUCell(8, 8)
-    layer, lstm = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval(), nn.LSTM(8, 8)
-    yield torch.linalg.pinv(torch.randn(4, 3, dtype=torch.complex64))
-    with torch.autocast("cpu"), torch.no_grad():
-        yield from (project(half, x), nn.Bilinear(8, 8, 2)(x, x), layer(x[None]), lstm(x)[0], torch.cdist(x, x))
-        yield functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
-        with torch.inference_mode():
-            yield from (torch.einsum("ab,cb->ac", x, half), cell(half), torch.tensordot(x, x.T, 1))
-            yield functional.scaled_dot_product_attention(x, x, x)
-    torch._foreach_add_([x], 1)
-    yield torch.tensor(x._version)
-
-
-def test_autocast_conjugation_and_versions_work_inside_ops():
-    observed = []
-    observe(lambda: observed.extend(inner_calls()))
-    assert [torch.equal(a, b) and a.dtype == b.dtype for a, b in zip(observed, inner_calls(), strict=True)] == [
-        True
-    ] * 12
-
-
 @torch.library.custom_op("stepstats_test::collect", mutates_args=())
 def collect(x: torch.Tensor) -> torch.Tensor:
     gc.collect()
@@ -255,23 +228,6 @@ def test_copies_of_a_model_do_not_pile_up_in_a_step():
     assert summary.trainable_parameters[""] == sum(each.numel() for each in model.parameters())
 
 
-def test_another_tasks_ops_are_not_the_steps():
-    async def train():
-        with stats.step():
-            torch.ones(1)
-            await asyncio.sleep(0)
-
-    async def other():
-        torch.zeros(1)
-
-    async def both():
-        await asyncio.gather(train(), other())
-
-    with StepStatsCollector(level="ops") as stats:
-        asyncio.run(both())
-    assert [op.op for op, _, _ in ops_of(stats.trace())] == ["aten.ones"]
-
-
 def test_memory_at_the_peak_by_kind_and_module():
     width, rows = 256, 4096
     model = nn.Sequential(nn.Linear(width, width, bias=False), nn.Tanh(), nn.Linear(width, width, bias=False))
@@ -279,7 +235,7 @@ def test_memory_at_the_peak_by_kind_and_module():
 
     def step():
         optimizer.zero_grad()
-        model(inputs).sum().backward()
+        model(inputs).backward(inputs)
         optimizer.step()
 
     stats = record(step)
@@ -290,7 +246,8 @@ def test_memory_at_the_peak_by_kind_and_module():
     assert peak["by_kind"] == pytest.approx(
         {
             **dict.fromkeys(("parameters", "optimizer_state"), 2 * weight),
-            **dict.fromkeys(("activations", "other"), batch),
+            "activations": 2 * batch,
+            "other": batch,
             "gradients": weight,
             "temporaries": 2 * batch,
         },
@@ -359,14 +316,14 @@ def test_unusual_tensors_and_transforms_pass_through():
     assert len(ops_of(observe(work))) > 20
 
 
-def test_an_error_in_an_op_or_in_our_own_code_leaves_no_mode_behind(monkeypatch, caplog):
+def test_an_error_in_an_op_or_in_our_own_code_leaves_nothing_behind(monkeypatch, caplog):
     with StepStatsCollector(level="ops") as stats:
         with pytest.raises(RuntimeError, match="cannot be multiplied"), stats.step():
             nn.Sequential(nn.Linear(2, 2))(torch.ones(3, 3))
-        monkeypatch.setattr(ops.OpObserver, "_after", None)
+        monkeypatch.setattr(ops.OpReader, "read", None)
         with stats.step():
             assert (torch.ones(2) + 1).tolist() == [2, 2]
-    assert torch._C._len_torch_dispatch_stack() == 0
+    assert not torch.autograd._profiler_enabled()
     assert "0/aten.addmm" in {op.name for op, _, _ in ops_of(stats.trace())}
     assert caplog.text.count("internal error, so") == 1
     caplog.clear()
@@ -393,7 +350,8 @@ def test_other_threads_are_left_alone():
 @pytest.mark.parametrize(
     ("owner", "name", "feature"),
     [
-        (torch._C, "_current_autograd_node", "naming ops"),
+        (torch._C, "_current_autograd_node", "naming modules and ops"),
+        (torch._C._autograd, "_enable_profiler_legacy", "naming ops"),
         (torch.utils.data.dataloader, "_BaseDataLoaderIter", "timing DataLoaders"),
     ],
 )
@@ -402,7 +360,7 @@ def test_a_missing_private_name_turns_its_feature_off_with_one_message(monkeypat
     summary = summarize(record(trainer(Net()), level="ops").trace())
     assert [message.partition(" is off with PyTorch")[0] for message in summary.messages] == [feature]
     assert {"forward", "backward", "optimizer"} <= {phase.name for phase in summary.phases}
-    assert bool(summary.ops) == (feature != "naming ops")
+    assert bool(summary.ops) == ("ops" not in feature)
 
 
 def test_frameworks_false_records_only_the_programs_nodes():

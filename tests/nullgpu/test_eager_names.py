@@ -53,7 +53,7 @@ def test_a_new_kind_of_step_is_learned_later():
     assert node_names(trace, trace.device_events)[-2:] == ["Sequential/0/aten.addmm", "(outside model)/aten.sqrt"]
 
 
-def test_a_layer_that_is_chosen_among_twins_is_not_named_for_the_one_that_was_seen():
+def test_a_layer_that_is_chosen_among_twins_has_its_own_name_though_no_ops_step_ran_it():
     class Routed(nn.Module):
         def __init__(self):
             super().__init__()
@@ -66,7 +66,7 @@ def test_a_layer_that_is_chosen_among_twins_is_not_named_for_the_one_that_was_se
     model, choices = Routed().cuda(), iter(range(9))
     trace = record(lambda: model(batch(), next(choices) % 3), 5).trace()
     assert node_names(trace, trace.device_events) == [
-        f"{name}/aten.addmm" for expert in "2**" for name in (f"experts/{expert}/0", f"experts/{expert}/1", "head")
+        f"{name}/aten.addmm" for expert in "201" for name in (f"experts/{expert}/0", f"experts/{expert}/1", "head")
     ]
 
 
@@ -141,6 +141,9 @@ def test_ops_keep_their_flops_shapes_parameters_and_lines(trace):
     assert profile[f"{HEAD}/aten.mm"].input_shapes == {0: (BATCH, 256), 1: (256, 8)}
     assert profile.view("op")["aten.gelu"].own.run_count == len(LINEAR_LAYERS)
     loss = profile.view("scope")["(outside model)"].total
-    lines = [entry for entry in profile.view("code") if "jobs.py" in entry.name and "(gradient)" in entry.name]
+    lines = [entry for entry in profile.view("code") if "(gradient)" in entry.name]
     in_model = sum(times[block]["backward"] for block in "0123")
-    assert in_model < sum(entry.total.gpu_ns for entry in lines) <= in_model + loss.gpu_ns - loss.gpu_forward_ns
+    assert sum(entry.total.gpu_ns for entry in lines if "jobs.py" in entry.name) == in_model
+    # An op in no module has the line that opened its step.
+    of_loss = sum(entry.total.gpu_ns for entry in lines if "test_eager_names.py" in entry.name)
+    assert 0 < of_loss <= loss.gpu_ns - loss.gpu_forward_ns

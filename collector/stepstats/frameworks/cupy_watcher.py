@@ -75,7 +75,7 @@ class _LineTracer:
     def __init__(self, host: Host, step: Step, counter: c_size_t, stacks: Stacks) -> None:
         self.step = step
         self._host, self._counter, self._stacks = host, counter, stacks
-        self._within = host.enclosure().path
+        self._within = host.open_path()
         self._ident = threading.get_ident()
         self._is_program: dict[int, bool] = {}
         self._events_left, self._is_cut_short = _MAX_EVENTS, False
@@ -155,7 +155,7 @@ class _LineTracer:
         self._since = clock.now()
 
     def _is_unnamed(self) -> bool:
-        return self._host.enclosure().path == self._within
+        return self._host.open_path() == self._within
 
     def _caller(self, frame: FrameType) -> FrameType | None:
         caller = frame.f_back

@@ -1,5 +1,6 @@
 """What the watchers of frameworks need from the recorder."""
 
+from collections.abc import Callable
 from ctypes import c_size_t
 from typing import Protocol
 
@@ -21,15 +22,6 @@ class Step(PhaseTimer):
     other_rows = 0  # What a watcher has recorded besides SPANS rows, for the model of a detailed step's cost.
 
 
-class Enclosure(Protocol):
-    """The innermost of the program's own nodes and steps that is open."""
-
-    @property
-    def path(self) -> str: ...
-
-    def add_child_time(self, nanoseconds: int) -> None: ...
-
-
 class Host(Protocol):
     journal: Journal
     light_step: Step | None  # While a light step is the only one that is open.
@@ -37,10 +29,14 @@ class Host(Protocol):
     def open_step(self) -> Step | None:
         """The one in this thread or task."""
 
-    def enclosure(self) -> Enclosure: ...
+    def open_path(self) -> str:
+        """That of the innermost of the program's own nodes that is open."""
 
-    def paused_ns(self, start: int, end: int) -> int:
-        """For garbage collection."""
+    def follow_nodes(self, listener: Callable[[str], None] | None) -> None:
+        """It is given the open path at each boundary of a node."""
+
+    def long_pauses(self) -> list[tuple[int, int]]:
+        """The start and end of the latest garbage collections, with those of the step that is ending."""
 
     def loader_waited(self, nanoseconds: int) -> None: ...
 

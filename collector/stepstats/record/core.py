@@ -50,6 +50,7 @@ class RecorderCore:
         self.current = contextvars.ContextVar("stepstats", default=self.root)
         self.spans = self.journal.spans
         self.latest_step = OUTSIDE_STEPS  # For nodes in threads that opened no step themselves.
+        self._node_listener: Callable[[str], None] | None = None
         self.attention_at = 0  # A node boundary after this time calls attend(). It is the hot path's one check.
         self.guards = GUARDS_PER_PERIOD  # How many more nodes may be GuardedNodes.
         self.step_count = self.late_records = 0
@@ -113,8 +114,14 @@ class RecorderCore:
 
     # Nodes
 
+    def follow_nodes(self, listener: Callable[[str], None] | None) -> None:
+        self._node_listener = listener
+        self._update_attention()
+
     def attend(self, left: Frame, entered: Frame, now: int) -> int:
         """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
+        if listener := self._node_listener:
+            listener(entered._scope.path)
         if shared := self.watched.board:
             shared[spool.NODE] = node = entered._scope.id
             shared[spool.TICKS] += 1
@@ -185,7 +192,8 @@ class RecorderCore:
         needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
         self._needs_tasks = source is GpuSource.CUPTI
         self._needs_no_lock = not needs_more and source is not GpuSource.CUDA_EVENTS
-        self.attention_at = 0 if source or needs_more or self.watched.board else self._housekeeping_at
+        needs_each = source or needs_more or self.watched.board or self._node_listener
+        self.attention_at = 0 if needs_each else self._housekeeping_at
 
     # Frames
 

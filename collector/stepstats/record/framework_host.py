@@ -1,6 +1,7 @@
 """The recorder, as the watchers of frameworks see it."""
 
 import weakref
+from collections.abc import Callable
 from ctypes import c_size_t
 
 from stepstats import clock
@@ -8,19 +9,9 @@ from stepstats.cuda import detaching
 from stepstats.formats.runlog import spool
 from stepstats.frameworks.host import Step
 from stepstats.record.core import RecorderCore
-from stepstats.record.frames import Frame, StepState, open_frame
+from stepstats.record.frames import StepState, open_frame
 from stepstats.trace.lessons import Teaching
 from stepstats.trace.table import Table
-
-
-class _Enclosure:
-    __slots__ = ("_frame", "path")
-
-    def __init__(self, frame: Frame) -> None:
-        self._frame, self.path = frame, frame._scope.path
-
-    def add_child_time(self, nanoseconds: int) -> None:
-        self._frame._children_ns += nanoseconds
 
 
 class FrameworkHost:
@@ -37,11 +28,14 @@ class FrameworkHost:
             frame = frame._parent
         return frame._step if frame._step.is_open else None
 
-    def paused_ns(self, start: int, end: int) -> int:
-        return self._pauses.within(start, end)
+    def open_path(self) -> str:
+        return open_frame(self._current)._scope.path
 
-    def enclosure(self) -> _Enclosure:
-        return _Enclosure(open_frame(self._current))
+    def follow_nodes(self, listener: Callable[[str], None] | None) -> None:
+        self._recorder.follow_nodes(listener)
+
+    def long_pauses(self) -> list[tuple[int, int]]:
+        return list(self._pauses.long_ones)
 
     def loader_waited(self, nanoseconds: int) -> None:
         if not self._local.is_in_iterate:

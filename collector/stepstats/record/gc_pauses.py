@@ -13,6 +13,7 @@ from collections import deque
 from stepstats.clock import EPOCH_OFFSET_NS
 
 _MAX_STAMPS = 1 << 16
+_LONG_NS, _MAX_LONG_ONES = 50_000, 256
 
 
 class _Stamper:
@@ -28,6 +29,7 @@ class _Stamper:
 class GcPauses:
     def __init__(self) -> None:
         self.stamps: deque[int] = deque(maxlen=_MAX_STAMPS)  # Starts are negative.
+        self.long_ones: deque[tuple[int, int]] = deque(maxlen=_MAX_LONG_ONES)  # The latest that were taken.
         self._callback = functools.partial(getattr, _Stamper(self.stamps))
         gc.callbacks.append(self._callback)
 
@@ -41,14 +43,9 @@ class GcPauses:
             elif since <= start <= until:
                 first, last = first or start, stamp + EPOCH_OFFSET_NS
                 total += last - start
+                if last - start > _LONG_NS:
+                    self.long_ones.append((start, last))
         return (first, last, total) if total else None
-
-    def within(self, start: int, end: int) -> int:
-        """Their total in a time that has only just ended."""
-        total, start, end = 0, start - EPOCH_OFFSET_NS, end - EPOCH_OFFSET_NS
-        if self.stamps and abs(self.stamps[-1]) > start:
-            total = sum(stamp for stamp in list(self.stamps) if start < abs(stamp) < end)
-        return total if 0 < total < end - start else 0  # Another thread's pause can reach past either end.
 
     def close(self) -> None:
         if self._callback in gc.callbacks:

@@ -18,6 +18,7 @@ from stepstats.formats.runlog.rows import (
     ENDED_BEHIND,
     FAILED_CHECKS,
     INCOMPLETE,
+    OPS_INSIDE_NODES,
     PREPARING,
     WITHDRAWN,
     Section,
@@ -94,6 +95,8 @@ def build_trace(
     tables = {section: records.table(section) for section in records.rows}
     trace = Trace(process, names, notes=records.notes)
     trace.spans = _spans(tables[Section.SPANS], tables[Section.FLOPS])
+    if (has_ops_inside := tables[Section.STEPS]["flags"] & OPS_INSIDE_NODES > 0).any():
+        _take_out_ops(trace.spans, tables[Section.STEPS]["number"][has_ops_inside], names)
     if len(tables[Section.OUTPUTS]):
         outputs = tables[Section.OUTPUTS]
         outputs = _as(OUTPUT, outputs, span=span_rows(outputs, trace.spans))
@@ -172,6 +175,23 @@ def _spans(rows: Table, flops: Table) -> Table:
     owners = span_rows(flops, spans)
     spans["flops"][owners[owners >= 0]] = flops["flops"][owners >= 0]
     return spans
+
+
+def _take_out_ops(spans: Table, steps: Array, names: Names) -> None:
+    """An op is known only when its step ends, after the node around it has been written."""
+    paths: dict[str | None, int] = {}
+    is_op = names.of_nodes("is_op")[spans["node"]]
+    nodes, ops = np.flatnonzero(~is_op), spans.take(is_op & np.isin(spans["step"], steps))
+    if len(nodes):
+        lanes = np.array(
+            [paths.setdefault(each.within if each.is_op else each.name, len(paths)) for each in names.nodes]
+        )
+        around = spans.take(nodes)
+        found = innermost(lanes[around["node"]], around["start"], around["end"], lanes[ops["node"]], ops["start"])
+        own = spans["self_ns"].copy()
+        np.subtract.at(own, nodes[found[found >= 0]], (ops["end"] - ops["start"])[found >= 0])
+        spans["self_ns"] = own.clip(0)
+        spans["self_micros"] = (spans["self_ns"] + 500) // 1000
 
 
 def _add_memory(trace: Trace, rows: Table) -> None:

@@ -34,6 +34,7 @@ FAILED_CHECKS = 2  # In GPU_STEPS: the step's device events cannot be right, and
 BEGAN_BEHIND, ENDED_BEHIND = 4, 8
 WITHDRAWN = 16  # It turned out to be no training step.
 CAPTURED_GRAPH = 32
+OPS_INSIDE_NODES = 128  # The `self_ns` of the program's nodes has the time of the ops in them, which readers take out.
 
 # Two values of a PHASES row's `phase` that stand for stepstats' own work, and are no phase of the program.
 PREPARING = 8  # Getting ready to record the step.

@@ -1,8 +1,11 @@
 """The kernels of torch.compile: makes an op of each call, and finds its modules. Nothing is compiled differently."""
 
+import bisect
 import re
 import sys
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +13,13 @@ from typing import Any
 import torch
 
 from stepstats import clock, torch_private
-from stepstats.frameworks.pytorch.inductor_code import NONE, GeneratedCode, Modules
-from stepstats.frameworks.pytorch.mode import OpType
-from stepstats.frameworks.pytorch.modules import CalledModules, ModuleIndex, join, live_modules, outermost
-from stepstats.frameworks.pytorch.ops import OpObserver
+from stepstats.frameworks.pytorch.edges import Sources
+from stepstats.frameworks.pytorch.inductor_code import NONE, Call, GeneratedCode, Modules
+from stepstats.frameworks.pytorch.modules import ModuleIndex, join, live_modules, outermost
+from stepstats.frameworks.pytorch.ops import Op, Result, ThreadOps
+from stepstats.frameworks.pytorch.paths import Paths
+from stepstats.frameworks.pytorch.places import Place
+from stepstats.trace.model import LATEST_TIME
 
 # In "L['self'].blocks[0]._modules['ln']", the names.
 _ATTRIBUTE = re.compile(r"\['?([^\]']+)'?\]|\.(?!_modules\b)(\w+)|, '(\w+)'\)")
@@ -41,7 +47,12 @@ class CompiledRun:
     input_ids: list[int]
     input_addresses: list[int] = field(default_factory=list)
     code: GeneratedCode | None = None
-    chain: tuple[int, ...] = ()
+    input_results: list[Result] = field(default_factory=list)
+    ident: int = 0
+    start: int = 0  # Of the time in which it was observed.
+    end: int = LATEST_TIME
+    place: Place = field(default_factory=Place)
+    kernels: list[tuple[int, Op]] = field(default_factory=list)  # The fused ones that ran, each after its line.
     replaced: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     modules_by_line: dict[int, Modules] | None = None
     # Its own, or those of the capture that it replays. In backward, those of its forward.
@@ -51,13 +62,8 @@ class CompiledRun:
 class _Kernel:
     """Stands in for a fused kernel in the generated module, for one observed run."""
 
-    def __init__(self, name: str, kernel: Any, observer: OpObserver, code: GeneratedCode) -> None:
-        self._type, self._kernel, self._observer, self._code = (
-            OpType(re.sub(r"_\d+$", "", name)),
-            kernel,
-            observer,
-            code,
-        )
+    def __init__(self, name: str, kernel: Any, run: CompiledRun, code: GeneratedCode) -> None:
+        self._kind, self._kernel, self._run, self._code = re.sub(r"_\d+$", "", name), kernel, run, code
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)
@@ -70,10 +76,14 @@ class _Kernel:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._code.calls.get(sys._getframe(2).f_lineno)
-        if call is None or not self._observer.is_here():
+        if call is None or threading.get_ident() != self._run.ident:
             return function(*args, **kwargs)
-        written = [args[position] for position in call.written_positions if position < len(args)]
-        return self._observer.call(self._type, function, args, kwargs, written)
+        results = [_result(args[position]) for position in call.written_positions if position < len(args)]
+        start = clock.now()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._run.kernels.append((call.line, Op(self._kind, start, clock.now(), outputs=results)))
 
 
 class CompiledNames:
@@ -96,33 +106,30 @@ class CompiledNames:
             if len(self._awaiting_backward) > _MAX_AWAITING_BACKWARD:
                 del self._awaiting_backward[next(iter(self._awaiting_backward))]
 
-    def begin(self, run: CompiledRun, inputs: list[Any], observer: OpObserver) -> None:
+    def begin(self, run: CompiledRun, inputs: list[Any]) -> None:
         """`inputs` is empty if observing begins in the middle of the run, at a capture."""
-        now = clock.now()
-        run.input_addresses, run.chain = list(map(_address, inputs)), observer.places.here().chain
+        run.input_addresses, run.input_results = list(map(_address, inputs)), list(map(_result, inputs))
         if not run.is_backward and run.forward is None:
             run.forward = ForwardLabels()
-        for tensor in inputs:
-            if isinstance(tensor, torch.Tensor):
-                observer.storages.block_of(tensor, now)
-        observer.storages.mark_model((each for each in inputs if isinstance(each, torch.nn.Parameter)), now)
         for module in torch_private.Inductor().generated_modules(run.graph):
             file, names = str(module.__file__), vars(module)
             if file not in self._codes:
                 self._codes[file] = GeneratedCode(Path(file).read_text(encoding="utf-8"))
             run.code = code = self._codes[file]
-            observer.places.generated_files.add(file)
             for name in code.kernels:
                 if not isinstance(names[name], _Kernel):
                     run.replaced.append((names, name, names[name]))
-                    names[name] = _Kernel(name, names[name], observer, code)
-        observer.runs.append(run)
-        observer.thread().run = run
+                    names[name] = _Kernel(name, names[name], run, code)
+        run.ident, run.start, run.end = threading.get_ident(), clock.now(), LATEST_TIME
 
-    def end(self, run: CompiledRun, outputs: Any) -> None:
+    def restore(self, run: CompiledRun) -> None:
+        run.end = min(run.end, clock.now())
         while run.replaced:
             names, name, kernel = run.replaced.pop()
             names[name] = kernel
+
+    def end(self, run: CompiledRun, outputs: Any) -> None:
+        self.restore(run)
         if run.code and run.forward and not run.is_backward and isinstance(outputs, (list, tuple)):
             run.forward.output_addresses = list(map(_address, outputs))
 
@@ -137,11 +144,11 @@ class CompiledNames:
         for run in new:
             assert run.code is not None
             self._traced_nodes[run.code] = _best_graph(run.code, graphs)
-        wanted = {each for run in new if not run.chain for each in run.input_ids}
+        wanted = {each for run in new if not run.place.chain for each in run.input_ids}
         candidates = (each for each in modules if wanted and not isinstance(each, torch.fx.GraphModule))
         return outermost(each for each in candidates if not wanted.isdisjoint(map(id, each.parameters())))
 
-    def label(self, run: CompiledRun, index: ModuleIndex, modules: CalledModules) -> None:
+    def label(self, run: CompiledRun, index: ModuleIndex, paths: Paths) -> None:
         """In the order in which they ran."""
         if run.code is None or (forward := run.forward) is None:
             return
@@ -152,10 +159,74 @@ class CompiledNames:
             run.modules_by_line = run.code.backward(saved, forward.owners if has_gradient_for_each else [])
             return
         owners = [frozenset(index.tensors[each][:1]) if each in index.tensors else NONE for each in run.input_ids]
-        caller = index.path_of(run.chain, modules) if run.chain else None
+        caller = paths.of(run.place.chain) if run.place.chain else None
         nodes = _resolved(self._traced_nodes.get(run.code, {}), caller, NONE.union(*owners), index)
         run.modules_by_line, forward.users = run.code.forward(owners, nodes)
         forward.caller, forward.owners = caller, owners
+
+
+def link_compiled(
+    runs: list[CompiledRun],
+    threads: dict[int, ThreadOps],
+    names: CompiledNames,
+    index: ModuleIndex,
+    paths: Paths,
+    sources: Sources,
+) -> None:
+    """Gives the ops that these runs made their modules and their edges, from the lines that ran them."""
+    forwards: dict[Op, CompiledRun] = {}  # By each of their ops.
+    for run in runs:
+        every = threads[run.ident].ops if run.ident in threads else []
+        first, stop = (bisect.bisect_left(every, time, key=lambda op: op.start) for time in (run.start, run.end))
+        ops = every[first:stop]
+        if not run.is_backward:
+            forwards |= dict.fromkeys(ops, run)
+        elif run.forward is None and ops and (node := ops[0].node) and node.origin:
+            run.forward = next((forwards[op].forward for op in node.origin.parts or () if op in forwards), None)
+        names.label(run, index, paths)
+        caller = run.forward.caller if run.is_backward and run.forward and not run.place.chain else None
+        for op in ops:
+            op.fused = () if caller is None else (caller,)
+        if run.code is None:
+            continue
+        # What has last written each buffer.
+        writers: dict[str, tuple[Op, int]] = {}
+        inputs = {name: position for position, name in enumerate(run.code.inputs) if position < len(run.input_ids)}
+        for call, op in _with_calls(run, run.code, ops):
+            op.fused = tuple(sorted((run.modules_by_line or {}).get(call.line, ()))) or op.fused
+            op.values = call.values or None
+            for name in call.reads:
+                if name not in writers and name in inputs and not run.is_backward:
+                    position = inputs[name]
+                    result = run.input_results[position] if run.input_results else (None, None)
+                    writers[name] = sources.of(run.input_ids[position], result, op), 0
+                if name in writers:
+                    op.inputs.append(writers[name])
+            writers |= {name: (op, slot) for slot, name in enumerate(call.writes)}
+
+
+def _with_calls(run: CompiledRun, code: GeneratedCode, ops: list[Op]) -> Iterator[tuple[Call, Op]]:
+    """A fused kernel has told us its line. The library's ops come in the order of the lines that call them."""
+    lines = {op: line for line, op in run.kernels}
+    calls, position = list(code.calls.values()), 0
+    positions = {call.line: position for position, call in enumerate(calls)}
+    for op in ops:
+        if op in lines:
+            position = positions[lines[op]] + 1
+            yield code.calls[lines[op]], op
+            continue
+        names = {name.rpartition(".")[2] for name in (op.kind, op.recipe)}
+        for later in range(position, len(calls)):
+            if calls[later].is_fused:
+                break
+            if calls[later].function in names:
+                position = later + 1
+                yield calls[later], op
+                break
+
+
+def _result(value: Any) -> Result:
+    return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else (None, None)
 
 
 def _address(value: Any) -> int:

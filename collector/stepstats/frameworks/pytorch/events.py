@@ -18,7 +18,7 @@ class Event:
 LOADER = Event(Phase.INPUT)  # A DataLoader is starting its workers. The loader.
 BATCH = Event(Phase.INPUT)  # Its iterator.
 FORWARD = Event(Phase.FORWARD)  # The outermost module that is being called.
-BACKWARD = Event(Phase.BACKWARD)  # None.
+BACKWARD = Event(Phase.BACKWARD)  # The tensors, or the edges of the graph, that it starts from.
 OPTIMIZER = Event(Phase.OPTIMIZER)  # The optimizer, and whether it has a closure.
 COMPILED = Event()  # A graph of Inductor's, and its list of inputs.
 CAPTURE_BEGIN, CAPTURE_END, REPLAY = Event(), Event(), Event()  # A CUDAGraph.

@@ -178,7 +178,7 @@ class _Hooks:
         with self._feature("timing forward"):
             self._module_calls = torch_private.ModuleCalls()
         with self._feature("timing backward"):
-            self._surround(*torch_private.backward_function(), events.BACKWARD, None)
+            self._surround(*torch_private.backward_function(), events.BACKWARD)
         with self._feature("timing DataLoaders"):
             self._surround(torch_private.loader_iterator_class(), "__next__", events.BATCH)
             self._surround(torch.utils.data.DataLoader, "__iter__", events.LOADER)
@@ -200,14 +200,14 @@ class _Hooks:
                 listener.on_missing(name, error)
 
     def _surround(
-        self, owner: Any, name: str, event: Event, subject_of: Callable[..., Any] | None = lambda first, *_: first
+        self, owner: Any, name: str, event: Event, subject_of: Callable[..., Any] = lambda first, *_: first
     ) -> None:
         original = getattr(owner, name)
 
         def surrounded(*args: Any, **kwargs: Any) -> Any:
-            return _run(event, subject_of and subject_of(*args), original, args, kwargs)
+            return _run(event, subject_of(*args), original, args, kwargs)
 
-        self._dynamo.never_compile(surrounded, subject_of or surrounded)
+        self._dynamo.never_compile(surrounded, subject_of)
         self._patches.append(Patch(owner, name, compiled_as(original)(functools.wraps(original)(surrounded))))
 
     def _watch_optimizers(self) -> None:

@@ -7,14 +7,24 @@ that used what it reads.
 """
 
 import ast
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from stepstats.trace.ops import flops
 
 _SOURCE_NODES = re.compile(r"Source Nodes: \[([^\]]*)\]")
 _PRODUCTS = "extern_kernels."
 _LIBRARY_CALLS = (_PRODUCTS, "torch.ops.", "aten.")
+_CONVOLUTION_ARGUMENTS: dict[str | None, int] = {
+    "stride": flops.STRIDE,
+    "padding": flops.PADDING,
+    "dilation": flops.DILATION,
+    "transposed": flops.TRANSPOSED,
+}
 
 Modules = frozenset[str]
 NONE: Modules = frozenset()
@@ -26,6 +36,8 @@ class Call:
     is_fused: bool
     is_whole_op: bool  # An op that Inductor left to PyTorch, such as attention. Products and convolutions are not.
     source_nodes: list[str]
+    function: str = ""  # Of a library's, such as "addmm".
+    values: dict[int, Any] = field(default_factory=dict)  # A convolution's arguments that are no tensors, by position.
     reads: list[str] = field(default_factory=list)
     writes: list[str] = field(default_factory=list)
     written_positions: list[int] = field(default_factory=list)
@@ -112,6 +124,9 @@ class GeneratedCode:
         is_whole_op = not is_fused and not function.startswith(_PRODUCTS)
         source_nodes = self._source_nodes(node.lineno)
         call = Call(node.lineno, is_fused, is_whole_op, source_nodes, writes=[result] if result else [])
+        call.function = function.removeprefix("torch.ops.").split(".")[:2][-1].removeprefix("bias_")
+        if call.function.startswith("convolution"):
+            call.values = _literal_arguments(node)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "stream")]
         for position, argument in enumerate(arguments):
             for name in self._buffers(argument):
@@ -140,6 +155,17 @@ class GeneratedCode:
             case ast.List(values):
                 for value in values:
                     yield from self._buffers(value)
+
+
+def _literal_arguments(node: ast.Call) -> dict[int, Any]:
+    values = {}
+    named = {
+        _CONVOLUTION_ARGUMENTS[each.arg]: each.value for each in node.keywords if each.arg in _CONVOLUTION_ARGUMENTS
+    }
+    for position, argument in (dict(enumerate(node.args)) | named).items():
+        with contextlib.suppress(ValueError):
+            values[position] = ast.literal_eval(argument)
+    return values
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -1,5 +1,6 @@
 """The path of each module, and the module of each parameter."""
 
+import functools
 import gc
 import itertools
 import weakref
@@ -14,39 +15,39 @@ from stepstats import torch_private
 _WRAPPERS = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 _MAX_ROOTS = 256
 
-_module_keys = itertools.count()
+_module_keys = itertools.count(1)
 
 
 class CalledModules:
     """Keys for modules, which are held weakly: a program may make and drop copies of its model within a step."""
 
     def __init__(self) -> None:
-        self._keys: dict[int, int] = {}
+        self.keys: dict[int, int] = {}  # By id, for as long as the module lives. No key is 0.
         self._paths: dict[int, str] = {}
         self._modules: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def key_of(self, module: Any) -> int:
-        key = self._keys.get(id(module))
-        if key is None or self._modules[key][0]() is not module:
-            key = self._keys[id(module)] = next(_module_keys)
-            self._modules[key] = weakref.ref(module), type(module).__name__
-        return key
+        """The modules inside a new one get paths now, in case they are gone by the end of the step."""
+        if id(module) not in self.keys:
+            for name, each in torch.nn.Module.named_modules(module):
+                if id(each) not in self.keys:
+                    key = next(_module_keys)
+                    # The callback is C code, since one in Python would swallow a Ctrl-C.
+                    reference = weakref.ref(each, functools.partial(self.keys.pop, id(each)))
+                    self._modules[key] = reference, type(each).__name__
+                    self._paths[key] = join(type(module).__name__, name.replace(".", "/"))
+                    self.keys[id(each)] = key
+        return self.keys[id(module)]
 
-    def note_outermost(self, key: int) -> None:
-        """Its modules get paths now, in case it is gone by the end of the step."""
-        if key not in self._paths:
-            for root in self.alive([key]):
-                for name, module in root.named_modules():
-                    self._paths.setdefault(self.key_of(module), join(type(root).__name__, name.replace(".", "/")))
-
-    def __contains__(self, key: int) -> bool:
-        return key in self._modules
+    def __len__(self) -> int:
+        return len(self._modules)
 
     def alive(self, keys: Iterable[int]) -> list[Any]:
         return [module for key in dict.fromkeys(keys) if (module := self._modules[key][0]()) is not None]
 
     def path_if_gone(self, key: int, caller: str) -> str:
-        return self._paths.get(key) or join(caller, self._modules[key][1])
+        path = self._paths[key]
+        return path if "/" in path else join(caller, path)
 
 
 class Models:
@@ -145,6 +146,17 @@ class ModuleIndex:
             self._chains[chain] = path
         return path
 
+    def every_module(self) -> list[Any]:
+        """With the wrappers, which have no paths of their own."""
+        return self._held
+
+    @staticmethod
+    def local_shape(tensor: Any) -> tuple[int, ...] | None:
+        """A DTensor's is that of this rank's part."""
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
+            return None
+        return tuple(torch_private.Tensors.local_part(tensor).shape)
+
     def trainable_parameters(self) -> dict[str, int]:
         """Each module's own. One that is shared counts where it comes first."""
         counts: Counter[str] = Counter()
@@ -160,15 +172,6 @@ class ModuleIndex:
             if key not in without:
                 names.setdefault(path, []).append(name)
         return names
-
-    def interchangeable(self, have_run: set[str]) -> list[str]:
-        """The modules that ran while a trainable twin beside them did not. Another step may choose the twin."""
-        found = []
-        for path, parent in self.modules.items():
-            children = {join(path, name): child for name, child in parent.named_children()}
-            if idle := {_likeness(child) for name, child in children.items() if name not in have_run} - {None}:
-                found += [name for name, child in children.items() if name in have_run and _likeness(child) in idle]
-        return found
 
     def _add(self, module: Any, path: str, around: frozenset[int]) -> None:
         if id(module) in around:
@@ -222,9 +225,3 @@ def _layers(module: Any) -> Iterator[Any]:
 def _is_wrapped(parent: Any, name: str) -> bool:
     """Wrappers are left out of paths, so that names do not change with torch.compile, DDP or FSDP."""
     return name in torch_private.WRAPPED_CHILDREN or (name == "module" and isinstance(parent, _WRAPPERS))
-
-
-def _likeness(module: Any) -> object:
-    trained = (each for each in module.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each))
-    shapes = tuple(parameter.shape for parameter in trained)
-    return (type(module), shapes) if shapes else None

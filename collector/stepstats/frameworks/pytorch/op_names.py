@@ -1,137 +1,116 @@
-"""Names the ops that an observer saw, so that each has a node of its own in the step's graph."""
+"""Names the ops of a live run, so that each has a node of its own in the step's graph."""
 
-from collections import Counter
+import torch
 
 from stepstats.formats.runlog.journal import Journal
-from stepstats.frameworks.pytorch.modules import CalledModules, ModuleIndex, join
-from stepstats.frameworks.pytorch.ops import SOURCE, Op
+from stepstats.frameworks.pytorch.collectives import is_collective
+from stepstats.frameworks.pytorch.modules import ModuleIndex
+from stepstats.frameworks.pytorch.ops import Op
+from stepstats.frameworks.pytorch.paths import Paths
 from stepstats.frameworks.stacks import Stacks
-from stepstats.trace.model import BUFFER_OP, PARAMETER_OP, NodeInfo, Phase
+from stepstats.trace.model import SOURCE_OPS, NodeInfo, Phase
 from stepstats.trace.naming import common_ancestor
-from stepstats.trace.ops.names import OPTIMIZER
+from stepstats.trace.ops.names import ACCUMULATE, COMMUNICATION, Named, OpNamer, join
 
-OUTSIDE_MODEL = "(outside model)"
-UNKNOWN_MODULE = "(unknown module)"
-COMMUNICATION = "communication"
-
-_HOMES = {Phase.OPTIMIZER: OPTIMIZER, Phase.INPUT: "input"}  # Of ops that have no module.
 _MAX_MODULES_IN_NAME = 3
+_OTHER, _FORWARD, _BACKWARD, _RECOMPUTE = Phase.OTHER, Phase.FORWARD, Phase.BACKWARD, Phase.RECOMPUTE
 
 
-class OpNamer:
-    def __init__(self, index: ModuleIndex, modules: CalledModules, journal: Journal, stacks: Stacks) -> None:
-        self._index, self._modules, self._journal, self._stacks = index, modules, journal, stacks
+def phase_of(op: Op) -> Phase:
+    phase = op.place.phase
+    if op.node is not None and phase is not _RECOMPUTE and phase is not Phase.OPTIMIZER:
+        return _BACKWARD
+    return _FORWARD if phase is _OTHER and op.has_node else phase  # A loss, say.
+
+
+class LiveNamer:
+    """Decides what OpNamer is told about each op: its module, its cause, or a home of another kind."""
+
+    def __init__(self, index: ModuleIndex, paths: Paths, journal: Journal, stacks: Stacks) -> None:
+        self._index, self._paths, self._journal, self._stacks = index, paths, journal, stacks
+        self._namer = OpNamer()
         self._parameter_names: dict[int, str] = {}
-        self._counts: Counter[str] = Counter()
-        self._recomputed: Counter[str] = Counter()
-        self._taken: set[str] = set()
 
-    def name(self, op: Op) -> None:
-        """In the order in which they ran."""
-        kind = op.type.name
-        modules: tuple[str, ...] | None = None
-        if op.type is SOURCE:
-            kind = self._name_source(op)
-        elif op.run is not None:
-            modules = self._name_compiled(op)
-        elif op.phase is Phase.RECOMPUTE:
-            self._name_recomputed(op)
-        elif op.phase is Phase.BACKWARD:
-            self._name_backward(op)
-        elif op.place.syncs_buffers:
-            op.name = op.stem = self._unique(COMMUNICATION, kind)
-        else:
-            op.module = self._module_of(op.place.chain)
-            op.name = op.stem = self._unique(self._home(op), kind)
-        if op.place.stack and op.type is not SOURCE and not op.stack:
-            op.stack = self._stacks.id_of(op.place.stack)
+    def name(self, ops: list[Op]) -> None:
+        """They are in the order in which they ran."""
+        for op in ops:
+            op.named = self._named(op)
+        for op in ops:
+            assert op.named is not None
+            inputs, controls = [], []
+            for producer, slot in op.inputs:
+                if producer.named is None or producer.parts is not None:
+                    pass
+                elif slot < 0:
+                    controls.append(f"^{producer.named.name}")
+                else:
+                    inputs.append(f"{producer.named.name}:{slot}" if slot else producer.named.name)
+            name, _, _, modules, stack = op.named
+            info = NodeInfo(name, op.kind, (*inputs, *controls), "", op.place.within, phase_of(op), modules, stack)
+            op.node_id = self._journal.node_id(info)
 
-        inputs = [producer.name if not slot else f"{producer.name}:{slot}" for producer, slot in op.inputs if slot >= 0]
-        if len(inputs) < len(op.inputs):
-            inputs += dict.fromkeys(f"^{producer.name}" for producer, slot in op.inputs if slot < 0)
-        modules = modules or (() if op.module is None else (op.module,))
-        op.node = self._journal.node_id(
-            NodeInfo(op.name, kind, tuple(inputs), "", op.within, op.phase, modules, op.stack)
-        )
+    def _named(self, op: Op) -> Named:
+        if op.kind in SOURCE_OPS:
+            return self._source(op)
+        place, phase = op.place, phase_of(op)
+        module = self._paths.of(place.chain) if place.chain else None
+        stack = self._stacks.id_of(op.stack) if op.stack else 0
+        if op.fused is not None:
+            return self._compiled(op, phase, module, stack)
+        if phase is _BACKWARD:
+            return self._backward(op, module)
+        if is_collective(op) and self._is_in_ddp(op):
+            return self._namer.name(op.kind, phase, "", None, stack, home=COMMUNICATION)
+        return self._namer.name(op.kind, phase, place.scope, module, stack)
 
-    def _name_source(self, op: Op) -> str:
+    def _source(self, op: Op) -> Named:
         if (known := self._index.tensors.get(op.parameter)) is None:
-            op.name = self._unique("(inputs)", "tensor")
-            return op.type.name
-        op.module, name, tensor = known
-        op.name = self._unique(join(op.within, op.module), name)
-        self._parameter_names.setdefault(op.parameter, op.name)
-        return PARAMETER_OP if tensor.requires_grad else BUFFER_OP
+            return self._namer.name("tensor", _OTHER, "", None, 0, home="(inputs)")
+        named = self._namer.name(known[1], _OTHER, op.place.within, known[0], 0)
+        self._parameter_names.setdefault(op.parameter, named.name)
+        return named
 
-    def _name_backward(self, op: Op) -> None:
-        origin = op.origin
+    def _backward(self, op: Op, module: str | None) -> Named:
+        node, name = op.node, self._namer.name
+        origin = node.origin if node else None
         # DDP sends a bucket after whichever gradient fills it, and FSDP fetches one module's weights during another's.
-        if (op.collective and origin is None) or op.place.is_in_fsdp:
-            home = COMMUNICATION
-        elif origin is not None and origin.run:  # Any of a whole compiled graph's ops may be the true one.
-            op.module, op.forward_within = self._module_of(origin.place.chain), origin.forward_within
-            home = self._home(op)
-        elif origin is not None:
-            if not origin.stem:  # It stands for the time between two ops.
-                origin.module = self._module_of(origin.place.chain)
-                origin.stem = self._home(origin)
-            op.module, op.stack, home = origin.module, origin.stack, origin.stem
-            op.forward_within = origin.forward_within
-        elif (known := self._index.tensors.get(op.parameter)) is not None:
-            op.module = known[0]
-            home = self._parameter_names.get(op.parameter) or join(*known[:2])
-        elif op.parameter or not op.has_autograd_node:
-            home = self._home(op)
-        else:
-            home = UNKNOWN_MODULE  # Its forward ran before this step, or in another thread.
-        op.name = op.stem = self._unique(home, op.type.name)
+        if op.is_communication or (origin is None and is_collective(op)):
+            return name(op.kind, _BACKWARD, "", None, 0, home=COMMUNICATION)
+        if origin is not None and (cause := origin.named or self._function(origin)):
+            return name(op.kind, _BACKWARD, "", None, 0, cause)
+        if node and (known := self._index.tensors.get(node.parameter)):
+            home = self._parameter_names.get(node.parameter) or join(known[0], known[1])
+            return name(op.kind, _BACKWARD, "", known[0], 0, home=home)
+        if node is None or node.name == ACCUMULATE or module is not None:
+            return name(op.kind, _BACKWARD, "", module, 0, home=self._namer.home(_BACKWARD, op.place.scope, module))
+        return name(op.kind, _BACKWARD, "", None, 0)  # Its forward ran before this step, or in another thread.
 
-    def _name_recomputed(self, op: Op) -> None:
-        """The stack reaches only to the autograd engine. The rest of it is that of the op that asked for this."""
-        origin, chain, within = op.origin, op.place.chain, op.within
-        if origin is not None:
-            outer = origin.place.chain[: origin.place.checkpointed_from or 0]
-            op.place, within = op.place._replace(chain=outer + chain), origin.forward_within
-            if op.place.checkpointed_from is not None:
-                op.place = op.place._replace(checkpointed_from=len(outer) + op.place.checkpointed_from)
-        op.forward_within, op.module = within, self._module_of(op.place.chain)
-        first = join(self._home(op), op.type.name)
-        op.stem = f"{first}_{self._recomputed[first]}" if self._recomputed[first] else first
-        self._recomputed[first] += 1
-        op.name = self._unique(op.stem, "recompute")
+    def _function(self, function: Op) -> Named | None:
+        """An autograd.Function gets a name only if its backward needs one to go under."""
+        if function.parts is None:
+            return None
+        place, stack = function.place, function.parts[0].stack if function.parts else ()
+        module = self._paths.of(place.chain) if place.chain else None
+        stack_id = self._stacks.id_of(stack) if stack else 0
+        function.named = self._namer.name(function.kind, _FORWARD, place.scope, module, stack_id)
+        return function.named
 
-    def _name_compiled(self, op: Op) -> tuple[str, ...]:
-        assert op.run is not None
-        modules = tuple(sorted((op.run.modules_by_line or {}).get(op.place.generated_line, ())))
-        if op.origin is not None:
-            op.forward_within, op.stack = op.origin.forward_within, op.origin.stack
-        leaf = op.type.name
-        if not modules and op.run.is_backward and op.origin is None and op.run.forward:
-            op.module = op.run.forward.caller
-        elif not modules:
-            op.module = self._module_of((op.origin or op).place.chain)
-        else:
-            op.module = common_ancestor(modules)
-            parts = [path[len(op.module) :].strip("/").replace("/", ".") for path in modules if path != op.module]
+    def _compiled(self, op: Op, phase: Phase, module: str | None, stack: int) -> Named:
+        modules, leaf = op.fused or (), op.kind
+        if op.node and op.node.origin and op.node.origin.parts and (first := op.node.origin.parts[0].named):
+            stack = first.stack
+        if modules:
+            module = common_ancestor(modules)
+            parts = [path[len(module) :].strip("/").replace("/", ".") for path in modules if path != module]
+            if len(parts) > _MAX_MODULES_IN_NAME:
+                parts[_MAX_MODULES_IN_NAME:] = ["..."]
             if parts:
-                leaf += f"[{'+'.join(parts[:_MAX_MODULES_IN_NAME])}{'+...' * (len(parts) > _MAX_MODULES_IN_NAME)}]"
-        op.name = op.stem = self._unique(self._home(op), leaf)
-        return modules
+                leaf += f"[{'+'.join(parts)}]"
+        home = self._namer.home(phase, op.place.scope, module)
+        named = self._namer.name(leaf, phase, "", module, stack, home=home)
+        return named._replace(modules=modules or named.modules)
 
-    def _module_of(self, chain: tuple[int, ...]) -> str | None:
-        # The origin of an op can be from an earlier capture, whose modules we no longer know.
-        is_known = chain and all(each in self._modules for each in chain)
-        return self._index.path_of(chain, self._modules) if is_known else None
-
-    def _home(self, op: Op) -> str:
-        if op.module is not None:
-            return join(op.forward_within, op.module)
-        return op.forward_within or _HOMES.get(op.phase, OUTSIDE_MODEL)
-
-    def _unique(self, home: str, leaf: str) -> str:
-        name = first = f"{home}/{leaf}" if home else leaf
-        while name in self._taken:
-            self._counts[first] += 1
-            name = f"{first}_{self._counts[first]}"
-        self._taken.add(name)
-        return name
+    def _is_in_ddp(self, op: Op) -> bool:
+        """It broadcasts buffers around forward, for a model with batch norm."""
+        innermost = self._paths.modules.alive(op.place.chain[-1:])
+        return any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in innermost)

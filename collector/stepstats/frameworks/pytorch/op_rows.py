@@ -1,76 +1,113 @@
-"""Writes what an observer saw in an `ops` step to the log."""
+"""Writes the named ops of an `ops` step to the log, with their FLOPs, their results and their memory."""
+
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.rows import PACKERS, Section
-from stepstats.frameworks.host import Step
+from stepstats.frameworks.pytorch.autograd_graph import is_transposed
+from stepstats.frameworks.pytorch.blocks import Block, Blocks
 from stepstats.frameworks.pytorch.modules import ModuleIndex
-from stepstats.frameworks.pytorch.ops import SOURCE, OpObserver
-from stepstats.frameworks.pytorch.storages import describe_peak
+from stepstats.frameworks.pytorch.op_names import phase_of
+from stepstats.frameworks.pytorch.ops import Op
 from stepstats.trace.dtypes import layout
-from stepstats.trace.model import NO_NODE, ThreadInfo
-from stepstats.trace.naming import ANY, ancestry
-from stepstats.trace.table import Table
+from stepstats.trace.intervals import covered_within
+from stepstats.trace.model import NO_NODE
+from stepstats.trace.naming import common_ancestor
+from stepstats.trace.ops import flops
+from stepstats.trace.ops.peaks import Kind, LiveBlock, describe_peak, kind_by_lifetime
+from stepstats.trace.table import Array, Table
 
 _pack_span, _pack_flops, _pack_output = PACKERS[Section.SPANS], PACKERS[Section.FLOPS], PACKERS[Section.OUTPUTS]
 _pack_allocation = PACKERS[Section.ALLOCATIONS]
 
 
-def write_ops(observer: OpObserver, step: Step, index: ModuleIndex, journal: Journal) -> None:
-    lanes = {
-        ident: (journal.id_of_thread(ThreadInfo("autograd", thread.native_id, ident & 0xFFFFFFFF, True)), 0)
-        for ident, thread in observer.threads.items()
-        if ident != observer.ident
-    } | {observer.ident: (step.thread, step.task)}
-    number, string_id = step.number, journal.string_id
-    spans, flops, outputs, collectives = [], [], [], []
-    for op in observer.ops:
-        node, start = op.node, op.start
-        spans.append(_pack_span(start, op.end, op.end - start - op.paused_ns, number, node, *lanes[op.ident]))
-        if op.flops is not None:
-            flops.append(_pack_flops(number, node, start, op.flops))
-        for slot, (dtype, shape, block) in enumerate(op.outputs):
-            size, described = layout(dtype, shape)
-            serial, allocator = (block.serial, string_id(block.allocator)) if block else (0, 0)
-            outputs.append(_pack_output(number, node, start, size, serial, allocator, slot, *described))
-        if op.collective:
-            collectives.append({"node": op.name, "op": op.type.name, **op.collective._asdict()})
+def op_table(ops: Sequence[Op]) -> Table:
+    rows = np.array([(op.start, op.end, op.ident & 0xFFFFFFFF, op.node_id) for op in ops], np.int64).reshape(-1, 4)
+    return Table(dict(zip(("start", "end", "ident", "node"), rows.T, strict=True)))
+
+
+def count_flops(ops: Sequence[Op]) -> dict[Op, int]:
+    """Also gives an op the shape of its result, if that was not known."""
+    counts = {}
+    # A library registers formulas for its own ops there.
+    registry = getattr(sys.modules.get("torch.utils.flop_counter"), "flop_registry", {})
+    registered = {name: each for op, each in registry.items() if not (name := str(op)).startswith("aten.")}
+    for op in ops:
+        result = op.outputs[0][1] if op.outputs else None
+        if flops.has_formula(op.kind):
+            if counted := flops.count_flops(
+                op.kind, op.shapes, op.values or {flops.TRANSPOSED: is_transposed(op)}, result
+            ):
+                counts[op] = counted[0]
+                if result is None and counted[1] is not None:
+                    op.outputs = [(None, tuple(counted[1]))]
+        elif op.kind in registered:
+            with contextlib.suppress(Exception):  # It may need more than shapes.
+                counts[op] = int(registered[op.kind].__wrapped__(*op.shapes, out_shape=result))
+    return counts
+
+
+def write_ops(
+    ops: Sequence[Op],
+    counts: Mapping[Op, int],
+    step: int,
+    lanes: Mapping[int, tuple[int, int]],
+    pauses: Array,
+    journal: Journal,
+) -> None:
+    """`lanes` has each thread's id and task, and `pauses` the garbage collections."""
+    table = op_table(ops)
+    own = table["end"] - table["start"] - covered_within(pauses[:, 0], pauses[:, 1], table["start"], table["end"])
+    spans = [
+        _pack_span(op.start, op.end, own_ns, step, op.node_id, *lanes[op.ident])
+        for op, own_ns in zip(ops, own.tolist(), strict=True)
+    ]
     journal.spans.extend(b"".join(spans))
-    journal.add(Section.FLOPS, b"".join(flops))
+    journal.add(Section.FLOPS, b"".join(_pack_flops(step, op.node_id, op.start, each) for op, each in counts.items()))
+    outputs = []
+    for op in ops:
+        for slot, (dtype, shape) in enumerate(op.outputs):
+            with contextlib.suppress(TypeError, ValueError):  # Its shape is symbolic.
+                size, described = layout(dtype, shape)
+                outputs.append(_pack_output(step, op.node_id, op.start, size, 0, 0, slot, *described))
     journal.add(Section.OUTPUTS, b"".join(outputs))
-    if collectives:
-        journal.note("collectives", number, collectives)
-
-    in_use, allocations = observer.storages.at_start(), []
-    for time, block, size, _ in observer.storages.changes:
-        in_use[block.allocator] = level = in_use[block.allocator] + size
-        owner = (block.maker.node, block.maker.start) if block.maker else (NO_NODE, 0)
-        allocations.append(_pack_allocation(number, *owner, time, size, level, string_id(block.allocator), True))
-    journal.add(Section.ALLOCATIONS, b"".join(allocations))
-    if not observer.was_cut_short:
-        journal.note("peaks", number, [describe_peak(peak, index) for peak in observer.storages.peaks()])
-        if unused := index.tensor_names(without={op.parameter for op in observer.ops if op.type is SOURCE}):
-            journal.note("unused", number, unused)
 
 
-def op_table(observer: OpObserver) -> Table:
-    ops = observer.ops
-    columns = zip(*((op.start, op.end, op.ident & 0xFFFFFFFF, op.node) for op in ops), strict=True) if ops else [()] * 4
-    return Table(
-        {name: np.array(each, np.int64) for name, each in zip(("start", "end", "ident", "node"), columns, strict=True)}
-    )
+def write_allocations(blocks: Blocks, allocator: str, at_start: int, step: int, journal: Journal) -> None:
+    rows, in_use, name = [], at_start, journal.string_id(allocator)
+    for time, size, block in blocks.changes:
+        in_use += size
+        node, start = (block.maker.node_id, block.maker.start) if block.maker else (NO_NODE, 0)
+        rows.append(_pack_allocation(step, node, start, time, size, max(in_use, 0), name, True))
+    journal.add(Section.ALLOCATIONS, b"".join(rows))
 
 
-def with_doubts(ops: Table, observer: OpObserver, index: ModuleIndex, journal: Journal) -> Table:
-    """A step that chose an idle twin of a module would launch the same kernels, so those can teach only so much."""
-    have_run = {path for op in observer.ops if op.module for path in ancestry(op.module)}
-    doubtful = set(index.interchangeable(have_run))
-    for row, op in enumerate(observer.ops if doubtful else ()):
-        if op.module and (unsure := doubtful.intersection(ancestry(op.module))):
-            parts, offset = op.name.split("/"), op.forward_within.count("/") + bool(op.forward_within)
-            for path in unsure:
-                parts[min(offset + path.count("/"), len(parts) - 1)] = ANY
-            info = journal.names.nodes[op.node]
-            ops["node"][row] = journal.node_id(info._replace(name="/".join(parts), inputs=(), modules=()))
-    return ops
+def peak_of(
+    blocks: Blocks, allocator: str, at_start: int, backward_starts: Sequence[int], index: ModuleIndex
+) -> dict[str, Any]:
+    levels = np.cumsum([at_start, *(change.bytes for change in blocks.changes)])
+    count = int(levels.argmax())
+    until = blocks.changes[:count]
+    alive = {*blocks.older, *(change.block for change in until if change.bytes > 0)}
+    alive -= {change.block for change in until if change.bytes < 0}
+    maker = until[-1].block.maker if until else None
+    live = (_live_block(block, backward_starts, index) for block in sorted(alive, key=lambda block: block.made))
+    return describe_peak(allocator, int(levels[count]), maker.named.name if maker and maker.named else None, live)
+
+
+def _live_block(block: Block, backward_starts: Sequence[int], index: ModuleIndex) -> LiveBlock:
+    maker, kind, module = block.maker, block.kind, None
+    if kind is None and not block.made:
+        kind = Kind.OTHER
+    elif kind is None:
+        kind = kind_by_lifetime(phase_of(maker) if maker else 0, block.made, block.freed, backward_starts)
+    if block.owner in index.tensors:
+        module = index.tensors[block.owner][0]
+    elif maker and maker.named and maker.named.modules:
+        module = common_ancestor(maker.named.modules)
+    return LiveBlock(block.bytes, kind, module)

@@ -53,15 +53,15 @@ class TorchWatcher:
 
     @property
     def can_mark_modules(self) -> bool:
-        return False
+        return self._has_seen_model and self._observations.can_mark
 
     @property
     def can_name_ops(self) -> bool:
-        return (self._has_seen_model or torch.cuda.is_initialized()) and self._observations.is_possible
+        return (self._has_seen_model or torch.cuda.is_initialized()) and self._observations.can_observe_ops
 
     def close(self, *, may_wait: bool) -> None:
         hooks.remove(self)
-        self._observations.abandon()
+        self._observations.close()
 
     # Steps
 
@@ -71,11 +71,11 @@ class TorchWatcher:
             self._steps_to_search = max(self._steps_to_search, 1)
             hooks.search()
             self._find_rank()
-        if step.level is _OPS:
-            self._observations.begin_step(step, step)
+        if step.level:
+            self._observations.begin_step(step)
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
-        if step.level is _OPS:
+        if step.level:
             self._observations.end_step(step)
         if step.has_run_backward and not step.has_run_forward:  # The model is not one that we are watching.
             self._steps_to_search = 1
@@ -122,8 +122,8 @@ class TorchWatcher:
         elif event is events.COMPILED and step:
             phase = _phase_of_compiled(subject[0], step)
 
-        if self._observations.observer or event.phase is None:
-            self._observations.enter(event, subject, phase, step)
+        if self._observations.wants_events or event.phase is None:
+            self._observations.enter(event, subject, phase)
         if step:
             step.enter(phase, monotonic_ns() + EPOCH_OFFSET_NS, is_waiting)
 
@@ -133,8 +133,8 @@ class TorchWatcher:
             step.leave(now)
         if event.phase is _INPUT:
             self._end_waiting(now, has_run_out=result is FAILED and step is None)
-        if self._observations.observer or event.phase is None:
-            self._observations.leave(event, subject, result, step, step)
+        if self._observations.wants_events or event.phase is None:
+            self._observations.leave(event, subject, result, step)
 
     def on_error(self, error: Exception) -> None:
         self._host.report_failure(error)

@@ -14,7 +14,7 @@ import torch
 from stepstats.graph import fx
 from stepstats.graph.model import Graph
 from stepstats.graph.node import Node
-from stepstats.torch_private import Dispatch, ModuleCalls
+from stepstats.torch_private import ModuleCalls, written_arguments
 
 
 def _names(text: str) -> frozenset[str]:
@@ -204,7 +204,7 @@ def has_hooks(module: Any) -> bool:
 
 
 def _of_aten(op: Any, name: str) -> Effect:
-    if Dispatch.written_arguments(op) or (any(part in name for part in _UNDECLARED) and "no_training" not in name):
+    if written_arguments(op) or (any(part in name for part in _UNDECLARED) and "no_training" not in name):
         return Effect.WRITES
     if name in DROPOUTS or torch.Tag.nondeterministic_seeded in op.tags:
         return Effect.READS

@@ -60,7 +60,7 @@ class OpNamer:
         `cause` is the forward op of a backward op, or the autograd.Function that ran this one.
         A given `home` takes the place of all of these.
         """
-        modules = () if module is None else (module,)
+        modules: tuple[str, ...] = () if module is None else (module,)
         is_repeat = phase == _RECOMPUTE
         if home is not None:
             pass
