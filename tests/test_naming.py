@@ -39,7 +39,7 @@ def play(stats, launches, level="kernels"):
                 node = recorder.journal.node_id(NodeInfo(owner, owner.rpartition("/")[2], within="", phase=phase))
                 ops.append((start, end, threading.get_ident() & 0xFFFFFFFF, node))
                 recorder.spans.extend(PACKERS[Section.SPANS](start, end, 0, step.number, node, step._step.thread, 0))
-        for row in timer.rows:
+        for row in timer.table(step.number).rows("start", "end", "own_ns", "phase"):
             recorder.journal.add(Section.PHASES, PACKERS[Section.PHASES](*row[:3], step.number, row[3]))
         if step.level == "ops":
             FrameworkHost(recorder).teach(step.number, Teaching(Table.from_tuples(OPS, ops), timer.table(step.number)))

@@ -46,6 +46,9 @@ class Alert:
     occurrence: int = 0  # Tells apart alerts that are otherwise the same.
 
 
+_BLAME_STEPS = 5  # A module is compared with its median in this many steps before a regression.
+
+
 class _Onset(NamedTuple):
     step: int
     growth_ns: float
@@ -59,13 +62,13 @@ class StepAlerts:
         self._kinds: dict[frozenset[str], _Pace] = {}
         self._leaks = _Leak("host_peak_bytes", "host memory"), _Leak("device_peak_bytes", "GPU memory")
         self._bursts = _Bursts()
-        self._observed: deque[StepRecord] = deque(maxlen=8)  # The latest `ops` steps.
+        self._observed: deque[StepRecord] = deque(maxlen=256)  # The latest steps that time modules.
         self._unexplained: _Onset | None = None
 
     def add(self, step: StepRecord) -> Iterator[Alert]:
         if step.modules:
             self._observed.append(step)
-        elif step.level != "ops" and step.number >= WARM_UP_STEPS and not step.has_failed:
+        if step.level != "ops" and step.number >= WARM_UP_STEPS and not step.has_failed:
             for leak in self._leaks:
                 yield from leak.add(step)
             yield from self._bursts.add(step)
@@ -80,9 +83,14 @@ class StepAlerts:
             self._unexplained = None
 
     def _blame_module(self, onset: _Onset, after: StepRecord) -> Iterator[Alert]:
-        before = next((each.modules for each in reversed(self._observed) if each.number < onset.step), None)
-        if before and after.modules:
-            growth, module = max((time - before.get(module, 0), module) for module, time in after.modules.items())
+        # An `ops` step is slower than one that has only marks, so steps of one level are compared.
+        earlier = [each for each in self._observed if each.number < onset.step]
+        alike = [each.modules or {} for each in earlier if each.level == after.level]
+        if (before := alike[-_BLAME_STEPS:] or [each.modules or {} for each in earlier[-1:]]) and after.modules:
+            growth, module = max(
+                (time - statistics.median_low(each.get(module, 0) for each in before), module)
+                for module, time in after.modules.items()
+            )
             if growth > onset.growth_ns / 2:
                 message = f"module {module} has grown by {text.duration(growth)}, as step {after.number} shows"
                 yield Alert(

@@ -9,8 +9,10 @@ from typing import Literal, Self
 
 import numpy as np
 
+from stepstats import text
 from stepstats.analysis.steps.records import module_host_times
 from stepstats.analysis.steps.selection import Chosen, measured_steps
+from stepstats.analysis.totals.modules import MODEL_ITSELF
 from stepstats.analysis.totals.run import compiling_times
 from stepstats.analysis.totals.split import gpu_step_times
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
@@ -29,7 +31,7 @@ _STANDARD_ERRORS = 3
 _SKEW_MARGIN = 1.5
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE = 0.005, 0.02
 _LEAST_SHARE_WITHOUT_NOISE = 0.2
-_MODEL = "(the model itself)"
+_MARKED = 1 << 10  # Above the grade of any steps without marks.
 
 
 @dataclass
@@ -91,6 +93,8 @@ def compare(
     ]
     if bool(old.periods.inflated_steps) != bool(new.periods.inflated_steps):
         notes.append("one run recorded ops in every step, which makes its steps slower")
+    if old.ops.steps and new.ops.steps:
+        notes.append(f"modules' host times are from {old.ops.steps:,} and {text.counted(new.ops.steps, 'step')}")
     if step.noise_ns is None:
         notes.append("one run has a single step, so the noise is not known")
     notes += (f"before: {remark}" for remark in old_reading.remarks())
@@ -165,7 +169,11 @@ class _Run(Additive):
     @classmethod
     def of(cls, trace: Trace) -> Self:
         measured = measured_steps(trace)
-        run = cls(_Periods.over(measured.turns), *map(_Stretches.over, (measured.turns, measured.ops, measured.gpu)))
+        # Without marks, only `ops` steps time modules.
+        in_modules = (
+            measured.modules._replace(grade=_MARKED + measured.modules.grade) if len(trace.marks) else measured.ops
+        )
+        run = cls(_Periods.over(measured.turns), *map(_Stretches.over, (measured.turns, in_modules, measured.gpu)))
         steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
         is_timed = measured.turns.includes(steps["number"])
         # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
@@ -187,11 +195,11 @@ class _Run(Additive):
         own = spans.take(~trace.names.of_nodes("is_op")[spans["node"]])
         run.host.add("modules", owners.tolist(), measured.turns, own["step"], owner_of[own["node"]], own["self_ns"])
 
-        for stretch in _stretches(measured.ops.numbers):
+        for stretch in _stretches(in_modules.numbers):
             totals = sum((module_host_times(trace, number) for number in stretch.tolist()), Counter[str]())
             for module, time in totals.items():
-                run.ops.sums["modules"][module or _MODEL] += time
-                run.ops.squares["modules"][module or _MODEL] += time * time / len(stretch)
+                run.ops.sums["modules"][module or MODEL_ITSELF] += time
+                run.ops.squares["modules"][module or MODEL_ITSELF] += time * time / len(stretch)
 
         durations, (kernels, kernel_of) = events["end"] - events["start"], device_event_labels(trace)
         run.gpu.add("phases", PHASE_LABELS, measured.gpu, events["step"], events["phase"], durations)
@@ -210,7 +218,7 @@ def _owner(node: NodeInfo) -> str:
     """An op's time is its module's."""
     if not node.is_op or node.op == LINE_OP:
         return node.name
-    return (node.modules[0] or _MODEL) if node.modules else node.name.rpartition("/")[0] or node.op
+    return (node.modules[0] or MODEL_ITSELF) if node.modules else node.name.rpartition("/")[0] or node.op
 
 
 def _measure(

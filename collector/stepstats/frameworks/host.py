@@ -36,7 +36,7 @@ class Host(Protocol):
         """It is given the open path at each boundary of a node."""
 
     def long_pauses(self) -> list[tuple[int, int]]:
-        """The start and end of the latest garbage collections, with those of the step that is ending."""
+        """The start and end of the garbage collections in the step that is ending, but for the shortest."""
 
     def loader_waited(self, nanoseconds: int) -> None: ...
 

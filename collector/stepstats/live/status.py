@@ -2,14 +2,12 @@
 
 import dataclasses
 import heapq
-import statistics
 from collections import Counter
 from typing import Any
 
 from stepstats import clock
 from stepstats.analysis.alerts import across_ranks
 from stepstats.analysis.figures import measured_figures
-from stepstats.analysis.steps.records import module_host_times
 from stepstats.analysis.steps.selection import choose_steps, measured_steps
 from stepstats.analysis.summary.build import Summary, summary_of
 from stepstats.analysis.totals.devices import activities_by_device
@@ -19,7 +17,7 @@ from stepstats.analysis.totals.steps import Communication, StepTotals
 from stepstats.live.addresses import daemon_address
 from stepstats.live.jobs import Job
 from stepstats.live.run import Run
-from stepstats.trace.model import LINE_OP, NO_STEP, Level, Note, Trace, if_known
+from stepstats.trace.model import LINE_OP, NO_STEP, Note, if_known
 from stepstats.trace.steps import is_inflated
 from stepstats.ui.status import GpuStatus, HeavyNode, RankStatus, Status, Trend
 from stepstats.ui.summary_facts import labelled_split
@@ -61,7 +59,7 @@ def status(run: Run) -> Status:
         late_rank=summary.late_rank,
         advice=summary.advice,
         figures={figure.key: value for figure, value in measured_figures(summary)},
-        nodes=_heaviest_nodes(summary, traces),
+        nodes=_heaviest_nodes(summary),
         kernels=summary.kernels[:_ROWS],
         trend=_trend(jobs[0]) if jobs else Trend([], [], [], []),
         ranks=ranks,
@@ -147,8 +145,8 @@ def _verdict(summary: Summary, gpus: list[GpuStatus]) -> tuple[str, str]:
     return summary.bound, summary.verdict
 
 
-def _heaviest_nodes(summary: Summary, traces: list[Trace]) -> list[HeavyNode]:
-    """A module is weighed by its own ops, so that the heaviest is not simply the outermost."""
+def _heaviest_nodes(summary: Summary) -> list[HeavyNode]:
+    """A module is weighed by its own code and ops, so that the heaviest is not simply the outermost."""
     own: Counter[str] = Counter()
     has_gpu = any(node.gpu_ns for node in summary.nodes)
     homes: dict[int, str] = {}
@@ -156,22 +154,5 @@ def _heaviest_nodes(summary: Summary, traces: list[Trace]) -> list[HeavyNode]:
         is_own_row = node.op in (None, LINE_OP) or not node.depth
         homes[node.depth] = node.name if is_own_row else homes[node.depth - 1]
         own[homes[node.depth]] += (node.self_gpu_ns if has_gpu else node.self_host_ns) or 0
-    if not has_gpu:
-        _add_python_time(own, traces)
     heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
     return [HeavyNode(name, time, "GPU" if has_gpu else "host") for name, time in heaviest]
-
-
-def _add_python_time(own: Counter[str], traces: list[Trace]) -> None:
-    """A module that waits or computes in Python is heavy too, which the times of its ops do not show."""
-    observed = [
-        (int(step), trace) for trace in traces for step in trace.steps["number"][trace.steps["level"] == Level.OPS]
-    ]
-    if observed:
-        step, trace = max(observed, key=lambda each: each[0])
-        times = {module: time for module, time in module_host_times(trace, step).items() if own[module]}
-        # Between ops there is also our own work, which inflates all modules about alike.
-        inflation = statistics.median_low([time / own[module] for module, time in times.items()] or [1])
-        for module, time in times.items():
-            if time > 2 * inflation * own[module]:
-                own[module] = round(time - (inflation - 1) * own[module])

@@ -35,7 +35,7 @@ class FrameworkHost:
         self._recorder.follow_nodes(listener)
 
     def long_pauses(self) -> list[tuple[int, int]]:
-        return list(self._pauses.long_ones)
+        return self._pauses.long_ones()
 
     def loader_waited(self, nanoseconds: int) -> None:
         if not self._local.is_in_iterate:

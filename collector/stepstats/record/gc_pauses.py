@@ -6,6 +6,7 @@ the collector passes it "start" or "stop", and those properties note the time wi
 
 import functools
 import gc
+import itertools
 import operator
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from collections import deque
 from stepstats.clock import EPOCH_OFFSET_NS
 
 _MAX_STAMPS = 1 << 16
-_LONG_NS, _MAX_LONG_ONES = 50_000, 256
+_LONG_NS = 50_000
 
 
 class _Stamper:
@@ -29,7 +30,6 @@ class _Stamper:
 class GcPauses:
     def __init__(self) -> None:
         self.stamps: deque[int] = deque(maxlen=_MAX_STAMPS)  # Starts are negative.
-        self.long_ones: deque[tuple[int, int]] = deque(maxlen=_MAX_LONG_ONES)  # The latest that were taken.
         self._callback = functools.partial(getattr, _Stamper(self.stamps))
         gc.callbacks.append(self._callback)
 
@@ -43,9 +43,16 @@ class GcPauses:
             elif since <= start <= until:
                 first, last = first or start, stamp + EPOCH_OFFSET_NS
                 total += last - start
-                if last - start > _LONG_NS:
-                    self.long_ones.append((start, last))
         return (first, last, total) if total else None
+
+    def long_ones(self) -> list[tuple[int, int]]:
+        """The start and the end of each that has yet to be taken."""
+        pairs = itertools.pairwise(list(self.stamps))
+        return [
+            (EPOCH_OFFSET_NS - start, EPOCH_OFFSET_NS + end)
+            for start, end in pairs
+            if start < 0 and start + end > _LONG_NS
+        ]
 
     def close(self) -> None:
         if self._callback in gc.callbacks:

@@ -37,10 +37,21 @@ def rank_table(summary: Summary, limit: int) -> Table:
 
 def node_tables(summary: Summary, limit: int, *, as_tree: bool) -> list[Table]:
     """A tree has short, indented names and leaves out the ops. A list has whole paths, heaviest first."""
+    nodes = _node_table("nodes", "Nodes, in a mean step", summary.nodes, summary.time_in_no_node, limit, as_tree)
+    counts = summary.steps_measured
+    sources = {"modules' host times": counts["modules"]} if counts["modules"] else {"ops' host times": counts["ops"]}
+    if nodes.rows and any(sources.values()):
+        nodes.notes.append(_basis(sources | {"GPU times": counts["gpu"]}))
     return [
-        _node_table("nodes", "Nodes, in a mean step", summary.nodes, summary.time_in_no_node, limit, as_tree),
+        nodes,
         _node_table("outside", "Nodes outside steps, in all", summary.nodes_outside_steps, None, limit, as_tree),
     ]
+
+
+def _basis(steps: dict[str, int]) -> str:
+    """Says how many steps each kind of figure rests on."""
+    sentence = "; ".join(f"{what} are from {text.counted(count, 'step')}" for what, count in steps.items() if count)
+    return f"{sentence[:1].upper()}{sentence[1:]}."
 
 
 def _node_table(
@@ -118,7 +129,13 @@ def op_table(summary: Summary, limit: int) -> Table:
         (op.op, *figure_values(op), round(op.flops * 1e9 / op.gpu_ns) if op.flops and op.gpu_ns else None)
         for op in summary.ops[:limit]
     ]
-    return Table("ops", "Ops, in a mean step", columns, rows, len(summary.ops) - len(rows))
+    table, counts = (
+        Table("ops", "Ops, in a mean step", columns, rows, len(summary.ops) - len(rows)),
+        summary.steps_measured,
+    )
+    if rows and counts["ops"]:
+        table.notes.append(_basis({"calls and host times": counts["ops"], "GPU times": counts["gpu"]}))
+    return table
 
 
 def kernel_table(kernels: Sequence[KernelSummary], title: str = "Heaviest kernels, over all traced steps") -> Table:

@@ -198,6 +198,8 @@ def _notes(view: View, hidden: int, marks: set[str]) -> Iterator[str]:
         yield f"Transfers {IN_NO_NODE.strip('()')}: {text.duration(rest)}."
     if counts["host"]["inflated"]:
         yield "Host times are from steps in which every op was recorded, which inflates them."
+    elif marked := counts["host"]["marked"]:
+        yield f"Modules' host times are from {text.counted(marked, 'step')}. A module's * is in none of its ops."
     elif counts["ops"]["inflated"]:
         yield "The host times of ops are from the steps at level ops, which inflates them."
     if counts["gpu"]["learned"]:

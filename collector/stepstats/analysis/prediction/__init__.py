@@ -99,7 +99,8 @@ def _predict(reading: Reading, ranks: Ranks, what_if: WhatIf, step: int | None) 
 
 def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> list[Sample]:
     """From the most detailed steps in which every name that was asked about occurs."""
-    for choose in (Sampler.detailed_steps, Sampler.ops_steps, Sampler.plain_steps):
+    first = Sampler.marked_steps if what_if.faster else Sampler.detailed_steps
+    for choose in (first, Sampler.ops_steps, Sampler.plain_steps):
         if step is not None:
             samples = [sampler.exactly(np.array([step])) for sampler in samplers]
         else:

@@ -59,7 +59,9 @@ def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace | Non
 def _thinned(trace: Trace, step: int | None) -> Trace:
     """Those whose scrambled numbers are lowest, so that thinning the parts first changes nothing."""
     steps, numbers = trace.steps, trace.steps["number"]
-    owners = position_of(np.concatenate((trace.spans["step"], trace.device_events["step"])), numbers)
+    owners = position_of(
+        np.concatenate((trace.spans["step"], trace.marks["step"], trace.device_events["step"])), numbers
+    )
     records = np.bincount(owners + 1, minlength=len(steps) + 1)[1:] + _RECORDS_FOR_A_STEP
     order = np.argsort(_scrambled(numbers))
     levels = Groups(steps["level"][order])
@@ -68,7 +70,9 @@ def _thinned(trace: Trace, step: int | None) -> Trace:
     kept = np.append(numbers[order[is_kept]], numbers[(steps["level"] == Level.OPS) & (steps["error"] == 0)][-1:])
     asked = () if step is None else (numbers[numbers == step - back] for back in range(MAX_BEHIND))
     wanted = np.concatenate((*(kept - back for back in range(_BEHIND + 1)), *asked))
-    return trace.select_steps(wanted[wanted != NO_STEP])
+    # A step's notes can come a batch before its rows.
+    coming = np.array([note.step for note in trace.notes if note.step > numbers.max(initial=NO_STEP)], np.int64)
+    return trace.select_steps(np.concatenate((wanted[wanted != NO_STEP], coming)))
 
 
 def _scrambled(numbers: Array) -> Array:

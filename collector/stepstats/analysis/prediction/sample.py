@@ -41,6 +41,11 @@ class Sampler:
         measured = self._measured
         return next(each.numbers for each in (measured.timeline, measured.ops, measured.turns) if each.grade)
 
+    def marked_steps(self) -> Array:
+        """Without a GPU, those that time each module best, since their ops were not observed."""
+        is_usable = self._measured.modules.grade and not self._measured.timeline.grade
+        return self._measured.modules.numbers if is_usable else self.detailed_steps()
+
     def ops_steps(self) -> Array:
         return self._measured.ops.numbers if self._measured.ops.grade else self.plain_steps()
 
@@ -55,7 +60,10 @@ class Sampler:
         ordered = numbers[np.argsort(self._work[self._rows(numbers)], kind="stable")]
         cut = (len(ordered) + 1) // 4
         middle = ordered[cut : len(ordered) - cut] if len(ordered) != 2 else ordered[:1]
-        records = sum(int((table["step"] == middle[0]).sum()) for table in (self.trace.spans, self.trace.device_events))
+        records = sum(
+            int((table["step"] == middle[0]).sum())
+            for table in (self.trace.spans, self.trace.marks, self.trace.device_events)
+        )
         count = max(min(limit, len(middle), _MAX_RECORDS // (records + 1)), 1)
         return np.sort(middle[((np.arange(count) + 0.5) * len(middle) / count).astype(int)])
 

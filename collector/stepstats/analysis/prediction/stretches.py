@@ -24,12 +24,14 @@ class Stretches:
         self.end = step_end + int(trace.steps["between_steps_ns"][0])  # The end of its turn of the loop.
         self.spans, self.waits, self._phases = map(self._within_step, (trace.spans, trace.waits, trace.phases))
         self._phases = self._phases.take(self._phases["phase"] != Phase.GARBAGE_COLLECTION)
+        self._marks = self._within_step(trace.marks)
         self.device_ends: Array = events["ended"]
         lanes = self._add_lanes()
         launch_lanes = lookup(lanes, events["span"], MAIN)
         launches = np.minimum(events["launch"], self.end)
 
         main_times = np.array([0, self.start, step_end, self.end, *self._phases["start"], *self._phases["end"]])
+        main_times = np.concatenate((main_times, self._marks["start"], self._marks["end"]))
         cuts = [(np.full(len(main_times), MAIN), main_times), (launch_lanes, launches)]
         cuts += [(table["lane"], table[name]) for table in (self.spans, self.waits) for name in ("start", "end")]
         cut_lanes, cut_times = map(np.concatenate, zip(*cuts, strict=True))
@@ -120,19 +122,27 @@ class Stretches:
             scopes, holding(spans.take(scopes), np.where(rows["is_in_loop"], MAIN, rows["lane"])), -1
         )
         rows["within"] = lookup(spans["node"], rows["scope"], 0)
+        rows["mark"] = lookup(self._marks["node"], holding(self._marks, on_main), 0) * rows["is_in_loop"]
         rows["phase"] = lookup(self._phases["phase"], holding(self._phases, on_main), Phase.OTHER) * rows["is_in_loop"]
 
     def _give_lead_ins(self, launch_rows: Array, events: Table) -> None:
-        """The Python that runs before an op is that op's, and so is what comes before a launch with a learned name."""
+        """The Python that runs before an op is that op's, and so is what comes before a launch with a learned name.
+
+        Marks keep that inside a module, which also gets the Python that runs after its last op.
+        """
         rows = self.rows
         named = np.where(rows["in_op"] | rows["is_idle"] | (rows["lane"] != MAIN), rows["node"], 0)
         is_learned = events["learned"] & ~rows["in_op"][launch_rows]
         named[launch_rows[is_learned]] = events["node"][is_learned]
         following = np.minimum.accumulate(np.where(named > 0, np.arange(len(rows)), len(rows) - 1)[::-1])[::-1]
-        is_alike = np.logical_and.reduce([rows[key] == rows[key][following] for key in ("lane", "phase", "within")])
+        is_alike = np.logical_and.reduce(
+            [rows[key] == rows[key][following] for key in ("lane", "phase", "within", "mark")]
+        )
         leads_in = is_alike & np.isin(rows["phase"], _FRAMEWORK_PHASES) | (named > 0)
         leads_in |= rows["is_idle"] & (rows["lane"] == rows["lane"][following])
         rows["node"] = np.where(leads_in & (named[following] > 0), named[following], rows["node"])
+        is_bare = (rows["mark"] > 0) & ~self._graph.trace.names.of_nodes("is_op")[rows["node"]] & ~rows["is_idle"]
+        rows["node"] = np.where(is_bare, rows["mark"], rows["node"])
 
     def _find_launching(self, launches: Array) -> None:
         """A graph stands in for all of the host's work, apart from the program's nodes that launch nothing."""

@@ -9,6 +9,8 @@ from stepstats.analysis.profile.nodes import NONE, Nodes
 from stepstats.analysis.profile.records import Records
 from stepstats.analysis.profile.steps import Steps
 from stepstats.analysis.profile.tallies import Tally
+from stepstats.analysis.steps.selection import measured_steps
+from stepstats.analysis.totals.modules import ModuleTotals
 from stepstats.trace.model import IMPORTED, NO_STEP, Level, Phase
 from stepstats.trace.table import Array, Table
 
@@ -46,6 +48,11 @@ class Figures(NamedTuple):
 
 
 COLUMN = {name: column for column, name in enumerate(Figures._fields)}
+_TIMES_OF_PHASE: dict[int, tuple[str]] = {
+    Phase.FORWARD: ("host_forward_ns",),
+    Phase.BACKWARD: ("host_backward_ns",),
+    Phase.RECOMPUTE: ("host_backward_ns",),
+}
 _LARGEST = 9 * 10**18  # As a float too, it fits 64 bits.
 _STORED = "host_temp_bytes", "host_persistent_bytes", "accelerator_temp_bytes", "accelerator_persistent_bytes"
 _MEMORY = "requested_bytes", "peak_bytes", "residual_bytes", "output_bytes", *_STORED
@@ -87,6 +94,7 @@ class Totals:
     def __init__(self, nodes: Nodes, phase: Phase | None) -> None:
         self._nodes, self._phase = nodes, phase
         self._finished, self._process = _tallies(), _tallies()
+        self.modules = ModuleTotals()
         self._is_ours = self._is_outside = False  # Of the process.
 
     def counts(self, kind: str) -> Counter[str]:
@@ -95,6 +103,8 @@ class Totals:
     def add(self, records: Records, steps: Steps) -> None:
         trace, size = records.trace, len(self._nodes) + 1
         self._is_ours, self._is_outside = trace.process.level != IMPORTED, NO_STEP in steps.every.numbers
+        if self._is_ours and not self._is_outside:
+            self.modules.merge(ModuleTotals.of(trace, measured_steps(trace)))
         spans, listed, is_op = trace.spans, records.listed, self._nodes.is_op
         nodes = records.number_of[spans["node"]]
         entry_steps, entry_nodes = _distinct((nodes, spans["step"]), (listed["node"], listed["step"]), size=size)
@@ -179,8 +189,8 @@ class Totals:
         put("accelerator_exec_micros", accelerator // gpu)
         carry = (cpu % host * gpu + accelerator % gpu * host) // (host * gpu)
         put("exec_micros", cpu // host + accelerator // gpu + carry)
-        for name in ("host_ns", "host_forward_ns", "host_backward_ns"):
-            put(name, np.rint(self._sum(name, "host", "ops") * kept / timed))
+        for name, times in self._host_times(timed, kept).items():
+            put(name, np.rint(times))
         for name in ("gpu_ns", "transfer_ns", "gpu_forward_ns", "gpu_backward_ns"):
             put(name, np.rint(self._sum(name, "gpu") / max(traced, 1)))
 
@@ -195,6 +205,28 @@ class Totals:
         put("unmeasured_on_host", is_node & (every > 0) & (measured_runs == 0))
         put("unmeasured_on_gpu", is_node & (every > 0) & (entries["gpu"] == 0))
         return result
+
+    def _host_times(self, timed: Array, kept: Array) -> dict[str, Array]:
+        """For a mean step. `kept` is the share of each node's own time that is not in its ops."""
+        names = "host_ns", "host_forward_ns", "host_backward_ns"
+        if not self.modules.steps:
+            return {name: self._sum(name, "host", "ops") * kept / timed for name in names}
+        numbers, times = self._nodes.numbers, {name: self._sum(name, "host") / timed for name in names}
+        # A node's own time has all that the framework did in it, except for the ops of a step that recorded them.
+        inside = (
+            -self._sum("within", "ops") / max(self.counts("ops")["steps"], 1) * bool(self.counts("host")["inflated"])
+        )
+        ops, rests = self.modules.mean_times()
+        parts = [*ops.items(), *rests.items()]
+        for part, time in parts:
+            inside[numbers.get(part.within, NONE)] += time
+        share = np.maximum(1 - inside / np.maximum(times["host_ns"], 1), 0)
+        times = {name: each * share for name, each in times.items()}
+        for part, time in parts:
+            if part.name in numbers and self._phase in (None, part.phase):
+                for name in ("host_ns", *_TIMES_OF_PHASE.get(part.phase, ())):
+                    times[name][numbers[part.name]] += time
+        return times
 
     def _sum(self, name: str, *kinds: str) -> Array:
         result: Array = np.sum([self._finished[kind].get(name, len(self._nodes)) for kind in kinds], axis=0)

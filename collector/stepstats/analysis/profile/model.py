@@ -110,6 +110,7 @@ class Measurements:
         self.figures, self._is_in_phase = totals[self.phase].figures(), totals[self.phase].is_in_phase()
         # By field of Steps: how many there were, and of what sort.
         self.counts: dict[str, Counter[str]] = {kind: totals[None].counts(kind) for kind in Steps._fields}
+        self.counts["host"]["marked"] = totals[None].modules.steps
         whole = Figures._make((self.figures if self.phase is None else totals[None].figures()).sum(axis=0).tolist())
         length_ns = self.counts["host"]["length"] // max(self.counts["host"]["steps"], 1)
         self.mean_step = MeanStep(length_ns, whole.host_ns, whole.gpu_ns)  # Whichever phase was asked for.

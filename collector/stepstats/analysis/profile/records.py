@@ -35,6 +35,9 @@ class Records:
 
         is_used = np.zeros(len(trace.names.nodes), bool)
         is_used[spans["node"] if steps is None else spans["node"][np.isin(spans["step"], steps)]] = True
+        is_used[trace.marks["node"] if steps is None else trace.marks["node"][np.isin(trace.marks["step"], steps)]] = (
+            True
+        )
         is_used[events["node"]], is_used[NO_NODE] = True, False
         self.number_of = np.full(len(is_used), NONE)  # By the trace's own ids.
         used = np.flatnonzero(is_used).tolist()

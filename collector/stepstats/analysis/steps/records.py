@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepstats.trace.model import SOURCE_OPS, UNKNOWN, Level, Phase, Trace
+from stepstats.trace.model import SOURCE_OPS, UNKNOWN, Level, NodeInfo, Phase, Trace
 from stepstats.trace.table import Groups, Table
 
 INPUT_WAIT = "input wait"
@@ -29,7 +29,7 @@ class StepRecord:
     device_peak_bytes: int
     overhead_ns: int
     has_failed: bool
-    modules: dict[str, int] | None = None  # Each one's own time, in an `ops` step.
+    modules: dict[str, int] | None = None  # Each one's own time, in a step that has marks or ops.
     evaluates: bool = False  # It runs the model again after its last backward.
     period_ns: int = UNKNOWN  # Its whole turn of the loop. That is known only when the next step has ended.
 
@@ -64,7 +64,7 @@ def step_records(trace: Trace, steps: Table) -> list[StepRecord]:
             if not (info := nodes[node]).is_op:
                 parts[step][NODE_PREFIX + info.name] = own_ns
 
-    records = []
+    records, marked = [], set(np.unique(trace.marks["step"]).tolist())
     names = "number", "start", "end", "level", "input_wait_ns", "lead_ns", "host_peak_bytes", "device_peak_bytes"
     for number, start, end, level, wait, lead, host, device, overhead, error, period, between in steps.rows(
         *names, "overhead_ns", "error", "period_ns", "between_steps_ns"
@@ -73,7 +73,7 @@ def step_records(trace: Trace, steps: Table) -> list[StepRecord]:
         own.pop("input", None)
         if wait != UNKNOWN:
             own[INPUT_WAIT] = wait
-        modules = _module_times(trace, number) if level == Level.OPS else None
+        modules = _module_times(trace, number) if level == Level.OPS or number in marked else None
         figures = period - between, own, lead, host, device, overhead, error > 0, modules, number in evaluating
         records.append(StepRecord(trace.process.rank, number, start, end, _LEVEL_NAMES[level], *figures))
     return records
@@ -82,14 +82,22 @@ def step_records(trace: Trace, steps: Table) -> list[StepRecord]:
 def _module_times(trace: Trace, step: int) -> dict[str, int]:
     totals, nodes = module_host_times(trace, step), trace.names.nodes
     events = trace.device_events.take(trace.device_events["step"] == step)
-    for node, start, end in events.rows("node", "start", "end"):
-        if nodes[node].modules:
-            totals[nodes[node].modules[0]] += end - start
+    totals.update(_by_module(events, nodes))
     return dict(totals)
 
 
+def _by_module(intervals: Table, nodes: list[NodeInfo]) -> Counter[str]:
+    times, totals = np.bincount(intervals["node"], intervals["end"] - intervals["start"]), Counter[str]()
+    for node in np.flatnonzero(times).tolist():
+        if nodes[node].modules:
+            totals[nodes[node].modules[0]] += int(times[node])
+    return totals
+
+
 def module_host_times(trace: Trace, step: int) -> Counter[str]:
-    """The Python that runs before an op counts too, so that a module which waits or computes there shows."""
+    """From the step's marks. In a step without any, a module has its ops and the Python that runs before each."""
+    if len(marks := trace.marks.take(trace.marks["step"] == step)):
+        return _by_module(marks, trace.names.nodes)
     spans, nodes = trace.spans.take(trace.spans["step"] == step), trace.names.nodes
     totals: Counter[str] = Counter()
     last_end, last_phase = 0, None

@@ -32,6 +32,7 @@ class MeasuredSteps(NamedTuple):
     host: Chosen  # For the host times of phases and of the program's own nodes.
     turns: Chosen  # Those of `host` whose turn of the loop has ended: for the period, its split and the input wait.
     ops: Chosen  # For the host times of ops, which only `ops` steps have.
+    modules: Chosen  # For the host times of modules, which the marks of traced steps give.
     gpu: Chosen  # For the times of kernels.
     timeline: Chosen  # For what the GPU was waiting for, which needs every kernel and a host that we did not slow.
 
@@ -43,6 +44,7 @@ def steps_with_contents(trace: Trace) -> Table:
     has_framework = has_ops.any() or (trace.phases["phase"] == Phase.FORWARD).any() or bool(trace.bodies("compiling"))
     contents = {
         "has_ops": has_ops,
+        "has_marks": _is_among(numbers, trace.marks["step"]),
         "has_kernels": _is_among(numbers, events["step"][events["kind"] != DeviceKind.INTERVAL]),
         "has_framework": np.full(len(numbers), has_framework),
     }
@@ -76,6 +78,7 @@ def choose_steps(steps: Table) -> MeasuredSteps:
         host=_best(numbers, every, succeeded, is_plain, is_warm),
         turns=_best(numbers, every, succeeded, is_plain, is_warm, has_whole_turn),
         ops=_best(numbers, steps["has_ops"], succeeded),
+        modules=_best(numbers, steps["has_marks"], succeeded, is_plain, is_warm, is_settled),
         gpu=_best(numbers, is_traced, is_complete, has_kernel_times, succeeded, is_settled),
         timeline=_best(
             numbers, steps["has_kernels"], is_plain, is_complete, succeeded, is_warm, is_settled, has_whole_turn

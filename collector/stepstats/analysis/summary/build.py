@@ -90,6 +90,7 @@ class Summary(DeviceFigures):
     processes: list[ProcessSummary]
     devices: list[DeviceSummary]
     nodes: list[NodeSummary]
+    steps_measured: dict[str, int]  # How many the times of `host`, `modules`, `ops` and `gpu` rest on.
     time_in_no_node: TimeInNoNode | None
     nodes_outside_steps: list[NodeSummary]
     phases: list[PhaseSummary]
@@ -171,6 +172,7 @@ def summary_of(totals: Totals) -> Summary:
         processes=list(map(_process, processes)),
         devices=devices,
         nodes=nodes,
+        steps_measured=details.nodes.steps_measured(),
         time_in_no_node=details.nodes.time_in_no_node(),
         nodes_outside_steps=details.nodes_outside_steps.summaries(),
         phases=details.ops.phase_summaries(),

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from stepstats.analysis.steps.selection import Chosen, MeasuredSteps
+from stepstats.analysis.totals.modules import ModuleTotals
 from stepstats.analysis.totals.sums import ByName, OverSteps
 from stepstats.trace.labels import PHASE_LABELS
 from stepstats.trace.model import NO_NODE, NO_STEP, UNKNOWN, Level, Trace
@@ -58,7 +59,9 @@ class _NodeSums(OverSteps):
     time_ns_by_phase: dict[str, ByName] = field(default_factory=dict)
     calls: ByName = field(default_factory=ByName)
     flops: ByName = field(default_factory=ByName)
-    ops_ns: ByName = field(default_factory=ByName)  # The time of the ops that ran inside each of the program's nodes.
+    ops_ns: ByName = field(
+        default_factory=ByName
+    )  # The time of the ops and modules inside each of the program's nodes.
     step_ns: float = 0
     steps_with_ops: float = 0
     in_no_node_ns: float = 0
@@ -75,6 +78,7 @@ class NodeTotals:
     def __init__(self) -> None:
         # The program's own nodes on the host, ops on the host, and both on the GPU. Each has its own steps.
         self._host, self._ops, self._gpu = _NodeSums(), _NodeSums(), _NodeSums()
+        self._modules = ModuleTotals()
         self._op_types: dict[str, str] = {}
         self._persistent: dict[str, int] = {}  # Has every node.
         self._peaks: dict[tuple[str, str], int] = {}  # By node and allocator.
@@ -83,6 +87,7 @@ class NodeTotals:
     def in_steps(cls, trace: Trace, measured: MeasuredSteps) -> Self:
         totals, steps = cls(), trace.steps
         totals._add(trace, trace.spans["step"] != NO_STEP, measured.host, measured.ops, measured.gpu)
+        totals._modules = ModuleTotals.of(trace, measured)
         is_counted = measured.host.includes(steps["number"])
         totals._host.step_ns = int((steps["end"] - steps["start"])[is_counted].sum())
         totals._host.steps_with_ops = int((steps["level"][is_counted] == Level.OPS).sum())
@@ -102,15 +107,27 @@ class NodeTotals:
         self._host.merge(other._host)
         self._ops.merge(other._ops)
         self._gpu.merge(other._gpu)
+        self._modules.merge(other._modules)
         self._op_types |= other._op_types
         _keep_largest(self._persistent, other._persistent.items())
         _keep_largest(self._peaks, other._peaks.items())
+
+    def steps_measured(self) -> dict[str, int]:
+        """How many steps each kind of figure rests on, over all ranks."""
+        return {
+            "host": self._host.steps,
+            "modules": self._modules.steps,
+            "ops": self._ops.steps,
+            "gpu": self._gpu.steps,
+        }
 
     def time_in_no_node(self) -> TimeInNoNode | None:
         """The rest of a mean step."""
         if not self._host.steps:
             return None
-        on_host = max(self._host.step_ns / self._host.steps - sum(self._own_host_times().values()), 0)
+        on_host = max(
+            self._host.step_ns / self._host.steps - sum(self._own_host_times(self._framework_times()).values()), 0
+        )
         on_gpu = round(self._gpu.in_no_node_ns / self._gpu.steps) if self._gpu.steps else None
         return TimeInNoNode(round(on_host), on_gpu)
 
@@ -157,25 +174,42 @@ class NodeTotals:
         means.merge(totals_of(self._ops).per(self._ops.steps or 1))
         return means
 
-    def _own_host_times(self) -> ByName:
-        times = self._on_host(lambda sums: sums.time_ns)
-        if not self._host.steps_with_ops:
-            # In steps that did not record ops, their time is part of the own time of the node that they ran in.
-            for path, time in self._ops.ops_ns.per(self._ops.steps or 1).items():
-                if path and path in times:
-                    times[path] = max(times[path] - time, 0)
+    def _framework_times(self) -> _NodeSums:
+        """The own times of ops and modules in a mean step. Without marks, there are only those of `ops` steps."""
+        if not self._modules.steps:
+            mean = self._ops.mean()
+            mean.time_ns_by_phase = {phase: each.per(mean.steps or 1) for phase, each in mean.time_ns_by_phase.items()}
+            return mean
+        sums, (ops, rests) = _NodeSums(), self._modules.mean_times()
+        parts = [(op.name, op, time) for op, time in ops.items()]
+        for name, part, time in parts + [(mark.module, mark, time) for mark, time in rests.items()]:
+            sums.time_ns[path := _path(name)] += time
+            sums.ops_ns[part.within and _path(part.within)] += time
+            if part.phase:
+                sums.time_ns_by_phase.setdefault(PHASE_LABELS[part.phase], ByName())[path] += time
+        return sums
+
+    def _own_host_times(self, framework: _NodeSums) -> ByName:
+        times = self._host.time_ns.per(self._host.steps or 1)
+        # A node's own time has all that the framework did in it, except for the ops of a step that recorded them.
+        taken_out = self._ops.ops_ns.per(self._ops.steps or 1) if self._host.steps_with_ops else ByName()
+        for path, time in framework.ops_ns.items():
+            if path and path in times:
+                times[path] = max(times[path] + taken_out[path] - time, 0)
+        times.merge(framework.time_ns)
         return times
 
     def summaries(self) -> list[NodeSummary]:
         """For a mean step, or in all if these are outside steps. Parents come first, and siblings heaviest first."""
         gpu_steps = self._gpu.steps or 1
-        own_host, own_gpu = self._own_host_times(), self._gpu.time_ns.per(gpu_steps)
+        framework = self._framework_times()
+        own_host, own_gpu = self._own_host_times(framework), self._gpu.time_ns.per(gpu_steps)
         calls, own_flops = self._on_host(lambda sums: sums.calls), self._on_host(lambda sums: sums.flops)
         host, gpu, flops = map(with_descendants, (own_host, own_gpu, own_flops))
-        names = with_descendants(dict.fromkeys([*self._persistent, *own_gpu], 0))
+        names = with_descendants(dict.fromkeys([*self._persistent, *own_gpu, *own_host], 0))
 
         def host_times_in(phase: str) -> ByName:
-            return self._on_host(lambda sums: sums.time_ns_by_phase.get(phase, ByName()))
+            return framework.time_ns_by_phase.get(phase, ByName())
 
         def gpu_times_in(phase: str) -> ByName:
             return self._gpu.time_ns_by_phase.get(phase, ByName()).per(gpu_steps)

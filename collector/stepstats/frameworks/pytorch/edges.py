@@ -99,7 +99,8 @@ class EdgeFinder:
 
     def _find_inputs(self, op: Op, call: _Call) -> None:
         exact, found = list(self._exact.get(op, ())), op.inputs
-        shapes = [tuple(shape) for shape in op.shapes if shape]
+        # A scalar tensor looks like any argument that is no tensor, unless the op changes it.
+        shapes = [tuple(shape) for at, shape in enumerate(op.shapes) if shape or (not at and op.kind.endswith("_"))]
         for position, shape in enumerate(shapes):
             for edge in exact:
                 if edge.result[1] == shape:

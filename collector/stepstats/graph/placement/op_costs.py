@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepstats import text
 from stepstats.analysis.costs.node_cost import TimeSource
 from stepstats.analysis.steps.selection import measured_steps
+from stepstats.analysis.totals.modules import ModuleTotals, Part
 from stepstats.errors import InputError
 from stepstats.graph.placement.nodes import cost_model_of, costs_by_name
 from stepstats.trace.model import Level, NodeInfo, Phase, Trace
@@ -32,6 +34,15 @@ def op_times(traces: Sequence[Trace], infos: Sequence[NodeInfo], is_on_gpu: bool
         return OpTimes(times, "kernels")
 
     times = np.array([cost.time.p50_ns if cost else 0 for cost in costs], float)
+    modules = ModuleTotals()
+    for trace in traces:
+        modules.merge(ModuleTotals.of(trace, measured_steps(trace)))
+    if modules.steps:
+        # A module's Python goes wherever its ops do, so it is shared among them.
+        fitted = modules.mean_times(ops_take_all=True).ops
+        source = f"host, from the marks of {text.counted(modules.steps, 'step')}"
+        return OpTimes(np.array([fitted.get(Part.of(info), 0) for info in infos], float), source)
+
     # Observing ops slows them down, and leaves out the Python between them. Plain steps have each phase's true total.
     phases = np.array([Phase.BACKWARD if info.phase == Phase.RECOMPUTE else info.phase for info in infos])
     phases[(phases == Phase.FORWARD) & np.array([not info.modules for info in infos])] = Phase.OTHER
