@@ -313,7 +313,7 @@ def test_unused_tensors_of_modules_that_are_cut_are_in_the_device_map():
 
     traces = record(model, loss)
     plan = place_pipeline(traces, gpus(2))
-    assert traces[0].bodies("unused") == [{"": ["never_used", "empty"], "body": ["spare"]}] * 2
+    assert traces[0].bodies("unused") == [{"": ["never_used", "empty"], "body": ["spare", "updates"]}] * 2
     assert plan.device_map == dict.fromkeys(("never_used", "empty", "body.spare", "body.updates", "body.0"), 0) | {
         "body.1": 1
     }

@@ -280,7 +280,7 @@ class Observation:
         if (parameters := index.trainable_parameters()) != tools.parameters:
             tools.parameters = parameters
             journal.note("parameters", step.number, parameters)
-        if tools.host.is_tracing():
+        if session.ops and tools.host.is_tracing():
             teaching = Teaching(op_table(session.ops), step.table(step.number), marks if len(marks) else None)
             tools.host.teach(step.number, teaching._replace(until=session.cut_at))
 
