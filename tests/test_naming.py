@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from stepstats import StepStatsCollector, clock, load, summarize
 from stepstats.formats.runlog.rows import PACKERS, Section
-from stepstats.frameworks.hlo import read_program, scope_of
+from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.record.framework_host import FrameworkHost
 from stepstats.record.schedule import Schedule
@@ -19,6 +19,7 @@ from stepstats.trace.alignment import Tokens, align
 from stepstats.trace.captures import kind_of_kernel, match_capture
 from stepstats.trace.lessons import Teaching
 from stepstats.trace.model import Capture, DeviceKind, NodeInfo, Phase
+from stepstats.trace.ops.jax_names import scope_of
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Table
 from tests.helpers import DATA, node_names

@@ -4,9 +4,8 @@ import codecs
 import re
 from collections.abc import Callable
 
-from stepstats.trace.model import NO_NODE, NodeInfo, Phase, Program
-
-NO_SCOPE = "(no scope)"
+from stepstats.trace.model import NO_NODE, NodeInfo, Program
+from stepstats.trace.ops.jax_names import scope_of
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%(\S+) = .*?[\]})] ([a-z][a-z0-9-]*)\((.*)$", re.MULTILINE)
@@ -24,12 +23,6 @@ _CALLS_LIBRARY = re.compile(
     r"custom-call|fft|cholesky|triangular-solve|send|recv|(ragged-|collective-|all-|reduce-sc).*"
 )
 
-_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|p?jit|pmap|shard_map|remat)\(((?:[^()]|\([^()]*\))*)\)")
-_CONTROL_FLOW = re.compile(
-    r"/(?:while/(?:body|cond)|cond/branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map|)(?=/)"
-)
-_REPEATED_BY_REMAT = re.compile(r"^([^/]*)(/.+)\2(?=/checkpoint/)")
-
 
 def read_program(text: str, node_id: Callable[[NodeInfo], int]) -> Program:
     reader = _Reader(text, node_id)
@@ -37,25 +30,6 @@ def read_program(text: str, node_id: Callable[[NodeInfo], int]) -> Program:
         reader.successors[last].append(0)
     successors = tuple(tuple(dict.fromkeys(each)) for each in reader.successors)
     return Program(tuple(reader.kernels), tuple(reader.twins), successors, tuple(reader.nodes))
-
-
-def scope_of(op_name: str) -> NodeInfo:
-    """From "jit(update)/transpose(jvp(Net))/dense/dot_general", the node "Net/dense/dot_general" in backward."""
-    op_name = re.split(r";p?(?:jit|map)\(", op_name)[0]  # XLA joins the names of instructions that it merges.
-    phase = Phase.OTHER
-    if "rematted_computation" in op_name:
-        phase = Phase.RECOMPUTE
-    elif "transpose(" in op_name:
-        phase = Phase.BACKWARD
-    elif "jvp(" in op_name:
-        phase = Phase.FORWARD
-    plain, unwrapped = op_name.replace("/jit(main)", ""), 1
-    while unwrapped:
-        plain, unwrapped = _TRANSFORM.subn(r"\1", plain)
-    *scopes, op = _CONTROL_FLOW.sub("", _REPEATED_BY_REMAT.sub(r"\1\2", plain)).split("/")
-    function = scopes.pop(0) if scopes and op_name.startswith(("jit(", "pjit(", "pmap(")) else NO_SCOPE
-    path = "/".join(scopes)
-    return NodeInfo(f"{path or function}/{op}", op, within="", phase=phase, modules=(path,) if path else ())
 
 
 class _Reader:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stepstats.protos.cost_graph_pb2 import CostGraphDef
     from stepstats.protos.event_pb2 import Event
     from stepstats.protos.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, GraphDef, NodeDef, OpDef
+    from stepstats.protos.hlo_pb2 import HloProto
     from stepstats.protos.op_log_pb2 import CodeDef, OpLogProto
     from stepstats.protos.perfetto_pb2 import PerfettoTrace
     from stepstats.protos.pprof_pb2 import PprofProfile
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from stepstats.protos.run_metadata_pb2 import RunMetadata
     from stepstats.protos.step_stats_pb2 import DeviceStepStats, NodeExecStats, StepStats
     from stepstats.protos.tensor_pb2 import TensorProto, TensorShapeProto
+    from stepstats.protos.xplane_pb2 import XEvent, XEventMetadata, XLine, XPlane, XSpace, XStat, XStatMetadata
 
 __all__ = [
     "AttrValue",
@@ -29,6 +31,7 @@ __all__ = [
     "FunctionDefLibrary",
     "GraphDef",
     "GraphNodeProto",
+    "HloProto",
     "MultiGraphNodeProto",
     "NodeDef",
     "NodeExecStats",
@@ -42,6 +45,13 @@ __all__ = [
     "StepStats",
     "TensorProto",
     "TensorShapeProto",
+    "XEvent",
+    "XEventMetadata",
+    "XLine",
+    "XPlane",
+    "XSpace",
+    "XStat",
+    "XStatMetadata",
 ]
 
 

@@ -55,6 +55,19 @@ def innermost(lanes: Array, starts: Array, ends: Array, query_lanes: Array, time
     return lookup(order, found, -1)
 
 
+def enclosing(lanes: Array, starts: Array, ends: Array) -> Array:
+    """For each interval, the innermost other one on its lane that holds all of it, or -1.
+
+    Of two equal intervals, the earlier row holds the later.
+    """
+    order = np.lexsort((-ends, starts, lanes))
+    end_ranks = np.empty(len(order), np.int64)
+    end_ranks[np.argsort(-ends[order], kind="stable")] = -np.arange(len(order))
+    parents = np.empty(len(order), np.int64)
+    parents[order] = lookup(order, _last_outlasting(lanes[order], end_ranks), -1)
+    return parents
+
+
 def _last_begun(lanes: Array, starts: Array, query_lanes: Array, times: Array) -> Array:
     """In intervals sorted by lane and start, the last on each query's lane to start by its time, or -1."""
     if lanes[0] == lanes[-1]:
