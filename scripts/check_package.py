@@ -101,7 +101,7 @@ class Environment:
                 sys.exit(f"{name} is empty")
 
         (work / "idle.py").touch()
-        run(stepstats, "run", "idle.py", cwd=work, expect=("no PyTorch training step",))
+        run(stepstats, "run", "idle.py", cwd=work, expect=("no training step",))
         expected = ("1 step, 1 kernel",) if has_library else ("1 step, 0 kernel", NO_COMPILER)
         run(self.python, "-c", _GPU_JOB, ROOT / "tests/standins/gpu.py", cwd=work, expect=expected)
 
