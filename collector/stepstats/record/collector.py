@@ -14,8 +14,9 @@ from stepstats.record.frames import OUTSIDE_STEPS, open_frame
 from stepstats.record.node import CompiledNode, GuardedNode, Node, describe_node
 from stepstats.record.recorder import Recorder
 from stepstats.record.settings import Settings
-from stepstats.record.step import Step, TimedInput
+from stepstats.record.step import LabelledStep, Step, TimedInput
 from stepstats.torch_private import compiled_as
+from stepstats.trace.activities import TRAIN
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import NO_STEP, Level, Trace
 
@@ -88,9 +89,16 @@ class StepStatsCollector:
 
     # Recording
 
-    def step(self, level: LevelName | None = None) -> Step:
-        """A context manager around one step. `level` overrides the choice of "auto" for this step."""
-        step = Step()  # An __init__ would cost another call.
+    def step(
+        self, level: LevelName | None = None, kind: str = TRAIN, samples: int | None = None, tokens: int | None = None
+    ) -> Step:
+        """A context manager around one step. `level` overrides the choice of "auto" for this step.
+
+        Each `kind`, such as "eval", "prefill" or "decode", has its own statistics. `samples` and `tokens` replace
+        the counts that are read off the shape of a PyTorch model's input.
+        """
+        # Step has no __init__, which would cost another call.
+        step = Step() if kind is TRAIN and samples is None and tokens is None else LabelledStep(kind, samples, tokens)
         step._recorder, step._step = self._recorder, OUTSIDE_STEPS
         step._level = None if level is None else _parse_level(level)
         return step

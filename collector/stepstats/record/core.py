@@ -207,6 +207,12 @@ class RecorderCore:
             self._commit(clock.now())
             self._update_attention()
 
+    def commit_pending(self) -> None:
+        """Unlike flush(), this makes no call to the GPU, so it is safe during the capture of a graph."""
+        with self.lock:
+            if not self.is_closed:
+                self._commit(clock.now())
+
     def _commit(self, now: int, step_sections: bytes = b"") -> None:
         """Makes a frame of all that is pending, and of the rows of a step that has just ended."""
         self._committed_at = now

@@ -19,7 +19,7 @@ from time import thread_time_ns
 from stepstats import clock
 from stepstats.cuda.tasks import current_task
 from stepstats.formats.runlog import spool
-from stepstats.formats.runlog.frames import section_header
+from stepstats.formats.runlog.frames import section_header, section_parts
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
     CAPTURED_GRAPH,
@@ -34,6 +34,7 @@ from stepstats.formats.runlog.rows import (
 )
 from stepstats.frameworks.phases import PHASE_FIELDS
 from stepstats.frameworks.watchers import Watchers
+from stepstats.record.activity_log import ActivityLog, label_row
 from stepstats.record.core import GUARDS_PER_PERIOD, SPAN_BYTES, RecorderCore
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
 from stepstats.record.framework_host import FrameworkHost
@@ -50,6 +51,7 @@ _MAX_STEPS = (1 << 31) - 1
 
 _pack_phase = PACKERS[Section.PHASES]
 _STEP_HEADER = section_header(Section.STEPS, DTYPES[Section.STEPS].itemsize)
+_LABEL_HEADER = bytes(section_parts(Section.ACTIVITIES, label_row(0, 0, 0, 0))[0])
 _STEP_ON_BOARD = spool.STEP
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 open_recorders: set[int] = set()  # The ids of those that are not closed.
@@ -69,7 +71,9 @@ class Recorder(RecorderCore):
         self._pending, self._pause_stamps = self.journal.pending, self.pauses.stamps
         self._owed_ns = 0  # The cost of writing a step is known only afterwards, so it counts towards the next one.
         self._runs_event_loop = False
+        self._labelled_samples = self._labelled_tokens = 0  # The size of the latest training step.
 
+        self._activities = ActivityLog(self, sees_frameworks=settings.frameworks)
         self._host = FrameworkHost(self)
         self._watchers = Watchers(self._host, model, is_on=settings.frameworks)
         _recorders.add(self)
@@ -126,7 +130,7 @@ class Recorder(RecorderCore):
 
     def _begin_full_step(self, step: StepState, parent: Frame, level: Level | None) -> None:
         called_at, cpu_at = step.start, thread_time_ns()
-        self._host.light_step, self._light_until_step = None, 0
+        self._host.light_step, self._light_until_step, self._activities.last_step = None, 0, step
         self._light_until_time = called_at + FULL_STEP_PERIOD_NS
         step.level = self._least_level
         try:
@@ -198,6 +202,8 @@ class Recorder(RecorderCore):
                 if step.host_peak_bytes == UNKNOWN:  # Or else its nodes have read the gauge.
                     step.host_peak_bytes = self._host_peak
                 sections = self._sections(step, end, self._owed_ns, 0)
+                if step.samples != self._labelled_samples or step.tokens != self._labelled_tokens or step.kind:
+                    sections += self._label(step)
                 if self.spans or any(self._pending):
                     self._commit(end, sections)
                 else:
@@ -221,6 +227,12 @@ class Recorder(RecorderCore):
             step.number, overhead_ns, step.thread, step.task, error_id, step.level, step.flags, *header, *fields,
         )  # fmt: skip
 
+    def _label(self, step: StepState) -> bytes:
+        """The step's kind and size, as a section. A light training step of the usual size needs none."""
+        if not step.kind and not step.flags & WITHDRAWN:
+            self._labelled_samples, self._labelled_tokens = step.samples, step.tokens
+        return _LABEL_HEADER + label_row(step.number, self.journal.string_id(step.kind), step.samples, step.tokens)
+
     def _end_full_step(self, step: StepState, frame: Frame, end: int, error: BaseException | None) -> None:
         cpu_at = thread_time_ns()
         self._host.light_step = None
@@ -243,7 +255,9 @@ class Recorder(RecorderCore):
         has_failed = error is not None and not isinstance(error, GeneratorExit)
         failure_id = self.journal.string_id(type(error).__name__) if has_failed else 0
         overhead = min(own_overhead + self._owed_ns, 0xFFFFFFFF)
-        self._commit(committing_at, self._sections(step, end, overhead, failure_id))
+        has_label = step.kind or step.samples or step.tokens or self._labelled_samples or self._labelled_tokens
+        label = self._label(step) if has_label else b""
+        self._commit(committing_at, self._sections(step, end, overhead, failure_id) + label)
         self.store.trim()
         self._full_steps_until = self.step_count
         self._host_peak, self._device_peak = step.host_peak_bytes, step.device_peak_bytes
@@ -329,6 +343,7 @@ class Recorder(RecorderCore):
                 self.gpu.close()
             finally:  # Also if the user interrupts the wait for the GPU.
                 self.watched.close()
+                self._activities.close()
                 try:
                     self.store.close()
                 except Exception as error:
@@ -356,6 +371,7 @@ class Recorder(RecorderCore):
         if self.gpu.monitor:
             self.gpu.monitor.unhook()
         self.pauses.close()
+        self._activities.abandon()
         self._watchers.close(may_wait=False)
         self.watched.close()
         self.memory.release()

@@ -6,10 +6,13 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from stepstats import clock
 from stepstats.record.frames import Frame
 from stepstats.record.interrupts import GuardedExit
 from stepstats.record.recorder import Recorder, silent_recorder
+from stepstats.trace.activities import MAX_STEP_SIZE, TRAIN
 from stepstats.trace.model import Level
 
 _Batch = TypeVar("_Batch")
@@ -68,6 +71,49 @@ class Step(Frame):
                 parent._children_ns += clock.now() - parent._children_since
             self._recorder.leave_context(self._token)
         self._guard = None
+
+
+class LabelledStep(Step):
+    """A step whose kind or size the program has stated. It is a class of its own so that others pay nothing."""
+
+    __slots__ = ("_kind", "_samples", "_tokens")
+
+    def __init__(self, kind: str, samples: int | None, tokens: int | None) -> None:
+        if not isinstance(kind, str):
+            raise TypeError(f"a step's kind must be a string, not {type(kind).__name__}")
+        if not kind:
+            raise ValueError("a step's kind must not be empty")
+        self._kind = "" if kind == TRAIN else kind
+        self._samples, self._tokens = _checked_size("samples", samples), _checked_size("tokens", tokens)
+
+    def __enter__(self) -> Self:
+        step = super().__enter__()._step
+        if step.is_open:
+            step.kind = self._kind
+        return self
+
+    @GuardedExit
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if (step := self._step).is_open:  # What was stated replaces what the watchers have counted.
+            step.samples = step.samples if self._samples is None else self._samples
+            step.tokens = step.tokens if self._tokens is None else self._tokens
+        _exit_step(self, error_type, error, traceback)
+
+
+_exit_step = Step.__exit__
+
+
+def _checked_size(name: str, size: int | None) -> int | None:
+    if size is None:
+        return None
+    # A tensor would pass for a number, but reading one can wait for the GPU.
+    if not isinstance(size, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, not {type(size).__name__}")
+    if not 0 <= size <= MAX_STEP_SIZE:
+        raise ValueError(f"{name} must be from 0 to {MAX_STEP_SIZE:,}, not {size}")
+    return int(size)
 
 
 class TimedInput(Generic[_Batch]):

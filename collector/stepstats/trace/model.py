@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepstats.trace.activities import ACTIVITY
 from stepstats.trace.launches import Launch
 from stepstats.trace.table import Array, Table, lookup, position_of
 
@@ -184,6 +185,10 @@ STEP = np.dtype(
         ("captured_graph", "?"),  # A CUDA graph was captured during the step, or since the one before it.
         ("began_behind", "?"),  # JAX was still running what it had been given earlier.
         ("ended_behind", "?"),
+        ("kind", "i8"),  # String, or 0 for a training step.
+        ("samples", "i8"),  # 0 if unknown, and so is `tokens`.
+        ("tokens", "i8"),
+        ("is_sampled", "?"),  # One of the passes that `activities` counts, recorded for its detail.
     ]
 )
 
@@ -333,6 +338,7 @@ class Trace:
     source_graph: bytes = field(default=b"", repr=False)
     op_log: bytes = field(default=b"", repr=False)
     marks: Table = field(default_factory=lambda: Table.from_tuples(MARK))
+    activities: Table = field(default_factory=lambda: Table.from_tuples(ACTIVITY))
     launch: int = 0  # The number of its launch, if it was read from a run log.
     launches: list[Launch] = field(default_factory=list, repr=False)  # All those of its folder.
 
@@ -380,6 +386,7 @@ class Trace:
             source_graph=self.source_graph,
             op_log=self.op_log,
             marks=self.marks.take(np.isin(self.marks["step"], numbers)),
+            activities=self.activities.take(np.isin(self.activities["step"], numbers)),
             launch=self.launch,
             launches=self.launches,
         )

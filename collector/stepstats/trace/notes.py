@@ -7,6 +7,12 @@ import msgspec
 from stepstats.trace.model import LATEST_TIME
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Time = Annotated[int, msgspec.Meta(ge=0, lt=LATEST_TIME)]
+
+
+class BeganNote(TypedDict):
+    time: Time
+    sees_frameworks: bool
 
 
 class PeakNote(TypedDict):
@@ -42,7 +48,7 @@ class AlertNote(TypedDict):
     step: int | None
     subject: str
     message: str
-    time: Annotated[int, msgspec.Meta(ge=0, lt=LATEST_TIME)]
+    time: Time
     details: NotRequired[str]
     occurrence: NotRequired[int]
 

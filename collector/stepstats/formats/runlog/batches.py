@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 
 from stepstats.formats.runlog.frames import Bytes, section_parts
+from stepstats.formats.runlog.labels import NO_SIZE, Size, last_size
 from stepstats.formats.runlog.reader import build_trace
 from stepstats.formats.runlog.records import Records, encode_saved
 from stepstats.formats.runlog.rows import AWAITS_GPU, Section
@@ -25,7 +26,7 @@ _MAX_OPEN_STEPS = 1 << 16  # Those of lost frames count too, and there can be an
 
 _RELEASED = -2
 _TIME_COLUMNS = {Section.SPANS: "end", Section.DEVICE_EVENTS: "launch", Section.PHASES: "end", Section.REPLAYS: "end"}
-_TIME_COLUMNS[Section.MARKS] = "time"
+_TIME_COLUMNS |= {Section.MARKS: "time", Section.ACTIVITIES: "start"}
 
 
 class Batches:
@@ -39,6 +40,7 @@ class Batches:
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0
         self._highest_released = NO_STEP
+        self._size: Size = NO_SIZE  # Of the latest training step that was released.
         self._released_until = self._orphans_until = 0
         self._unreleased: Array = np.empty(0, np.int64)  # Step numbers below the highest released.
 
@@ -71,7 +73,10 @@ class Batches:
         self._release_finished_steps(records)
         held = b"" if final or self._held_bytes > _MAX_HELD_BYTES else self._hold_back(records)
         self._payloads, self._held_bytes = [held], len(held)
-        trace = build_trace(records, self.process, self._names, may_align=self.may_align, starts=starts)
+        trace = build_trace(
+            records, self.process, self._names, may_align=self.may_align, starts=starts, size_before=self._size
+        )
+        self._size = last_size(trace.steps, self._size)
         # A span is written when it ends, so an event with no span may belong to a node that is still open.
         trace.orphans_until = self._orphans_until
         orphans = trace.device_events["launch"][trace.device_events["span"] < 0]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from stepstats.formats.runlog.rows import MAX_NAMES, TRACING_AFTER_STEP, Section
+from stepstats.trace.activities import MAX_STEP_SIZE, Role
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import (
     LATEST_TIME,
@@ -29,13 +30,14 @@ from stepstats.trace.model import (
     Program,
     ThreadInfo,
 )
-from stepstats.trace.notes import AlertNote, CollectiveNote, Count, GpuNote, LoaderNote, PeakNote
+from stepstats.trace.notes import AlertNote, BeganNote, CollectiveNote, Count, GpuNote, LoaderNote, PeakNote, Time
 from stepstats.trace.table import Array
 
 _Entry = TypeVar("_Entry")
 
 _TIME, _STEP, _SMALL = range(LATEST_TIME), range(NO_STEP, 1 << 31), range(1 << 32)
 _DURATION, _ID, _PHASE = range(-LATEST_TIME, LATEST_TIME), range(MAX_NAMES), range(len(Phase))
+_SIZE = range(MAX_STEP_SIZE + 1)
 _LINE = range(-(1 << 31), 1 << 31)
 _INTERVAL = {"start": _TIME, "end": _TIME}
 _COLUMNS = {
@@ -47,6 +49,7 @@ _COLUMNS = {
     Section.DEVICE_EVENTS: {"kind": range(len(DeviceKind))},
     Section.PHASES: _INTERVAL | {"step": _STEP, "phase": range(TRACING_AFTER_STEP + 1), "own_ns": _DURATION},
     Section.MARKS: {"time": _TIME, "step": range(1 << 31)},
+    Section.ACTIVITIES: _INTERVAL | {"step": _STEP, "samples": _SIZE, "tokens": _SIZE, "role": range(len(Role))},
     Section.GPU_SAMPLES: {"time": _TIME},
     Section.HOST_SAMPLES: {"time": _TIME},
 }
@@ -73,6 +76,8 @@ _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
     **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), Count),
     "loader": LoaderNote,
+    "began": BeganNote,
+    "ended": Time,
     "last_peaks": tuple[_Peak, _Peak],
     "memory_report": MemoryReport,
     "parameters": dict[str, Count],

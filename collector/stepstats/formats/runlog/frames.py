@@ -21,8 +21,9 @@ MARKER = b"\xf5SF\xfa"
 _FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 of the payload.
 FRAME_HEADER_BYTES = _FRAME_HEADER.size
 _SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
-_SECTION_COUNT = 16
-_MAX_SECTION_BYTES = (1 << 28) - 1
+_SECTION_COUNT = 24  # Any higher kind is skipped.
+_EXTENDED = 15  # The header has no room for this kind and higher ones, so the first byte of the contents has it.
+_MAX_SECTION_BYTES = (1 << 28) - 2
 _SEARCH_BYTES = 1 << 16
 _LONG_FRAME_BYTES = 1 << 16
 _CHECKED_SECTIONS = 64
@@ -37,6 +38,8 @@ def section_header(section: int, size: int) -> int:
 def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
     """A payload is these parts, for any number of sections, joined."""
     if len(contents) <= _MAX_SECTION_BYTES:
+        if section >= _EXTENDED:
+            return _SECTION_HEADER.pack(section_header(_EXTENDED, len(contents) + 1)) + bytes([section]), contents
         return _SECTION_HEADER.pack(section_header(section, len(contents))), contents
     # Readers join the pieces of a section, so a long one can be cut anywhere.
     return section_parts(section, contents[:_MAX_SECTION_BYTES]) + section_parts(section, contents[_MAX_SECTION_BYTES:])
@@ -53,7 +56,10 @@ def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
             (header,) = unpack(payload, position)
             start = position + 4
             position = start + (header >> 4)
-            sections[header & 15].append(source[start:position])
+            if (section := header & 15) != _EXTENDED:
+                sections[section].append(source[start:position])
+            elif start < min(position, size) and _EXTENDED <= payload[start] < _SECTION_COUNT:
+                sections[payload[start]].append(source[start + 1 : position])
     return [b"".join(pieces) for pieces in sections]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from stepstats.errors import InputError
 from stepstats.formats.runlog.frames import FrameReader
+from stepstats.formats.runlog.labels import NO_SIZE, Size, label_steps
 from stepstats.formats.runlog.records import Records
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
@@ -20,10 +21,12 @@ from stepstats.formats.runlog.rows import (
     INCOMPLETE,
     OPS_INSIDE_NODES,
     PREPARING,
+    SAMPLED,
     WITHDRAWN,
     Section,
 )
 from stepstats.formats.runlog.turns import launch_windows, traced_until, turn_ends, turn_starts
+from stepstats.trace.activities import ACTIVITY, Role
 from stepstats.trace.attribution import attribute
 from stepstats.trace.intervals import innermost
 from stepstats.trace.marks import marks_at, module_stretches
@@ -86,11 +89,18 @@ def process_named_by(path: Path) -> Process:
 
 
 def build_trace(
-    records: Records, process: Process, names: Names, *, may_align: bool = True, starts: Table | None = None
+    records: Records,
+    process: Process,
+    names: Names,
+    *,
+    may_align: bool = True,
+    starts: Table | None = None,
+    size_before: Size = NO_SIZE,
 ) -> Trace:
     """Link the rows of a log to the spans and steps that they belong to.
 
     `starts` are the `turn_starts()` of these records and of later ones, for a part of a longer log.
+    `size_before` is then that of the last training step before this part.
     """
     tables = {section: records.table(section) for section in records.rows}
     trace = Trace(process, names, notes=records.notes)
@@ -115,6 +125,10 @@ def build_trace(
             tables[Section.DEVICE_EVENTS] = tables[Section.DEVICE_EVENTS].take(is_kept)
     trace.steps = _steps(tables[Section.STEPS], tables[Section.GPU_STEPS], trace.device_events)
     trace.steps["turn_end"] = turn_ends(trace.steps, turn_starts(records) if starts is None else starts)
+    trace.steps["turn_end"] = np.where(trace.steps["is_sampled"], trace.steps["end"], trace.steps["turn_end"])
+    if len(activities := tables[Section.ACTIVITIES]) or size_before != NO_SIZE:
+        label_steps(trace.steps, activities, size_before)
+        trace.activities = _as(ACTIVITY, activities.take(activities["role"] != Role.LABEL))
     _add_last_peaks(trace)
     trace.steps["traced_until"] = traced_until(trace.steps, phases)
     if len(marks := tables[Section.MARKS]):
@@ -238,6 +252,7 @@ def _steps(rows: Table, gpu_rows: Table, device_events: Table) -> Table:
         # The events are never on JAX's streams, and do not wait for them.
         gpu_ns=np.where(flags & ENDED_BEHIND, UNKNOWN, lookup(gpu_rows["gpu_ns"], gpu, UNKNOWN)),
         captured_graph=flags & CAPTURED_GRAPH,
+        is_sampled=flags & SAMPLED,
         began_behind=flags & BEGAN_BEHIND,
         ended_behind=flags & ENDED_BEHIND,
         gpu_source=np.where(has_failed_checks, GpuSource.NONE, lookup(gpu_rows["source"], gpu, GpuSource.NONE)),

@@ -23,6 +23,8 @@ _NAME_COLUMNS = {
         (Section.ALLOCATIONS, "allocator"),
         (Section.DEVICE_EVENTS, "name"),
         (Section.GPU_SAMPLES, "gpu"),
+        (Section.ACTIVITIES, "name"),
+        (Section.ACTIVITIES, "model"),
     ],
     "nodes": [(Section.SPANS, "node"), (Section.MARKS, "node")],
     "threads": [(Section.STEPS, "thread"), (Section.SPANS, "thread")],

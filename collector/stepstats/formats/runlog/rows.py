@@ -25,6 +25,7 @@ class Section(enum.IntEnum):
     GPU_SAMPLES = 12  # These two are in a daemon's log.
     HOST_SAMPLES = 13
     MARKS = 14
+    ACTIVITIES = 15
 
 
 # Bits of the `flags` of STEPS and GPU_STEPS.
@@ -34,6 +35,7 @@ FAILED_CHECKS = 2  # In GPU_STEPS: the step's device events cannot be right, and
 BEGAN_BEHIND, ENDED_BEHIND = 4, 8
 WITHDRAWN = 16  # It turned out to be no training step.
 CAPTURED_GRAPH = 32
+SAMPLED = 64  # One pass of inference, recorded for its detail. The ACTIVITIES rows count it with all the others.
 OPS_INSIDE_NODES = 128  # The `self_ns` of the program's nodes has the time of the ops in them, which readers take out.
 
 # Two values of a PHASES row's `phase` that stand for stepstats' own work, and are no phase of the program.
@@ -61,6 +63,7 @@ _FIELDS = {
     Section.PHASES: "start:q end:q own_ns:q step:i phase:B",
     Section.REPLAYS: "start:q end:q step:i thread:I capture:I",
     Section.MARKS: "time:q step:i node:I thread:I",
+    Section.ACTIVITIES: "start:q end:q samples:q tokens:q passes:I step:i name:I model:I stack:I role:B",
     Section.GPU_SAMPLES: "time:q used_bytes:q millijoules:q milliwatts:i throttle:q ecc_errors:i megahertz:h "
     "celsius:h utilization:h gpu:I",
     Section.HOST_SAMPLES: "time:q gpu_bytes:q resident_bytes:q workers_resident_bytes:q read_rate:q write_rate:q "
