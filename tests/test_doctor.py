@@ -34,6 +34,9 @@ FAULTS = [
     ("graph_kernels_carry_the_launch_id", "graph_has_other_ids", "do not carry the id"),
     ("flushing_during_a_capture_is_safe", "flushing_spoils_captures", "cuStreamEndCapture failed"),
     ("launch_records_replace_a_subscription", "no_launch_records", "5 kernels had 0 launches"),
+    ("the_clock_is_registered_once", "tells_ticks", "registered the clock 3 times"),
+    ("the_clock_is_registered_once", "tells_no_time", "gave no time"),
+    ("streams_have_the_numbers_of_their_records", "one_stream", "for streams whose records have [13, 13]"),
     ("kernels_have_their_length_node_and_stream", "double_lengths", "is off by more than"),
     ("kernels_have_their_length_node_and_stream", "one_stream", "the lanes' streams are"),
     ("steps_never_wait_for_the_gpu", "flushing_waits", "ended only after a kernel"),
@@ -99,7 +102,7 @@ def test_a_sound_gpu_passes_and_its_fixtures_load_as_recordings(machine, tmp_pat
 
     monkeypatch.setattr(recordings, "DATA", tmp_path)
     folders = list((tmp_path / "cupti").iterdir())
-    assert len(folders) == 5
+    assert len(folders) == 7
     for folder in folders:
         recordings.Recording(folder.name).check_decoding(gpu.cupti.cuptiActivityGetNextRecord)
     with_launches = recordings.Recording("launch_records_replace_a_subscription")

@@ -1,4 +1,4 @@
-"""The driver calls that `stepstats doctor` makes, added to the stand-in CUPTI or to the null GPU."""
+"""The driver calls that `stepstats doctor` makes, added to the stand-in CUPTI."""
 
 import subprocess
 from pathlib import Path
@@ -15,7 +15,7 @@ def _compile(output, *inputs):
     return output
 
 
-def _without_cupy(folder, environment):
+def without_cupy(folder, environment):
     """CuPy has CUDA's runtime built in, and that refuses these drivers."""
     (folder / "cupy.py").write_text("raise ImportError('the tests have hidden CuPy')")
     return environment | {"PYTHONPATH": f"{folder}:{environment['PYTHONPATH']}"}
@@ -26,14 +26,4 @@ def faulty_gpu(folder):
     below = [_compile(folder / f"standin-{name}.so", STANDINS / f"lib{name}.c") for name in ("cuda", "cupti")]
     library = _compile(folder / "libcuda.so.1", HERE / "faulty_gpu.c", "-Wl,-soname,libcuda.so.1", *below)
     variables = {"LD_LIBRARY_PATH": str(folder), "STEPSTATS_CUPTI": str(library)}
-    return _without_cupy(folder, variables | {"PYTHONPATH": helpers.environment()["PYTHONPATH"]})
-
-
-def over_null_gpu(folder, environment):
-    """The null GPU's `environment`, with the calls of over_null_gpu.c in front."""
-    # Both libraries call themselves libcuda.so.1. Linking to a nameless one in its place makes ours ask for it by path.
-    below = _compile(folder / "below.so", "-xc", "/dev/null")
-    library = _compile(folder / "ours.so", HERE / "over_null_gpu.c", "-Wl,-soname,libcuda.so.1", below)
-    below.unlink()
-    below.symlink_to(environment["LD_PRELOAD"].split()[0])
-    return _without_cupy(folder, environment | {"LD_PRELOAD": f"{library} {environment['LD_PRELOAD']}"})
+    return without_cupy(folder, variables | {"PYTHONPATH": helpers.environment()["PYTHONPATH"]})

@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { KERNEL = 10, RECORD_BYTES = 216, MAX_NODES = 4, MAX_STREAMS = 8 };
+enum { KERNEL = 10, RECORD_BYTES = 216, MAX_NODES = 4, MAX_STREAMS = 8, FIRST_STREAM = 13 };
 enum { LAUNCH_KERNEL = 307, LAUNCH_GRAPH = 514, BEGIN_CAPTURE = 539, UNWATCHED_CALL = 100 };
 enum { MULTIPLE_SUBSCRIBERS = 39, NO_DEVICE = 100, NOT_READY = 600, DRIVER_MISMATCH = 803, CAPTURE_INVALIDATED = 901 };
 
@@ -23,8 +23,8 @@ void standin_reset(uint32_t, size_t, size_t, size_t), standin_set_initialized(in
 void standin_launch(uint32_t, const uint8_t *, size_t);
 int cuptiActivityFlushAll(uint32_t);
 
-static Stream streams[MAX_STREAMS];
-static int stream_count, is_capturing, is_capture_spoilt;
+static Stream streams[MAX_STREAMS]; /* The first is the default stream. */
+static int stream_count = 1, is_capturing, is_capture_spoilt;
 
 #define BELOW(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 #define AT(type, offset) (*(type *)(records[i] + (offset)))
@@ -39,13 +39,16 @@ static int64_t now(void) {
 
 __attribute__((constructor)) static void start(void) { standin_reset(has("old_cupti") ? 26 : 130001, RECORD_BYTES, 96, 88); }
 
+static Stream *or_default(Stream *stream) { return stream ?: streams; }
+static uint32_t number_of(Stream *stream) { return FIRST_STREAM + (uint32_t)(or_default(stream) - streams); }
+
 static void run(Stream *stream, uint32_t call, const int64_t *lengths, int count) {
     uint8_t records[MAX_NODES][RECORD_BYTES] = {0};
     int64_t earliest = now() + LAUNCH_NS, time = stream->busy_until > earliest ? stream->busy_until : earliest;
     for (int i = 0; i < count; i++) {
         AT(uint32_t, 0) = KERNEL, AT(int64_t, 16) = time;
         AT(int64_t, 24) = stream->busy_until = time += lengths[i] * (has("double_lengths") ? 2 : 1) + 1;
-        AT(uint32_t, 48) = has("one_stream") ? 13 : 13 + (uint32_t)(stream - streams);
+        AT(uint32_t, 48) = has("one_stream") ? FIRST_STREAM : number_of(stream);
         AT(const char *, 104) = "stepstats_spin_kernel";
         AT(uint64_t, 144) = call == LAUNCH_GRAPH ? UINT64_C(2) << 32 | i : 0;
     }
@@ -65,7 +68,7 @@ int cuCtxSetCurrent(void *context) { return 0; }
 int cuModuleLoadData(void **module, const char *code) { return *module = streams, 0; }
 int cuModuleGetFunction(void **function, void *module, const char *name) { return *function = streams, 0; }
 int cuStreamCreate(Stream **stream, unsigned flags) { return *stream = &streams[stream_count++], 0; }
-int cuStreamQuery(Stream *stream) { return stream->busy_until > now() ? NOT_READY : 0; }
+int cuStreamQuery(Stream *stream) { return or_default(stream)->busy_until > now() ? NOT_READY : 0; }
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) { return *executable = graph, 0; }
 int cuGraphLaunch(Graph *graph, Stream *stream) { return run(stream, LAUNCH_GRAPH, graph->lengths, graph->count), 0; }
 
@@ -86,6 +89,7 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
 
 int cuLaunchKernel(void *function, unsigned a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f,
                    unsigned shared, Stream *stream, int64_t **arguments, void **extra) {
+    stream = or_default(stream);
     if (!stream->capture) return run(stream, LAUNCH_KERNEL, arguments[0], 1), 0;
     stream->capture->lengths[stream->capture->count++] = *arguments[0];
     return standin_launch(LAUNCH_KERNEL, NULL, 0), 0;
@@ -106,6 +110,9 @@ int cuptiSubscribe(void **handle, void *callback, void *user) {
     }
     return BELOW(cuptiSubscribe)(handle, callback, user);
 }
+
+int cuptiGetStreamIdEx(void *context, Stream *stream, uint8_t is_per_thread, uint32_t *id) { return *id = number_of(stream), 0; }
+int cuptiGetTimestamp(int64_t *time) { return has("tells_no_time") ?: has("tells_ticks") ? *time = 3 * now(), 0 : BELOW(cuptiGetTimestamp)(time); }
 
 int cuptiActivityEnable(int kind) { return has("no_launch_records") && (kind == 4 || kind == 5) ? 0 : BELOW(cuptiActivityEnable)(kind); }
 

@@ -24,7 +24,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 class Settings(ctypes.Structure):
     """library/nullgpu.h explains them and gives their defaults."""
 
-    NAMES = "kernel_ns", "flop_ns", "devices", "memory_bytes", "queue_length", "graph_copies_as_kernels"
+    NAMES = "kernel_ns", "flop_ns", "devices", "memory_bytes", "queue_length", "graph_copies_as_kernels", "spin_factor"
     _fields_ = tuple((name, ctypes.c_int64) for name in NAMES)
 
 

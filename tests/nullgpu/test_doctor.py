@@ -18,7 +18,7 @@ NEEDS_REAL_CUPTI = "torch_profiler_and_stepstats_take_turns"
 NAMES = [name for name, check in CHECKS.items() if check.framework == "torch" and name != NEEDS_REAL_CUPTI]
 NO_CUPTI = {"STEPSTATS_CUPTI": "libcupti-is-missing.so"}
 FAULTS = [
-    ("torch_events_time_steps_and_nodes", {"FAULT": "double_lengths"}, "the step is off"),
+    ("torch_events_time_steps_and_nodes", {"NULLGPU_SPIN_FACTOR": "2"}, "the step is off"),
     ("torch_eager_kernels_have_modules", NO_CUPTI, "libcupti was not found"),
     ("torch_graph_replays_keep_their_modules", NO_CUPTI, "libcupti was not found"),
     ("torch_compiled_kernels_have_modules", NO_CUPTI, "libcupti was not found"),
@@ -29,7 +29,7 @@ FAULTS = [
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    return doctor_standins.over_null_gpu(tmp_path_factory.mktemp("driver"), nullgpu.environment())
+    return doctor_standins.without_cupy(tmp_path_factory.mktemp("hidden"), nullgpu.environment())
 
 
 def outcome(name, folder, environment):

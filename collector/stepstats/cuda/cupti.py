@@ -79,10 +79,11 @@ class Cupti:
 
         version = ctypes.c_uint32()
         self._call("cuptiGetVersion", ctypes.byref(version))
-        if version.value not in _KNOWN_VERSIONS:
-            raise CuptiError(f"CUPTI API version {version.value} is not one of those of CUDA 12.4 to 13")
+        self.version = version.value  # Of its API.
+        if self.version not in _KNOWN_VERSIONS:
+            raise CuptiError(f"CUPTI API version {self.version} is not one of those of CUDA 12.4 to 13")
         self.next_record = library.cuptiActivityGetNextRecord
-        self._may_be_declined = version.value >= _FIRST_VERSION_THAT_MAY_BE_DECLINED
+        self._may_be_declined = self.version >= _FIRST_VERSION_THAT_MAY_BE_DECLINED
         self._has_our_clock, self.clock_registered_at = False, 0
 
         # Callback ids are added with each release, so they are chosen by name.
@@ -194,13 +195,17 @@ class Cupti:
         self._call("cuptiActivityGetNumDroppedRecords", None, 0, ctypes.byref(dropped))
         return dropped.value
 
+    def timestamp(self) -> int | None:
+        """The time on the clock that it uses now."""
+        reading, read = ctypes.c_uint64(), getattr(self._library, "cuptiGetTimestamp", None)
+        return None if read is None or read(ctypes.byref(reading)) else reading.value
+
     def _tells_another_time(self) -> bool:
         """Its own clock is the wall clock, and ours is close to that. torch.profiler's is far from both."""
-        reading, read = ctypes.c_uint64(), getattr(self._library, "cuptiGetTimestamp", None)
         before = clock.now(), time.time_ns()
-        if read is None or read(ctypes.byref(reading)):
+        if (reading := self.timestamp()) is None:
             return False
-        return not min(before) - _CLOCK_MARGIN_NS < reading.value < max(clock.now(), time.time_ns()) + _CLOCK_MARGIN_NS
+        return not min(before) - _CLOCK_MARGIN_NS < reading < max(clock.now(), time.time_ns()) + _CLOCK_MARGIN_NS
 
     def _enable_kind(self, kind: int) -> None:
         self._call("cuptiActivityEnable", kind)

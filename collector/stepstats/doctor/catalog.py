@@ -31,6 +31,8 @@ _IN_ORDER = [
     Check(collector.steps_never_wait_for_the_gpu),
     Check(collector.graphs_outlive_the_collector),
     Check(cupti.launch_records_replace_a_subscription),
+    Check(cupti.the_clock_is_registered_once),
+    Check(cupti.streams_have_the_numbers_of_their_records),
     Check(frameworks.torch_run_gives_the_step_time, "torch", needs_gpu=False, timeout_seconds=90),
     Check(frameworks.torch_eager_kernels_have_modules, "torch", timeout_seconds=60),
     Check(frameworks.torch_events_time_steps_and_nodes, "torch", timeout_seconds=60),

@@ -3,8 +3,11 @@
 import threading
 from pathlib import Path
 
-from stepstats.doctor.checking import MS, Skipped, expect, expect_length
+from stepstats import clock
+from stepstats.cuda.driver import Driver
+from stepstats.doctor.checking import MS, Failed, Skipped, expect, expect_length
 from stepstats.doctor.raw_cupti import RawCupti, raw_cupti
+from stepstats.doctor.spinner import Spinner
 
 _CYCLES = 100
 # CUPTI converts the GPU's clock to ours, which is not exact.
@@ -89,6 +92,40 @@ def launch_records_replace_a_subscription(folder: Path) -> None:
         session.stop()
         session.expect_kernels(5)
         _expect_one_launch_each(session)
+
+
+def the_clock_is_registered_once(folder: Path) -> None:
+    """It is registered again whenever CUPTI tells another time, and each registration can corrupt records."""
+    with raw_cupti(folder) as session:
+        registrations = set()
+        for cycle in range(3):
+            session.start()
+            registrations.add(session.cupti.clock_registered_at)
+            session.spin(100_000)
+            session.stop()
+            session.expect_kernels(cycle + 1)
+        if (reading := session.cupti.timestamp()) is None:
+            raise Failed("cuptiGetTimestamp gave no time, so another profiler's clock would go unnoticed")
+        print(f"CUPTI's time is {(reading - clock.now()) / MS:+.3f} ms from ours")
+        expect(len(registrations) == 1, f"3 traced steps registered the clock {len(registrations)} times")
+
+
+def streams_have_the_numbers_of_their_records(folder: Path) -> None:
+    """The number tells whether a step's CUDA events were on the stream that did its work."""
+    with raw_cupti(folder) as session:
+        default_stream = Spinner(stream=0)
+        if (context := Driver().context_on(0)) is None:
+            raise Failed("the driver names no context for this thread")
+        session.start()
+        numbers = []
+        for spinner in (session.gpu, default_stream):
+            spinner.spin(100_000)
+            spinner.wait()
+            numbers.append(session.cupti.stream_id(context, spinner.stream))
+        session.stop()
+        session.expect_kernels(2)
+        carried = [int(kernel["stream"]) for kernel in sorted(session.kernels, key=lambda kernel: kernel["start"])]
+        expect(numbers == carried, f"cuptiGetStreamIdEx gave {numbers} for streams whose records have {carried}")
 
 
 def _expect_lengths(session: RawCupti, *lengths_ns: int) -> None:

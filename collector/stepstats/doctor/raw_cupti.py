@@ -37,11 +37,6 @@ _KERNEL_FIELDS = {
 _CALL_FIELDS = {"cbid": (4, "I"), "start": (8, "q"), "end": (16, "q"), "thread": (28, "I"), "correlation": (32, "I")}
 
 
-def api_version(library: cupti.Cupti) -> int:
-    library._call("cuptiGetVersion", ctypes.byref(version := ctypes.c_uint32()))
-    return version.value
-
-
 @contextmanager
 def raw_cupti(folder: Path) -> Iterator["RawCupti"]:
     """The fixture is also written when the check fails, which is when it matters most."""
@@ -57,7 +52,7 @@ class RawCupti:
         self.gpu = Spinner()
         if (bridge := native.load()) is None:
             raise Failed("stepstats was installed without a C compiler")
-        self._bridge, self._cupti = bridge, cupti.load(Driver().major_version())
+        self._bridge, self.cupti = bridge, cupti.load(Driver().major_version())
         bridge.limit_memory(_BUFFER_BYTES)
         self.kernels: list[Any] = []  # Rows of DEVICE_EVENT, as our C library read them.
         self.launches: list[Any] = []  # Rows of LAUNCH.
@@ -69,12 +64,12 @@ class RawCupti:
 
     def start(self, *, subscribe: bool = True) -> None:
         if subscribe:
-            expect(self._cupti.subscribe(self._bridge), "CUPTI refused the subscription, as if another tool held it")
-        self._cupti.enable(self._bridge)
+            expect(self.cupti.subscribe(self._bridge), "CUPTI refused the subscription, as if another tool held it")
+        self.cupti.enable(self._bridge)
 
     def stop(self) -> None:
-        self._cupti.disable()
-        self._cupti.unsubscribe()
+        self.cupti.disable()
+        self.cupti.unsubscribe()
         self._stopped_at = clock.now()
 
     def spin(self, nanoseconds: int) -> None:
@@ -86,15 +81,15 @@ class RawCupti:
         )
 
     def flush(self) -> None:
-        self._cupti.flush()
+        self.cupti.flush()
         for address, size in self._bridge.completed_buffers():
             self._keep(address, size)
-            walked = self._bridge.walk(self._cupti.next_record, address, size)
+            walked = self._bridge.walk(self.cupti.next_record, address, size)
             expect(not walked.status, f"CUPTI could not read its own buffer (error {walked.status})")
             self.kernels += list(walked.events[walked.events["kind"] == DeviceKind.KERNEL])
             self.launches += list(walked.launches)
         calls = self._bridge.take_launches()
-        self.launches += [call for call in calls if self._cupti.kind_launched(int(call["callback_id"])) is not None]
+        self.launches += [call for call in calls if self.cupti.kind_launched(int(call["callback_id"])) is not None]
 
     def expect_kernels(self, count: int) -> None:
         """Waits until there are that many in all. The flushes are not forced, because a job's are not."""
@@ -108,7 +103,7 @@ class RawCupti:
 
     def save(self, folder: Path) -> None:
         host = {
-            "cupti_version": api_version(self._cupti),
+            "cupti_version": self.cupti.version,
             "buffer_sizes": [len(buffer) for buffer in self._buffers],
             "strings": self._strings,
             "steps": [
@@ -126,7 +121,7 @@ class RawCupti:
     def _keep(self, address: int, size: int) -> None:
         data, cursor = ctypes.string_at(address, size), ctypes.c_size_t()
         self._buffers.append(data)
-        while not self._cupti.next_record(ctypes.c_void_p(address), ctypes.c_size_t(size), ctypes.byref(cursor)):
+        while not self.cupti.next_record(ctypes.c_void_p(address), ctypes.c_size_t(size), ctypes.byref(cursor)):
             offset = cursor.value - address
             [kind] = struct.unpack_from("<I", data, offset)
             record = {"buffer": len(self._buffers) - 1, "offset": offset, "kind": kind}

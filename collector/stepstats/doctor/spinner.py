@@ -75,6 +75,10 @@ class Spinner:
         self.spin(1000)  # The first launch loads the kernel, which is slow.
         self.wait()
 
+    @property
+    def stream(self) -> int:
+        return self._stream.value or 0
+
     def enter_thread(self) -> None:
         self._cuda.call("cuCtxSetCurrent", self._context)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from stepstats.cuda import cupti, native, rivals
 from stepstats.doctor.checking import Skipped
-from stepstats.doctor.raw_cupti import api_version
 from stepstats.doctor.spinner import NO_DEVICE, Cuda, CudaError
 
 Facts = dict[str, Any]
@@ -74,7 +73,7 @@ def cupti_library() -> Facts:
     except (OSError, CudaError):
         major = _NEWEST_CUDA
     try:
-        version = api_version(cupti.load(major))
+        version = cupti.load(major).version
     except cupti.CuptiError as error:
         raise Skipped(str(error)) from error
     faults = [fault for versions, fault in _CUPTI_FAULTS if version in versions]

@@ -111,3 +111,16 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     run(stream, CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, graph->nodes, graph->node_count, graph->id);
     return cudaSuccess;
 }
+
+/* The same through the driver */
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    return (CUresult)cudaStreamBeginCapture(stream, (enum cudaStreamCaptureMode)mode);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return (CUresult)cudaStreamEndCapture(stream, graph); }
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { return (CUresult)cudaGraphLaunch(executable, stream); }
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    return (CUresult)cudaGraphInstantiateWithFlags(executable, graph, flags);
+}

@@ -25,14 +25,17 @@ cudaError_t launch_for(const void *stream, const char *name, int64_t duration) {
 
 cudaError_t launch_kernel(const void *stream, const char *name) { return launch_for(stream, name, settings.kernel_ns); }
 
+/* torch.cuda._sleep(cycles) and the doctor each launch a kernel that spins for as long as its first argument says.
+ * The clock runs at 1 GHz, so a cycle is a nanosecond. */
+static cudaError_t launch_with_arguments(const void *stream, const char *name, void **arguments) {
+    if (strstr(name, "spin_kernel")) return launch_for(stream, name, *(int64_t *)arguments[0] * settings.spin_factor);
+    return launch_kernel(stream, name);
+}
+
 /* The runtime */
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t stream) {
-    const char *name = registration_of(function)->name;
-    if (!name) return launch_kernel(stream, "unregistered_kernel");
-    /* torch.cuda._sleep(cycles) launches this one. The clock runs at 1 GHz, so a cycle is a nanosecond. */
-    if (strstr(name, "spin_kernel")) return launch_for(stream, name, *(int64_t *)arguments[0]);
-    return launch_kernel(stream, name);
+    return launch_with_arguments(stream, registration_of(function)->name ?: "unregistered_kernel", arguments);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *function, void **arguments) {
@@ -81,7 +84,7 @@ cudaError_t __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void *
     return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
 
-/* The driver, which Triton uses. The handle of a function is its name. */
+/* The driver, which Triton and the doctor use. The handle of a function is its name. */
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     *function = (CUfunction)strdup(name);
@@ -97,7 +100,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments, void **extra) {
-    return (CUresult)launch_kernel(stream, (const char *)function);
+    return (CUresult)launch_with_arguments(stream, (const char *)function, arguments);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {

@@ -20,11 +20,12 @@
 #define DEFAULT_MEMORY_BYTES (INT64_C(80) << 30) /* Of each device. */
 #define DEFAULT_QUEUE_LENGTH 1024                /* The unfinished launches that a stream holds before one blocks. */
 #define DEFAULT_GRAPH_COPIES_AS_KERNELS 0        /* Some drivers run a graph's copies and memsets as kernels. */
+#define DEFAULT_SPIN_FACTOR 1                    /* A spinning kernel takes this many times as long as it is told to. */
 
 enum { MAX_DEVICES = 8 };
 
 typedef struct {
-    int64_t kernel_ns, flop_ns, devices, memory_bytes, queue_length, graph_copies_as_kernels;
+    int64_t kernel_ns, flop_ns, devices, memory_bytes, queue_length, graph_copies_as_kernels, spin_factor;
 } Settings;
 
 extern Settings nullgpu_settings; /* Python can change them too. */

@@ -69,6 +69,7 @@ __attribute__((constructor)) static void start(void) {
         .memory_bytes = SETTING(MEMORY_BYTES),
         .queue_length = SETTING(QUEUE_LENGTH),
         .graph_copies_as_kernels = SETTING(GRAPH_COPIES_AS_KERNELS),
+        .spin_factor = SETTING(SPIN_FACTOR),
     };
     if (settings.devices < 1 || settings.devices > MAX_DEVICES || settings.queue_length < 1) {
         fprintf(stderr, "null GPU: it needs 1 to %d devices and a queue length of 1 or more\n", MAX_DEVICES);

@@ -74,6 +74,10 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
     return stream->busy_until > now() ? cudaErrorNotReady : cudaSuccess;
 }
 
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return (CUresult)cudaStreamCreate(stream); }
+CUresult cuStreamSynchronize(CUstream stream) { return (CUresult)cudaStreamSynchronize(stream); }
+CUresult cuStreamQuery(CUstream stream) { return (CUresult)cudaStreamQuery(stream); }
+
 /* A stream that waits for an event of a capture in progress joins that capture. */
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned flags) {
     Stream *stream = stream_of(handle);
