@@ -1,7 +1,10 @@
 """`stepstats daemon`."""
 
+import contextlib
+import importlib
 import os
 import socket
+import time
 from pathlib import Path
 
 import click
@@ -21,6 +24,7 @@ TOKEN_VARIABLE = "STEPSTATS_TOKEN"
 @click.option("--hertz", type=click.FloatRange(0.1, 100), default=10, show_default=True, help="GPU samples a second.")
 @click.option("--hang-seconds", type=click.FloatRange(1), default=120, show_default=True, help="Without progress.")
 @click.option("--while-running", is_flag=True, help="Exit when the run has no job on this machine.")
+@click.option("--ahead-of", type=int, hidden=True, help="The process that is about to start the job.")
 @launch_option
 def daemon(
     folder: Path,
@@ -29,6 +33,7 @@ def daemon(
     hertz: float,
     hang_seconds: float,
     while_running: bool,
+    ahead_of: int | None,
     launch: LaunchChoice,
 ) -> None:
     """Sample this machine into the run folder, raise alerts, and serve a live page and /metrics."""
@@ -36,6 +41,8 @@ def daemon(
     os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
     from stepstats.formats.runlog.daemon_lock import daemon_lock
 
+    if ahead_of is not None and not _await_job(folder, ahead_of):
+        return
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: not a folder")
     # One that a job has started waits for an earlier one that may be about to exit.
@@ -63,6 +70,23 @@ def daemon(
             )
         if lock.is_removed:
             raise InputError(f"{folder}: it has been removed or moved, so the daemon has stopped")
+
+
+def _await_job(folder: Path, launcher: int) -> bool:
+    """Gets ready while the job starts, so that a short job is sampled too. False if it ends without a new log."""
+    import psutil
+
+    from stepstats.formats.runlog.frames import SUFFIX
+
+    with contextlib.suppress(psutil.Error, OSError):
+        process, old_logs = psutil.Process(launcher), set(folder.glob(f"*{SUFFIX}"))
+        importlib.import_module("stepstats.live.daemon")
+        began = time.monotonic()
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            if set(folder.glob(f"*{SUFFIX}")) - old_logs:
+                return True
+            time.sleep(min(0.02 + (time.monotonic() - began) / 500, 1))
+    return False
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -1,5 +1,6 @@
 """`stepstats run`."""
 
+import contextlib
 import json
 import os
 import sys
@@ -37,6 +38,7 @@ def run(
     """
     from stepstats.integrations import commands, run_folder, supervisor
     from stepstats.integrations.script import STARTUP_FOLDER
+    from stepstats.record.background import start_python
 
     if is_module:
         command, name = [sys.executable, "-m", script, *arguments], script
@@ -64,6 +66,10 @@ def run(
         click.echo(
             f"stepstats: recording to {text.printable(str(folder))}; `stepstats top` on it shows the run", err=True
         )
+    if daemon and os.environ.get("LOCAL_RANK", "0") == "0":
+        with contextlib.suppress(OSError):  # The job starts one too, and says so if it cannot.
+            ahead = "--ahead-of", str(os.getpid())
+            start_python("-m", "stepstats", "daemon", "--while-running", *ahead, str(folder.absolute()))
     if is_our_python:  # It takes this process's place, so its signals and exit status need no passing on.
         supervisor.become(command, os.environ | variables)
     status = supervisor.supervise(command, os.environ | variables)

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from stepstats.formats.runlog import spool
+from stepstats.live.scheduling import descendants
 from stepstats.trace.model import UNKNOWN
 
 
@@ -62,9 +63,8 @@ def _target(link: str) -> str:
 
 
 def _descendants(pid: int) -> list[psutil.Process]:
-    """psutil's own way reads every process on the machine. Workers are started by the main thread."""
-    found: list[psutil.Process] = []
-    with contextlib.suppress(OSError, psutil.Error):
-        for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
-            found += psutil.Process(child), *_descendants(child)
+    found = []
+    for child in descendants(pid):
+        with contextlib.suppress(psutil.Error):
+            found.append(psutil.Process(child))
     return found

@@ -16,6 +16,7 @@ from stepstats.live.jobs import Job
 from stepstats.live.nvml import Nvml
 from stepstats.live.processes import JobProcess
 from stepstats.live.run import Run
+from stepstats.live.stack_sampler import StackSampler
 from stepstats.trace.model import NO_STEP, UNKNOWN, Process
 
 _SLOW_PERIOD_NS = 1_000_000_000
@@ -33,6 +34,7 @@ class Sampler:
             {"uuid": gpu.uuid, "name": gpu.name, "total_bytes": nvml.total_memory(gpu)} for gpu in nvml.gpus
         ]
         self._introduce()
+        self.stacks = StackSampler(run, self._journal)
         self._processes: dict[Job, JobProcess | None] = {}
         self._energy_at = self._hosts_at = self._energy_turn = 0
 
@@ -56,17 +58,19 @@ class Sampler:
             self._journal.add(Section.GPU_SAMPLES, row)
 
     def write(self) -> None:
-        """Once a second, and at once for an alert."""
+        """Once a second, and at once for an alert or for the last stacks of a job."""
         if (now := clock.now()) >= self._hosts_at:
             self._hosts_at = now + _SLOW_PERIOD_NS
             self._sample_jobs(now)
-        elif not self._run.unlogged_alerts:
+        elif not self._run.unlogged_alerts and not self.stacks.has_ended_jobs:
             return
         self._flush()
+        self.stacks.release_readers()
 
     def close(self) -> None:
         self._nvml.close()
         self._flush()
+        self.stacks.close()
         self._log.close()
 
     def _introduce(self) -> None:
@@ -82,6 +86,7 @@ class Sampler:
             gap = text.duration(clock.now() - self._lost_since)
             self._journal.note("message", NO_STEP, f"{gap} of samples were lost while the folder could not be written")
             self._journal.repeat_names()
+            self.stacks.calls.repeat()
             self._introduce()
             self._lost_since = None
         while self._run.unlogged_alerts and not self._log.is_full:

@@ -1,9 +1,11 @@
 """Reads a process's Python stacks from outside, with py-spy. The process gets no signal, and is never stopped."""
 
+import functools
 import importlib.metadata
 import os
 import subprocess
 import tempfile
+from typing import IO
 
 import anyio
 import msgspec
@@ -45,14 +47,9 @@ class UnreadableStacksError(NoStacksError):
 
 async def read_stacks(pid: int) -> list[ThreadStack]:
     """Of every thread, the main one first. Raises NoStacksError."""
+    require_access(pid)
     try:
-        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))  # It takes the same right as py-spy needs.
-    except PermissionError as error:
-        raise NoStacksError(_refusal()) from error
-    except OSError as error:
-        raise NoStacksError(f"process {pid} cannot be read: {error.strerror}") from error
-    try:
-        output = await _output_of([_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid)])
+        output = await _output_of([py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid)])
         threads = msgspec.json.decode(output, type=list[ThreadStack])
     except TimeoutError as error:
         raise NoStacksError(f"py-spy did not finish in {_PATIENCE_SECONDS} s") from error
@@ -64,7 +61,25 @@ async def read_stacks(pid: int) -> list[ThreadStack]:
     return sorted(threads, key=lambda thread: thread.native_id != pid)
 
 
-def _py_spy() -> str:
+def require_access(pid: int) -> None:
+    """Raises NoStacksError."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))  # It takes the same right as py-spy needs.
+    except PermissionError as error:
+        raise NoStacksError(_refusal()) from error
+    except OSError as error:
+        raise NoStacksError(f"process {pid} cannot be read: {error.strerror}") from error
+
+
+def py_spy_failure(errors: IO[bytes]) -> UnreadableStacksError:
+    """From what it wrote to its standard error."""
+    errors.seek(0)
+    cause = errors.readline().decode(errors="replace").strip().removeprefix("Error: ")
+    return UnreadableStacksError(f"py-spy failed ({cause}); a newer py-spy may know this version of Python")
+
+
+@functools.cache
+def py_spy() -> str:
     """The one that was installed with us, whether or not it is on PATH."""
     for distribution in importlib.metadata.distributions(name="py-spy"):
         for file in distribution.files or ():
@@ -84,9 +99,7 @@ async def _output_of(command: list[str]) -> bytes:
             finally:
                 process.kill()
         if process.returncode:
-            errors.seek(0)
-            cause = errors.readline().decode(errors="replace").strip().removeprefix("Error: ")
-            raise UnreadableStacksError(f"py-spy failed ({cause}); a newer py-spy may know this version of Python")
+            raise py_spy_failure(errors)
         output.seek(0)
         return output.read()
 

@@ -19,6 +19,8 @@ POLL_SECONDS = 0.5
 HANG_SECONDS = 120.0
 SAMPLES_PER_SECOND = 10.0
 
+_LAST_STACKS_SECONDS = 3
+
 
 async def sample(
     folder: str | os.PathLike[str], *, hertz: float = SAMPLES_PER_SECOND, hang_seconds: float = HANG_SECONDS
@@ -46,19 +48,31 @@ async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRe
 
 async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callable[[], bool] = bool) -> None:
     with contextlib.closing(Sampler(run)) as sampler:
-        hangs = Hangs(run, hang_seconds)
-        poll_at = sample_at = anyio.current_time()
-        while True:
-            now = anyio.current_time()
-            if sampler.has_gpus and now >= sample_at:
-                sample_at = max(sample_at + 1 / hertz, now)
-                sampler.sample_gpus()
-            if now >= poll_at:
-                run.poll()
-                poll_at = now if run.is_behind else max(poll_at + POLL_SECONDS, now)
-                if not run.is_behind:
-                    await hangs.check()
-                sampler.write()
-                if sampler.has_lost_its_folder or (not run.is_behind and is_done()):
-                    return
-            await anyio.sleep_until(min(poll_at, sample_at) if sampler.has_gpus else poll_at)
+        try:
+            await _keep_watch(run, sampler, hertz, Hangs(run, hang_seconds), is_done)
+        finally:
+            with anyio.move_on_after(_LAST_STACKS_SECONDS, shield=True):
+                while sampler.stacks.is_busy:
+                    sampler.stacks.look(is_closing=True)
+                    await anyio.sleep(sampler.stacks.seconds_to_next_look if sampler.stacks.is_busy else 0)
+
+
+async def _keep_watch(run: Run, sampler: Sampler, hertz: float, hangs: Hangs, is_done: Callable[[], bool]) -> None:
+    poll_at = sample_at = look_at = anyio.current_time()
+    while True:
+        now = anyio.current_time()
+        if sampler.has_gpus and now >= sample_at:
+            sample_at = max(sample_at + 1 / hertz, now)
+            sampler.sample_gpus()
+        if now >= poll_at:
+            run.poll()
+            poll_at = now if run.is_behind else max(poll_at + POLL_SECONDS, now)
+            if not run.is_behind:
+                await hangs.check()
+            sampler.write()
+            if sampler.has_lost_its_folder or (not run.is_behind and is_done()):
+                return
+        if now >= look_at:
+            sampler.stacks.look()
+            look_at = now + sampler.stacks.seconds_to_next_look
+        await anyio.sleep_until(min(poll_at, look_at, sample_at if sampler.has_gpus else poll_at))

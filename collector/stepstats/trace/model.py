@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.trace.activities import ACTIVITY
+from stepstats.trace.calls import PythonSamples
 from stepstats.trace.launches import Launch
 from stepstats.trace.table import Array, Table, lookup, position_of
 
@@ -310,6 +311,7 @@ class Samples(NamedTuple):
     gpus: Table
     hosts: Table
     notes: list[Note]
+    python: PythonSamples = PythonSamples()
 
 
 @dataclass

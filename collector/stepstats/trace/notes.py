@@ -42,6 +42,23 @@ class GpuNote(TypedDict):
     total_bytes: Count | None
 
 
+class ProjectNote(TypedDict):
+    pid: Count
+    folder: str
+
+
+class NoStacksNote(TypedDict):
+    pid: Count
+    reason: str
+
+
+class SettingNote(TypedDict):
+    name: str
+    file: str
+    line: Count
+    function: str
+
+
 class AlertNote(TypedDict):
     kind: str
     rank: int | None

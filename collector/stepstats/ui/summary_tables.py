@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from stepstats import text
 from stepstats.analysis.figures import Unit
+from stepstats.analysis.lines.listing import MAIN_THREAD
 from stepstats.analysis.summary.build import KernelSummary, ProcessSummary, Summary
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
@@ -16,6 +17,7 @@ from stepstats.ui.tables import Column, Table, figure_columns, figure_values
 IN_NO_NODE = "(in no node)"
 
 _PEAK_OWNERS = 5
+_LEAST_LINE_SHARE = 0.01
 _DEEPEST_INDENT = 12
 
 
@@ -121,6 +123,24 @@ def heaviest_nodes(nodes: list[NodeSummary], all_host: int, all_gpu: int, count:
 def pass_times(by_phase: dict[str, int]) -> tuple[int, int]:
     """Forward and backward. Backward includes recomputation."""
     return by_phase.get("forward", 0), by_phase.get("backward", 0) + by_phase.get("recompute", 0)
+
+
+def line_table(summary: Summary, limit: int) -> Table:
+    lines = [each for each in summary.lines if each.share >= _LEAST_LINE_SHARE][:limit]
+    has_threads = any(each.thread != MAIN_THREAD for each in lines)
+    columns = [Column("Line"), Column("Thread"), Column("Time", Unit.TIME), Column("Share", Unit.PERCENT)]
+    columns += (Column(label, Unit.TIME, is_spare=True) for label in ("Python", "Blocked", "GPU idle"))
+    rows = [
+        (
+            f"{each.file}:{each.line} in {each.function}",
+            each.thread if has_threads else None,
+            each.time_ns,
+            100 * each.share,
+            *(time or None for time in (each.python_ns, each.blocked_ns, each.gpu_idle_ns)),
+        )
+        for each in lines
+    ]
+    return Table("lines", "Your heaviest lines, in a mean step", columns, rows)
 
 
 def op_table(summary: Summary, limit: int) -> Table:

@@ -1,5 +1,6 @@
 """What the verdict and the rules of advice are told about a run."""
 
+from stepstats.analysis.lines.costs import ProcessLines
 from stepstats.analysis.steps.lateness import LateRank
 from stepstats.analysis.totals.gpus import GpuSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
@@ -22,6 +23,7 @@ class Evidence:
         self.split_of = "gpu" if self.gpu_split and not prefers_host else "host"
         self.split = self.gpu_split if self.split_of == "gpu" else self.host_split
         self.step_ns = sum(self.split.values()) or 1
+        self.sampled = [ProcessLines(each) for each in processes]
         self._gpu_time = totals.steps.gpu_time.spread()
 
     @property

@@ -13,6 +13,13 @@ from stepstats.analysis.advice.registry import Advice
 from stepstats.analysis.advice.rules import advise
 from stepstats.analysis.advice.verdict import verdict
 from stepstats.analysis.figures import Unit, figure
+from stepstats.analysis.lines.listing import (
+    LineSummary,
+    StackSummary,
+    heaviest_lines,
+    heaviest_stacks,
+    sampling_remarks,
+)
 from stepstats.analysis.steps.lateness import LateRank, least_waiting, suspects
 from stepstats.analysis.summary.peak_flops import peak_flops
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
@@ -102,6 +109,8 @@ class Summary(DeviceFigures):
     gpus: list[GpuSummary]
     alerts: list[AlertNote]
     kernels: list[KernelSummary]
+    lines: list[LineSummary]
+    stacks: list[StackSummary]
     messages: list[str]
     memory_reports: list[RankMemoryReport]
     launches: list[Launch]
@@ -184,7 +193,9 @@ def summary_of(totals: Totals) -> Summary:
         gpus=gpus,
         alerts=[alert for alerts in totals.alerts.values() for alert in alerts],
         kernels=_kernels(totals),
-        messages=list(details.messages),
+        lines=heaviest_lines(evidence.sampled),
+        stacks=heaviest_stacks(evidence.sampled),
+        messages=[*details.messages, *sampling_remarks(evidence.sampled)],
         memory_reports=details.memory_reports,
         launches=totals.launches,
     )

@@ -13,6 +13,7 @@ from stepstats.analysis.steps.selection import MeasuredSteps, choose_steps
 from stepstats.analysis.steps.table import step_table
 from stepstats.analysis.totals.devices import DeviceSummary, activities_by_device, device_summary
 from stepstats.analysis.totals.gpus import GpuUse, gpu_uses
+from stepstats.analysis.totals.lines import LineTotals
 from stepstats.analysis.totals.nodes import NodeTotals
 from stepstats.analysis.totals.ops import OpTotals
 from stepstats.analysis.totals.split import GpuTimeline
@@ -41,6 +42,7 @@ class ProcessTotals:
     communication: Communication
     devices: dict[str, DeviceSummary] = field(default_factory=dict)
     gpus: dict[str, GpuUse] = field(default_factory=dict)
+    lines: LineTotals = field(default_factory=LineTotals)
 
     @classmethod
     def of(cls, process: Process, notes: Iterable[Note], steps: Table, measured: MeasuredSteps) -> Self:
@@ -66,6 +68,7 @@ class ProcessTotals:
         self.notes |= later.notes
         self.signs = sampled_signs(self.signs.followed_by(later.signs))
         self.turns.merge(later.turns)
+        self.lines.merge(later.lines)
         self.communication.merge(later.communication)
         for name, device in later.devices.items():
             self.devices[name] = self.devices[name].followed_by(device) if name in self.devices else device
@@ -139,6 +142,7 @@ class Totals:
         process = ProcessTotals.of(trace.process, trace.notes, steps, measured)
         process.devices = {name: device_summary(name, events) for name, events in devices.items()}
         process.gpus = gpu_uses(trace)
+        process.lines = LineTotals.of(trace, steps, measured)
         totals = cls({source: process}, StepTotals.of(steps, measured), Details.of(trace, measured, devices.values()))
         totals.launches = trace.launches
         for parameters in trace.bodies("parameters"):

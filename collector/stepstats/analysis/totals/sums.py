@@ -33,7 +33,7 @@ class ByName(dict[str, float]):
         for name, total in other.items():
             self[name] = self.get(name, 0) + total
 
-    def per(self, steps: int) -> "ByName":
+    def per(self, steps: float) -> "ByName":
         return ByName({name: total / steps for name, total in self.items()})
 
 

@@ -30,7 +30,19 @@ from stepstats.trace.model import (
     Program,
     ThreadInfo,
 )
-from stepstats.trace.notes import AlertNote, BeganNote, CollectiveNote, Count, GpuNote, LoaderNote, PeakNote, Time
+from stepstats.trace.notes import (
+    AlertNote,
+    BeganNote,
+    CollectiveNote,
+    Count,
+    GpuNote,
+    LoaderNote,
+    NoStacksNote,
+    PeakNote,
+    ProjectNote,
+    SettingNote,
+    Time,
+)
 from stepstats.trace.table import Array
 
 _Entry = TypeVar("_Entry")
@@ -86,6 +98,9 @@ _BODIES: dict[str, Any] = {
     "collectives": list[CollectiveNote],
     "gpus": list[GpuNote],
     "alert": AlertNote,
+    "project": ProjectNote,
+    "no_stacks": NoStacksNote,
+    "setting": SettingNote,
 }
 
 

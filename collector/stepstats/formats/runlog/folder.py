@@ -10,7 +10,7 @@ from stepstats.formats.inputs import naming_errors, visible_entries
 from stepstats.formats.runlog.board import SAMPLES_SUFFIX, is_locked
 from stepstats.formats.runlog.heads import LogHead, read_head
 from stepstats.formats.runlog.launches import choose_launch
-from stepstats.formats.runlog.samples import SamplesReader
+from stepstats.formats.runlog.samples import SamplesReader, await_last_samples
 from stepstats.trace.launches import LaunchChoice
 from stepstats.trace.model import Samples
 
@@ -57,6 +57,7 @@ class RunFolder:
     def _find_samples(self, on_error: OnError) -> dict[Path, str]:
         machines = {}
         with naming_errors(self.path):
+            await_last_samples(self.path)
             files = [file for file in visible_entries(self.path) if file.suffix == SAMPLES_SUFFIX]
         for file in files:
             try:

@@ -21,7 +21,7 @@ MARKER = b"\xf5SF\xfa"
 _FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 of the payload.
 FRAME_HEADER_BYTES = _FRAME_HEADER.size
 _SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
-_SECTION_COUNT = 24  # Any higher kind is skipped.
+SECTION_COUNT = 24  # Any higher kind is skipped.
 _EXTENDED = 15  # The header has no room for this kind and higher ones, so the first byte of the contents has it.
 _MAX_SECTION_BYTES = (1 << 28) - 2
 _SEARCH_BYTES = 1 << 16
@@ -47,7 +47,7 @@ def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
 
 def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
     """The contents of each section, joined over all payloads, indexed by section."""
-    sections: list[list[Bytes]] = [[] for _ in range(_SECTION_COUNT)]
+    sections: list[list[Bytes]] = [[] for _ in range(SECTION_COUNT)]
     unpack = _SECTION_HEADER.unpack_from
     for payload in payloads:
         position, size = 0, len(payload)
@@ -58,7 +58,7 @@ def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
             position = start + (header >> 4)
             if (section := header & 15) != _EXTENDED:
                 sections[section].append(source[start:position])
-            elif start < min(position, size) and _EXTENDED <= payload[start] < _SECTION_COUNT:
+            elif start < min(position, size) and _EXTENDED <= payload[start] < SECTION_COUNT:
                 sections[payload[start]].append(source[start + 1 : position])
     return [b"".join(pieces) for pieces in sections]
 

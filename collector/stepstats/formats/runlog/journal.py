@@ -6,7 +6,7 @@ import threading
 from typing import TypeVar
 
 from stepstats import text
-from stepstats.formats.runlog.frames import Bytes, section_parts
+from stepstats.formats.runlog.frames import SECTION_COUNT, Bytes, section_parts
 from stepstats.formats.runlog.records import encode_line
 from stepstats.formats.runlog.rows import MAX_NAMES, Section
 from stepstats.trace.model import NO_NODE, NO_STEP, Capture, CodeLine, Lesson, Names, NodeInfo, Program, ThreadInfo
@@ -41,10 +41,10 @@ class Journal:
         self.names = Names()
         self.root = Scope(NO_NODE, "")
         self.spans = bytearray()  # The SPANS rows: many and small, so they are joined as they come.
-        self.pending: list[list[Bytes]] = [[] for _ in Section]  # The other rows.
+        self.pending: list[list[Bytes]] = [[] for _ in range(SECTION_COUNT)]  # The other rows.
         # So that NAMES defines whatever the rows taken before it refer to.
         self._names_last = list(enumerate(self.pending))[::-1]
-        self.taken_bytes = [0] * len(Section)
+        self.taken_bytes = [0] * SECTION_COUNT
         self._reported_topics: set[str] = set()
         self.lock = threading.RLock()  # For the names.
         self._string_ids = {"": 0}
@@ -55,7 +55,7 @@ class Journal:
         self._stack_ids: dict[tuple[CodeLine, ...], int] = {(): 0}
         self._other_definitions: list[bytes] = []
 
-    def add(self, section: Section, rows: bytes | memoryview) -> None:
+    def add(self, section: int, rows: bytes | memoryview) -> None:
         self.pending[section].append(rows)
 
     def take(self) -> bytes:

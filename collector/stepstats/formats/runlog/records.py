@@ -40,7 +40,11 @@ class Records:
 
     @classmethod
     def decode(cls, payloads: Iterable[bytes]) -> "Records":
-        contents = decode_payloads(payloads)
+        return cls.of(decode_payloads(payloads))
+
+    @classmethod
+    def of(cls, contents: list[bytes]) -> "Records":
+        """From the contents of each section."""
         rows = {section: np.frombuffer(contents[section], dtype) for section, dtype in DTYPES.items()}
         notes = [Note(line["kind"], line["step"], line["body"]) for line in _lines(contents[Section.NOTES])]
         return cls(rows, list(_saved(contents[Section.SAVED])), notes, contents[Section.NAMES])

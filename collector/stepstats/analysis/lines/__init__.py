@@ -1,0 +1,1 @@
+"""The user's own lines, as the daemon's samples show them."""

@@ -1,0 +1,92 @@
+"""What a stack is doing, as far as its frames tell."""
+
+import enum
+import re
+
+from stepstats.analysis.totals.lines import Frame, Stack
+from stepstats.trace.own_code import is_own_file
+
+
+class Work(enum.Enum):
+    INPUT = "input"  # In a DataLoader.
+    FRAMEWORK = "framework"  # The user's line has called into PyTorch or the like, which is the job's real work.
+    SAVING = "saving"
+    LOGGING = "logging"
+    COLLECTING = "collecting"  # gc.collect().
+    PROGRAM = "program"  # The user's own Python, and any other library that it calls.
+
+
+def _in_packages(*names: str) -> re.Pattern[str]:
+    return re.compile(rf"/(?:(?:site|dist)-packages|python3\.\d+t?|collector)/(?:{'|'.join(names)})(?:/|\.py$)")
+
+
+_LOADER = _in_packages("torch/utils/data", "torchdata")
+_SAVERS = _in_packages("torch/serialization", "torch/distributed/checkpoint", "safetensors", "orbax")
+_LOGGERS = _in_packages(
+    *(
+        "logging",
+        "pprint",
+        "csv",
+        "tqdm",
+        "rich",
+        "loguru",
+        "matplotlib",
+        "torch/_tensor_str",
+        "torch/utils/tensorboard",
+    ),
+    *("tensorboardX?", "wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "trackio"),
+)
+_FRAMEWORKS = _in_packages(
+    *("torch", "torchvision/(?:models|ops)", "triton", "jax", "jaxlib", "flax", "optax", "tensorflow", "keras", "cupy"),
+    *("transformers", "diffusers", "timm", "peft", "trl", "accelerate", "deepspeed", "megatron", "einops", "stepstats"),
+    *(
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "flash_attn",
+        "xformers",
+        "apex",
+        "vllm",
+        "torch_geometric",
+    ),
+)
+_LOGGING_FUNCTION = re.compile(
+    r"(?:^|[_.])(?:log|logging|logger|report|plot)(?:$|[_.](?!prob|soft|sum|lik|var|det))", re.I
+)
+_SAVING_FUNCTION = re.compile(r"(?:^|[_.])save(?:$|_)", re.I)
+_COLLECTIVE = _in_packages("torch/distributed/(?:distributed_c10d|c10d_logger)")
+_LOCKS = _in_packages("threading", "queue", "selectors", "multiprocessing/(?:connection|queues|synchronize|popen_fork)")
+
+
+def own_depth(stack: Stack) -> int:
+    """How many frames there are down to the innermost of the user's own, or 0."""
+    return next((depth for depth in range(len(stack), 0, -1) if is_own_file(stack[depth - 1].file)), 0)
+
+
+def work_of(stack: Stack) -> Work:
+    depth = own_depth(stack)
+    own, below = [frame for frame in stack[:depth] if is_own_file(frame.file)], stack[depth:]
+    if _passes_through(stack, _LOADER):
+        return Work.INPUT
+    if own and own[-1].callee == "gc.collect":
+        return Work.COLLECTING
+    if _passes_through(below, _SAVERS) or any(_SAVING_FUNCTION.search(frame.function) for frame in own):
+        return Work.SAVING
+    if _passes_through(below, _LOGGERS) or any(_LOGGING_FUNCTION.search(frame.function) for frame in own):
+        return Work.LOGGING
+    if not own or _passes_through(below[:2], _FRAMEWORKS):
+        return Work.FRAMEWORK
+    return Work.LOGGING if own[-1].callee == "print" else Work.PROGRAM
+
+
+def is_in_collective(stack: Stack) -> bool:
+    return _passes_through(stack[own_depth(stack) :], _COLLECTIVE)
+
+
+def is_waiting_for_another(stack: Stack) -> bool:
+    """For another thread or process, in a lock, a queue or a pipe."""
+    return _passes_through(stack[-1:], _LOCKS)
+
+
+def _passes_through(frames: tuple[Frame, ...], packages: re.Pattern[str]) -> bool:
+    return any(packages.search(frame.file) for frame in frames)
