@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import re
 import threading
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepstats import StepStatsCollector, clock, load, summarize
-from stepstats.formats.runlog.rows import PACKERS, Section
+from stepstats.formats.runlog.rows import DTYPES, PACKERS, Section
 from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.record.framework_host import FrameworkHost
@@ -28,22 +29,31 @@ from tests.recordings import Recording
 OPS = np.dtype([("start", "i8"), ("end", "i8"), ("ident", "u4"), ("node", "i8")])
 
 
-def play(stats, launches, level="kernels"):
-    """One step, with us as the framework. `launches` are (owner, phase, function)."""
-    recorder, timer, ops = stats._recorder, PhaseTimer(), []
+def play(stats, launches, level="kernels", module_of=None):
+    """One step, with us as the framework. `launches` are (owner, phase, function). With `module_of`, it has marks."""
+    recorder, timer, ops, marks = stats._recorder, PhaseTimer(), [], []
+    ident = threading.get_ident() & 0xFFFFFFFF
     with stats.step(level) as step:
         for owner, phase, launch in launches:
+            modules = (module,) if module_of and (module := module_of(owner)) else ()
+            mark = NodeInfo(f"{modules[0]}/*", within="", phase=phase, modules=modules) if modules else None
+            marks.append((clock.now(), step.number, recorder.journal.node_id(mark) if mark else 0, ident))
             timer.enter(phase, start := clock.now())
             launch()
             timer.leave(end := clock.now())
             if step.level == "ops" and owner:
-                node = recorder.journal.node_id(NodeInfo(owner, owner.rpartition("/")[2], within="", phase=phase))
-                ops.append((start, end, threading.get_ident() & 0xFFFFFFFF, node))
+                info = NodeInfo(owner, owner.rpartition("/")[2], within="", phase=phase, modules=modules)
+                node = recorder.journal.node_id(info)
+                ops.append((start, end, ident, node))
                 recorder.spans.extend(PACKERS[Section.SPANS](start, end, 0, step.number, node, step._step.thread, 0))
         for row in timer.table(step.number).rows("start", "end", "own_ns", "phase"):
             recorder.journal.add(Section.PHASES, PACKERS[Section.PHASES](*row[:3], step.number, row[3]))
+        marks = np.array([*marks, (clock.now(), step.number, 0, ident)] if module_of else [], DTYPES[Section.MARKS])
+        recorder.journal.add(Section.MARKS, marks.tobytes())
         if step.level == "ops":
-            FrameworkHost(recorder).teach(step.number, Teaching(Table.from_tuples(OPS, ops), timer.table(step.number)))
+            marked = Table.view_of(marks) if module_of else None
+            teaching = Teaching(Table.from_tuples(OPS, ops), timer.table(step.number), marked)
+            FrameworkHost(recorder).teach(step.number, teaching)
     return step.level
 
 
@@ -113,6 +123,38 @@ def test_one_llama_step_names_those_of_other_lengths_and_none_wrongly(gpu, llama
         is_named = [name == truth or name == "optimizer/*" for name, (truth, _, _) in pairs]
         shares.append(times[is_named].sum() / times.sum())
     assert np.mean(shares) >= 0.9
+
+
+def module_of(owner):
+    """Of a name from recorded_launches()."""
+    parts = itertools.takewhile(
+        lambda part: not re.search(r"Backward|::|\.|^optimizer$", part), (owner or "").split("/")
+    )
+    return "/".join(parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "observed"), [*(("resnet_batches", step) for step in range(4)), ("skipped_layers", 1)]
+)
+def test_with_marks_other_shapes_and_other_layers_have_the_right_module_and_nearly_all_their_op(gpu, name, observed):
+    recording = Recording(name)
+    steps = recording.host["steps"]
+    launches = [recorded_launches(recording, gpu, step) for step in steps]
+    with StepStatsCollector(level="steps") as stats:
+        play(stats, launches[observed], "ops", module_of)
+        for each in launches:
+            play(stats, each, "kernels", module_of)
+
+    trace = stats.trace()
+    for number, (step, truths) in enumerate(zip(steps, launches, strict=True), 1):
+        times = np.array([record["end"] - record["start"] for record in recording.records_of(step)])
+        events = trace.device_events.take(trace.device_events["step"] == number)
+        events = events.take(np.lexsort((events["start"], events["correlation"])))
+        nodes = [trace.names.nodes[node] for node in events["node"]]
+        assert ["".join(node.modules) for node in nodes] == [module_of(owner) for owner, _, _ in truths]
+        assert events["phase"].tolist() == [phase for _, phase, _ in truths]
+        has_op = [node.name == owner for node, (owner, _, _) in zip(nodes, truths, strict=True)]
+        assert times[has_op].sum() >= 0.95 * times.sum()
 
 
 def fits(name, truth):

@@ -284,6 +284,7 @@ class RecordFunction:
         self._autograd, self._profiler = torch._C._autograd, torch._C._profiler
         self._enable, self.disable = self._autograd._enable_profiler_legacy, self._autograd._disable_profiler_legacy
         self.switch: Callable[[bool], None] = self._autograd._enable_record_function
+        self.clear_callbacks: Callable[[], None] = self._autograd._clear_callbacks
         self.graph_task: Callable[[], int] = torch._C._current_graph_task_id  # It is -1 outside backward.
         self.event_class: Any = self._autograd.ProfilerEvent
         self._end_range = torch.ops.profiler._record_function_exit._RecordFunction

@@ -361,6 +361,7 @@ def test_a_missing_private_name_turns_its_feature_off_with_one_message(monkeypat
     assert [message.partition(" is off with PyTorch")[0] for message in summary.messages] == [feature]
     assert {"forward", "backward", "optimizer"} <= {phase.name for phase in summary.phases}
     assert bool(summary.ops) == ("ops" not in feature)
+    assert ("blocks/0/up" in {node.name for node in summary.nodes}) == ("modules" not in feature)
 
 
 def test_frameworks_false_records_only_the_programs_nodes():

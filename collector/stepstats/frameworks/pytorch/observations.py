@@ -108,6 +108,7 @@ class Observations:
             observation.release()
             self._current, self._captured, self._early_replays = None, [], []
             self.wants_events = bool(self._tools and self._tools.observer and self._tools.observer.is_on)
+            self._stop_stray_observer()
 
     def _stop_stray_observer(self) -> None:
         """A step that ended in another thread, or inside a backward, could not stop it."""
@@ -125,6 +126,7 @@ class Observations:
             self._current.is_interrupted = True
             self._current.stop()
         if observer and was_on:
+            observer.make_way()
             observer.stop()
             observer.private.end_open_ranges()
 

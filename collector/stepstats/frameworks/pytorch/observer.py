@@ -54,16 +54,20 @@ class OpObserver:
         """Only its own thread can stop it. Inside a backward, that thread has just a copy of its state."""
         return threading.get_ident() == self._ident and self.private.graph_task() in (self._graph_task, -1)
 
-    def stop(self) -> Recording | None:
-        """Unless it `can_stop`, this only frees the caller for another profiler, and must be called again."""
-        private, can_stop = self.private, self.can_stop
-        if not self.is_on:
-            return None
-        has_our_state = private.is_enabled() and (can_stop or private.graph_task() >= 0)
-        threads = private.disable() if has_our_state else []
-        if not can_stop:
+    def make_way(self) -> None:
+        """For another profiler that starts inside a backward: takes the observer off that copy of the thread's state."""
+        if self.is_on and not self.can_stop and self.private.graph_task() >= 0 and self.private.is_enabled():
+            self.private.disable()
             self._is_spoilt = True
+
+    def stop(self) -> Recording | None:
+        """Unless it `can_stop`, this does nothing, and must be called again."""
+        private = self.private
+        if not self.is_on or not self.can_stop:
             return None
+        threads = private.disable() if private.is_enabled() else []
+        if self._is_spoilt:  # PyTorch takes its callbacks to be gone already, and they would corrupt the next profiler.
+            private.clear_callbacks()
         self.is_on, private.log_level.value = False, self._log_level
         for callbacks, callback in zip(self._callback_lists or (), (self._pause, self._resume), strict=False):
             if callback in callbacks:
