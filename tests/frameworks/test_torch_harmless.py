@@ -197,8 +197,11 @@ def test_results_gradients_and_random_state_are_the_same_and_nothing_is_printed(
 
 
 def sample_outcomes(info, samples, stats, level=None):
+    def fresh(value):
+        return value.detach().clone().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+
     def run(sample):
-        sample = sample.transform(lambda each: each.detach().clone().requires_grad_(each.requires_grad) if torch.is_tensor(each) else each)  # fmt: skip
+        sample = sample.transform(fresh)
         results = tree_leaves(Calling()(info.op, sample.input, *sample.args, **sample.kwargs))
         inputs = [each for each in tree_leaves((sample.input, sample.args)) if getattr(each, "requires_grad", False)]
         outputs = [each for each in results if getattr(each, "requires_grad", False) and each.layout == torch.strided]

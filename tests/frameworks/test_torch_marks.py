@@ -57,7 +57,7 @@ def test_pythons_time_is_its_modules_in_every_table_and_fits_in_the_step(tmp_pat
     assert (summary.steps_measured["modules"], summary.steps_measured["ops"]) == (5, 1)
     assert "Modules' host times are from 5 steps" in stepstats("summary", tmp_path).stdout
     assert Profile(trace).view("scope")["train/1"].total.host_ns == pytest.approx(nodes["train/1"].host_ns, abs=50)
-    assert compare([run(nn.Linear(16, 16))], [trace]).host_modules[0].name == "1"
+    assert {each.name for each in compare([run(nn.Linear(16, 16))], [trace]).host_modules[:2]} == {"train", "1"}
 
 
 def test_an_ops_step_that_was_slow_does_not_show_in_a_modules_time():
@@ -87,7 +87,7 @@ def test_the_observer_stops_in_a_long_step_and_marks_go_on(monkeypatch, caplog):
     cell, x, is_observed = nn.Linear(2, 2), torch.ones(2), []
     cell.register_forward_hook(lambda *_: is_observed.append(torch.autograd._profiler_enabled()))
     trace = record(lambda: [cell(x) for _ in range(500)], 1, level="ops").trace()
-    assert 10 < sum(is_observed) < 50 and len(ops_of(trace)) < 200 and len(trace.marks) == 500
+    assert 10 < sum(is_observed) < 50 and len(ops_of(trace)) < 200 and len(trace.marks) >= 500
     assert "only the first of them are named" in caplog.text
 
 

@@ -192,7 +192,10 @@ def join(*parts: str) -> str:
 
 def live_modules() -> list[Any]:
     """All in the process. This takes a tenth of a second."""
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "training" in vars(each)]
+    objects = gc.get_objects()
+    # The loop is in C, since a profiler with stacks would record each of its million calls.
+    is_module = map(issubclass, map(type, objects), itertools.repeat(torch.nn.Module))
+    return [each for each in itertools.compress(objects, is_module) if "training" in vars(each)]
 
 
 def has_parameters(module: Any) -> bool:

@@ -55,7 +55,7 @@ class OpObserver:
         return threading.get_ident() == self._ident and self.private.graph_task() in (self._graph_task, -1)
 
     def make_way(self) -> None:
-        """For another profiler that starts inside a backward: takes the observer off that copy of the thread's state."""
+        """For a profiler that starts inside a backward: takes the observer off that copy of the thread's state."""
         if self.is_on and not self.can_stop and self.private.graph_task() >= 0 and self.private.is_enabled():
             self.private.disable()
             self._is_spoilt = True
