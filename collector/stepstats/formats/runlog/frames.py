@@ -22,7 +22,7 @@ _FRAME_HEADER = struct.Struct("<4sII")  # Marker, length of the payload, CRC-32 
 FRAME_HEADER_BYTES = _FRAME_HEADER.size
 _SECTION_HEADER = struct.Struct("<I")  # Length of the contents << 4 | section.
 SECTION_COUNT = 24  # Any higher kind is skipped.
-_EXTENDED = 15  # The header has no room for this kind and higher ones, so the first byte of the contents has it.
+_EXTENDED = 15  # The header has no room for a higher kind, so it says this, and the next byte has the kind.
 _MAX_SECTION_BYTES = (1 << 28) - 2
 _SEARCH_BYTES = 1 << 16
 _LONG_FRAME_BYTES = 1 << 16
@@ -38,7 +38,7 @@ def section_header(section: int, size: int) -> int:
 def section_parts(section: int, contents: Bytes) -> tuple[Bytes, ...]:
     """A payload is these parts, for any number of sections, joined."""
     if len(contents) <= _MAX_SECTION_BYTES:
-        if section >= _EXTENDED:
+        if section > _EXTENDED:
             return _SECTION_HEADER.pack(section_header(_EXTENDED, len(contents) + 1)) + bytes([section]), contents
         return _SECTION_HEADER.pack(section_header(section, len(contents))), contents
     # Readers join the pieces of a section, so a long one can be cut anywhere.
@@ -58,7 +58,7 @@ def decode_payloads(payloads: Iterable[bytes]) -> list[bytes]:
             position = start + (header >> 4)
             if (section := header & 15) != _EXTENDED:
                 sections[section].append(source[start:position])
-            elif start < min(position, size) and _EXTENDED <= payload[start] < SECTION_COUNT:
+            elif start < min(position, size) and _EXTENDED < payload[start] < SECTION_COUNT:
                 sections[payload[start]].append(source[start + 1 : position])
     return [b"".join(pieces) for pieces in sections]
 

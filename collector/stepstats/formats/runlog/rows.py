@@ -25,7 +25,7 @@ class Section(enum.IntEnum):
     GPU_SAMPLES = 12  # These two are in a daemon's log.
     HOST_SAMPLES = 13
     MARKS = 14
-    ACTIVITIES = 15
+    ACTIVITIES = 16  # 15 is no kind: see frames.py.
 
 
 # Bits of the `flags` of STEPS and GPU_STEPS.
