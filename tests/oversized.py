@@ -14,6 +14,8 @@ from stepstats.cli import stepstats
 from stepstats.formats.runlog.frames import FILE_HEADER, frame_header, section_parts
 from stepstats.formats.runlog.rows import PACKERS, Section
 from stepstats.protos import StepStats
+from tests.formats.nsight_exports import Capture
+from tests.formats.xplanes import Profile
 from tests.fuzz.targets import RUN, command, limit_memory
 from tests.helpers import DATA, MIB
 
@@ -39,13 +41,34 @@ def nested_attributes(depth):
     return field(1, field(1, b"n") + field(2, b"Op") + field(5, field(1, b"a") + field(2, value)))
 
 
+def profiler_cases(bomb):
+    summary, profile, nested, wide, crowded = ["summary", "{}"], Profile(), Capture(), Capture(), Capture()
+    for depth in range(1, 999):
+        profile.host("a", depth, 10**4 - 2 * depth)
+        nested.range("a", depth, 10**4 - depth)
+    profile.host("PjitFunction(f)", 10**5, 1)
+    yield "scopes.xplane.pb", profile.space.SerializeToString(), summary, "500"
+    yield "planes.xplane.pb", b"\n\0" * DEEP, summary, "more than 1,024 planes"
+    wide.range("a" * 2 * MIB, 1, 2)
+    for crowded.pid in range(1, 999):
+        crowded.kernel("k", 1, 2, 3)
+    for name, capture, cause in (
+        ("scopes", nested, "500"),
+        ("wide", wide, "1 MiB"),
+        ("crowd", crowded, "256 processes"),
+    ):
+        yield f"{name}.sqlite", capture.write(Path(f"{name}.db")).read_bytes(), summary, cause
+    yield "bomb.sqlite.gz", bomb, summary, "unpacks to over 300 times"
+    yield "zeros.sqlite", 17 * GIB, summary, "larger than"
+
+
 def cases():
     """The file's name, its contents or else its size, the command around it, and a part of the refusal."""
     zeros, marker = gzip.compress(bytes(16 * MIB)), frame_header(b"")[:4]
     bomb = gzip.compress(random.Random(0).randbytes(2 * MIB), 0) + zeros * 640
     summary, optimize = ["summary", "{}"], ["optimize", "{}", "--keep", "n", "-o", "out.pb"]
     graph, cluster = ["view", "graph", STEP, "--graph", "{}"], ["place", RUN, "--cluster", "{}"]
-    for name, arguments in {"a.json.gz": summary, "g.pb": optimize, "c.json": cluster}.items():
+    for name, arguments in {"a.json.gz": summary, "h.xplane.pb": summary, "g.pb": optimize, "c.json": cluster}.items():
         yield name, bomb, arguments, "unpacks to over 300 times"
         yield name, 17 * GIB, arguments, "larger than"
         yield name, GIB - 1, arguments, "not enough memory"
@@ -60,6 +83,8 @@ def cases():
     record = {"node_name": "a/" * 5000 + "a", "all_start_micros": 1, "op_end_rel_micros": 1}
     steps = StepStats(dev_stats=[{"device": "/cpu:0", "node_stats": [record]}])
     yield "scopes.pb", steps.SerializeToString(), ["view", "scope", "{}"], "4,096"
+
+    yield from profiler_cases(bomb)
 
     yield "deep.steplog", log(Section.NOTES, b"[" * DEEP + b"]" * DEEP), summary, "malformed"
     yield "markers.steplog", FILE_HEADER + marker * 20_000, summary, "damaged throughout"

@@ -106,7 +106,7 @@ BAD = {
     "page.json": (b"<html>", "JSON is malformed"),
     "utf16.json": (TEXT.decode().encode("utf-16"), "JSON is malformed"),
     "deep.json": (b'{"traceEvents": [], "a": ' + b"[" * 5_000_000, "nests too deeply"),
-    "host.xplane.pb": (b"\n\0", "an XPlane file"),
+    "host.xplane.pb": (b"\n\0", "it has no op, kernel or step"),
 }
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stepstats import InputError, load, summarize
+from stepstats import load, summarize
 from stepstats.trace.model import DeviceKind, Phase
 from tests.helpers import ROOT
 
@@ -57,8 +57,6 @@ def test_the_counted_figures(name):
         assert ("0", [0, 1], 4 * 2_049_000) in [(each["group"], each["ranks"], each["bytes"]) for each in collectives]
 
 
-def test_the_rest_open_or_are_refused_by_name():
+def test_the_rest_open():
     assert {name: summarize(load(KINETO / f"hta/{name}.json.gz")).device_events for name in OTHERS} == OTHERS
     assert [trace.process.rank for trace in load(KINETO / "hta/two_ranks")] == [0, 1]
-    with pytest.raises(InputError, match="an XPlane file"):
-        load(KINETO / "tracelens/mi300_jax_conv.xplane.pb.gz")

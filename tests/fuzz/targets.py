@@ -19,8 +19,9 @@ from stepstats.formats.tensorflow.event_files import framed
 from stepstats.formats.tensorflow.files import write_message
 from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.pytorch.inductor_code import GeneratedCode
-from stepstats.protos import Event, GraphDef, OpLogProto, ProfileProto, RunMetadata
-from tests.fuzz.mutations import mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
+from stepstats.protos import Event, GraphDef, HloProto, OpLogProto, ProfileProto, RunMetadata
+from tests.formats import nsight_exports, xplanes
+from tests.fuzz.mutations import NUMBERS, TEXTS, mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
 from tests.helpers import DATA
 from tests.kineto_traces import training
 
@@ -107,6 +108,41 @@ def torch_trace(chance, folder):
     contents = kineto.text().encode()
     (folder / "trace.json").write_bytes(mangled_bytes(chance, contents) if chance.random() < 0.2 else contents)
     use(chance, folder, folder / "trace.json")
+
+
+def xplane(chance, folder):
+    builders = xplanes.jax_on_gpu, xplanes.jax_on_cpu, xplanes.jax_on_tpu, xplanes.tensorflow_on_gpu
+    space = chance.choice(builders)().space
+    kinds = [kind for plane in space.planes for _, kind in sorted(plane.event_metadata.items())]
+    for stat in (stat for kind in kinds for stat in kind.stats if stat.bytes_value and chance.random() < 0.3):
+        program = HloProto.FromString(stat.bytes_value)
+        mangle_message(chance, program)
+        stat.bytes_value = program.SerializeToString()
+    for _ in range(chance.choice([1, 2, 8, 30])):
+        mangle_message(chance, space)
+    contents = space.SerializeToString(deterministic=True)
+    (folder / "host.xplane.pb").write_bytes(mangled_bytes(chance, contents) if chance.random() < 0.2 else contents)
+    use(chance, folder, folder / "host.xplane.pb")
+
+
+def nsight_export(chance, folder):
+    capture = nsight_exports.training(chance.choice(["step {}", "iteration", None]))
+    for _ in range(chance.choice([1, 2, 8, 30])):
+        rows = chance.choice([rows for rows in capture.tables.values() if rows])
+        column = chance.randrange(len(rows[0]))
+        value = chance.choice([*NUMBERS, *TEXTS, None, 0.5, b"\xff", *(row[column] for row in rows[:30])])
+        for row in rows if chance.random() < 0.2 else [chance.choice(rows)]:
+            row[column] = value
+    if chance.random() < 0.3:
+        chance.choice(list(capture.tables.values())).clear()
+    path = capture.write(folder / "report.sqlite")
+    if chance.random() < 0.2:
+        contents = path.read_bytes()  # SQLite's pages must stay in their places.
+        at = chance.randrange(len(contents))
+        path.write_bytes(
+            contents[:at] + mangled_bytes(chance, contents[at:][:200])[:200].ljust(200) + contents[at + 200 :]
+        )
+    use(chance, folder, path)
 
 
 def _mangled_message(chance, kind, path):
@@ -199,5 +235,5 @@ def inductor_code(chance, _):
         assert by_line.keys() == code.backward(modules, saved).keys() == code.calls.keys()
 
 
-_RECORDS = run_log, damaged_log, samples, torch_trace, run_metadata, event_file, profile
+_RECORDS = run_log, damaged_log, samples, torch_trace, xplane, nsight_export, run_metadata, event_file, profile
 TARGETS = {each.__name__: each for each in (*_RECORDS, graph_and_op_log, graph, placement, hlo, inductor_code)}

@@ -9,6 +9,7 @@ from pathlib import Path
 from stepstats.errors import InputError
 
 MAX_BYTES = (1 << 31) - 1  # Protobuf's own limit.
+SQLITE_MAGIC = b"SQLite format 3\x00"
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 20
 # Real profiles shrink up to about 50 times, and a run of one byte 1,000 times.

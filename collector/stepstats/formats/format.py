@@ -14,6 +14,13 @@ HEAD_BYTES = 1 << 14
 OnError = Callable[[Path, InputError], None]
 
 
+class Parts(NamedTuple):
+    """For a format in which one file can hold several processes."""
+
+    count: Callable[[Path], int]
+    read: Callable[[Path, int], Trace]
+
+
 class Format(NamedTuple):
     """The functions import their readers when they are called, so that a command loads only the one that it needs."""
 
@@ -25,18 +32,19 @@ class Format(NamedTuple):
     # The records of one process. Raises InputError.
     read: Callable[[Sequence[Path], OnError], Trace]
     joins_files: bool = False  # All its files together are one process. Otherwise `read` gets one at a time.
+    parts: Parts | None = None
 
 
-def unread_format(name: str, file_names: str, advice: str) -> Format:
-    """A format that we know by its files' names and do not read, so that the user is told what to do with it."""
+def unread_format(name: str, file_names: str, advice: str, contents: bytes | None = None) -> Format:
+    """A format that we do not read, and know by a pattern in its files' names or at the start of their contents."""
     pattern = re.compile(file_names, re.IGNORECASE)
+
+    def claims(path: Path, head: bytes) -> bool:
+        return bool(pattern.search(path.name) or (contents and re.match(contents, head, re.DOTALL)))
 
     def refuse(paths: Sequence[Path], _: OnError) -> Trace:
         raise InputError(f"{paths[0]}: {name}, which stepstats does not read; {advice}")
 
     return Format(
-        name,
-        claims=lambda path, _: pattern.search(path.name) is not None,
-        in_folder=lambda files: [file for file in files if pattern.search(file.name)],
-        read=refuse,
+        name, claims=claims, in_folder=lambda files: [file for file in files if pattern.search(file.name)], read=refuse
     )

@@ -9,24 +9,22 @@ from typing import NamedTuple
 
 from stepstats.errors import InputError
 from stepstats.formats.files import out_of_memory, read_head
-from stepstats.formats.format import HEAD_BYTES, Format, OnError, unread_format
+from stepstats.formats.format import HEAD_BYTES, Format, OnError
+from stepstats.formats.nsight.format import NSIGHT
 from stepstats.formats.runlog.format import RUN_LOG
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.formats.tensorflow.format import TENSORFLOW
 from stepstats.formats.torch_trace.format import PYTORCH_TRACE
+from stepstats.formats.unread import UNREAD_FORMATS
+from stepstats.formats.xplane.format import XPLANE
 from stepstats.trace.model import Trace
 
 AnyPath = str | os.PathLike[str]
 
 # A file is of the first that claims it. A folder stands for the first that it holds, since the other files in a
 # run's folder are likely to be exports of it.
-_ALL_FORMATS = (
-    RUN_LOG,
-    PYTORCH_TRACE,
-    TENSORFLOW,
-    unread_format("an XPlane file", r"\.xplane\.", "open it in XProf, or record the run"),
-)
-FORMATS: dict[str, Format] = {each.name: each for each in _ALL_FORMATS}
+_READ_FORMATS = RUN_LOG, PYTORCH_TRACE, XPLANE, NSIGHT, TENSORFLOW
+FORMATS: dict[str, Format] = {each.name: each for each in (*_READ_FORMATS, *UNREAD_FORMATS)}
 
 
 def _raise(_: Path, error: InputError) -> None:
@@ -39,6 +37,7 @@ class Source(NamedTuple):
     format: str  # A key of FORMATS.
     paths: tuple[Path, ...]
     named: tuple[Path, ...] = ()  # Those of `paths` that the user named. The others were found in a folder.
+    part: int = 0  # Which of the file's processes it is, in a format that has `parts`.
 
     @property
     def is_run_log(self) -> bool:
@@ -47,12 +46,14 @@ class Source(NamedTuple):
     def read(self, on_error: OnError = _raise) -> Trace:
         """Raises InputError. If the source has several files, `on_error` may let it go on without one of them."""
         with naming_errors(self.paths[0]):
+            if parts := FORMATS[self.format].parts:
+                return parts.read(self.paths[0], self.part)
             return FORMATS[self.format].read(self.paths, on_error)
 
 
 def sources(*inputs: AnyPath) -> list[Source]:
     """What the inputs hold, with every launch of a run folder."""
-    found: dict[Path | str, Source] = {}
+    found: dict[tuple[str, int] | str, Source] = {}
     for path in map(Path, inputs):
         with naming_errors(path):
             is_folder = path.is_dir()
@@ -63,7 +64,8 @@ def sources(*inputs: AnyPath) -> list[Source]:
             found[kind.name] = Source(kind.name, (*so_far.paths, *files), named)
         else:
             for file in files:  # A process that is named twice, alone and by its folder, still ran once.
-                found[Path(os.path.realpath(file))] = Source(kind.name, (file,), () if is_folder else (file,))
+                for part in range(kind.parts.count(file) if kind.parts else 1):
+                    found[os.path.realpath(file), part] = Source(kind.name, (file,), () if is_folder else (file,), part)
     return sorted(found.values(), key=lambda source: FORMATS[source.format].joins_files)
 
 
@@ -92,9 +94,12 @@ def _in_folder(folder: Path) -> tuple[Format, list[Path]]:
     for kind in FORMATS.values():
         if files := kind.in_folder(entries):
             return kind, files
-    raise InputError(f"{folder}: no run log (*{SUFFIX}), PyTorch trace or file of TensorFlow's in this folder")
+    raise InputError(
+        f"{folder}: no run log (*{SUFFIX}), and no file of PyTorch, JAX, TensorFlow or Nsight, in this folder"
+    )
 
 
 def _format_of(path: Path) -> Format:
     head = read_head(path, HEAD_BYTES) if path.is_file() else b""  # Reading from a pipe would use it up.
-    return next((kind for kind in FORMATS.values() if kind.claims(path, head)), TENSORFLOW)
+    # Some that we do not read are JSON or SQLite too, so they are asked first.
+    return next((kind for kind in (*UNREAD_FORMATS, *FORMATS.values()) if kind.claims(path, head)), TENSORFLOW)
