@@ -128,3 +128,29 @@ def test_a_hung_folder_does_not_hold_up_the_start(tmp_path, faulty_files):  # no
     code = "import os; os.remove('hang'); print('started')"  # Only the job ends the hang.
     result = stepstats("run", "-o", "faulty", "python", "-c", code, LD_PRELOAD=str(faulty_files), FAULT=str(fault))
     assert result.stdout == "started\n"
+
+
+RECORDS_STEPS = """
+import subprocess, sys, stepstats
+with stepstats.StepStatsCollector("shared") as stats:
+    for _ in range(int(sys.argv[1])):
+        with stats.step():
+            pass
+if sys.argv[2:]:
+    subprocess.run(sys.argv[2:], capture_output=True, check=True)
+"""
+
+
+def test_the_summary_is_of_this_launch_whatever_else_is_in_the_folder(tmp_path):
+    write(tmp_path / "job.py", RECORDS_STEPS)
+    later_launch = *RUN, "-o", "shared", "job.py", "7"
+    printed = stepstats("run", "-o", "shared", "job.py", "5", *later_launch).stderr
+    assert "5 steps" in printed and "7 steps" not in printed
+    printed = stepstats("run", "-o", "shared", "python", "-c", "pass").stderr
+    assert "no training step was found" in printed and "7 steps" not in printed
+
+
+def test_the_wait_for_the_summary_is_bounded(tmp_path):
+    shorten = "import stepstats.integrations.run_folder as folder; folder._SECONDS_FOR_SUMMARY = 0.001\n"
+    write(tmp_path / "job.py", shorten + RECORDS_STEPS)
+    assert "takes too long to wait for" in stepstats("run", "-o", "shared", "job.py", "5").stderr

@@ -50,16 +50,19 @@ def run(
 
     is_our_python = commands.starts_our_python(command)
     is_first_rank = os.environ.get("RANK", "0") == "0"
+    token = os.urandom(16).hex()
     settings = {
         "folder": str(folder.absolute()),
         "options": {"level": level, "budget": budget, "detach": detach, "daemon": daemon},
         "prefix": sys.prefix,
         "pid": os.getpid(),
+        "token": token,
+        "started": time.time_ns(),
         "summary_pid": os.getpid() if is_first_rank else None,
     }
     variables = {
         run_folder.SETTINGS_VARIABLE: json.dumps(settings),
-        "STEPSTATS_LAUNCH": os.urandom(16).hex(),
+        "STEPSTATS_LAUNCH": token,
         "PYTHONPATH": os.pathsep.join(filter(None, (STARTUP_FOLDER, os.environ.get("PYTHONPATH")))),
     }
     if is_first_rank:
@@ -74,7 +77,7 @@ def run(
         supervisor.become(command, os.environ | variables)
     status = supervisor.supervise(command, os.environ | variables)
     if is_first_rank:
-        run_folder.show_summary(str(folder.absolute()))
+        run_folder.show_summary(settings)
     sys.exit(status)
 
 

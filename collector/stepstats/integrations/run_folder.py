@@ -4,10 +4,13 @@ import os
 import select
 import subprocess
 import sys
+from typing import Any
 
 SETTINGS_VARIABLE = "STEPSTATS_RUN"
+NO_STEPS = "stepstats: no training step was found; see StepStatsCollector for other loops"
 
 _SECONDS_AT_START, _SECONDS_AT_END = 0.3, 5
+_SECONDS_FOR_SUMMARY = 60  # A folder can list its files, and yet hang when they are read.
 # It runs in the background, so that the job is not left with a child that it does not know of.
 _PROBE = """(
     if [ -d "$1" ]; then [ -n "$(ls -A "$1")" ] && echo used || echo empty
@@ -20,24 +23,26 @@ def is_a_file(folder: str) -> bool:
     return _state_of(folder, _SECONDS_AT_START) == "file"
 
 
-def show_summary(folder: str) -> None:
+def show_summary(settings: dict[str, Any]) -> None:
     """In a process of its own, since this one is shutting down, and may be short of memory."""
+    folder = settings["folder"]
     state = _state_of(folder, _SECONDS_AT_END)
     if state is None:
         print(f"stepstats: {folder} does not answer, so there is no summary", file=sys.stderr)
         return
     if state != "used":
-        print("stepstats: no training step was found; see StepStatsCollector for other loops", file=sys.stderr)
+        print(NO_STEPS, file=sys.stderr)
         return
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     environment = {name: value for name, value in os.environ.items() if name != SETTINGS_VARIABLE}
-    os.write(2, b"\n")
-    subprocess.run(
-        [sys.executable, "-m", "stepstats", "summary", folder], cwd=root, env=environment, stdout=2, check=False
-    )
+    command = sys.executable, "-m", "stepstats.cli.closing_summary", folder, settings["token"], str(settings["started"])
+    try:
+        subprocess.run(command, cwd=root, env=environment, stdout=2, check=False, timeout=_SECONDS_FOR_SUMMARY)
+    except subprocess.TimeoutExpired:
+        print(f"stepstats: reading {folder} takes too long to wait for; `stepstats summary` shows it", file=sys.stderr)
 
 
 def _state_of(folder: str, seconds: float) -> str | None:

@@ -24,7 +24,7 @@ def start(settings: dict[str, Any]) -> None:
 
     def finish() -> None:
         if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
-            show_summary(settings["folder"])
+            show_summary(settings)
 
     sys.meta_path.insert(0, _ImportWatch("torch", find_steps))
     atexit.register(finish)  # Now, so that it runs after the script's own.

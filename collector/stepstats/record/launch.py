@@ -8,6 +8,7 @@ import sys
 from stepstats.trace.model import Process
 
 _MPI_JOB_VARIABLES = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME", "PMI_JOBID"
+_RUN = "stepstats run"
 _RANDOM_KEY_BYTES = 32
 _OWN_TOKEN = os.urandom(16)
 
@@ -22,12 +23,17 @@ def with_launch(process: Process) -> Process:
     )
 
 
+def launcher_of_run(token: str) -> str:
+    """The `launcher` of the processes to which `stepstats run` gave this token."""
+    return _digest((_RUN, token))
+
+
 def _launcher() -> tuple[object, ...]:
     """What no other launch has. Process ids would not do, since they repeat in each new container."""
     if folder := _torchrun_folder():
         return "torchrun", folder
     if token := os.environ.get("STEPSTATS_LAUNCH"):  # `stepstats run` gives it a random value.
-        return "stepstats run", token
+        return _RUN, token
     # Python draws this key at random, and hands it down to the processes that multiprocessing starts.
     # A key of another length was set by the program, and may be a password.
     key = bytes(multiprocessing.current_process().authkey)
