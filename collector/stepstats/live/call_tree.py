@@ -19,6 +19,8 @@ _OUTER_CALLS, _INNER_CALLS = 64, 192  # What is kept of a deeper stack.
 _MAX_SOURCE_BYTES = 1 << 19
 # Functions written in C have no frame of their own, so only the source shows that a line calls them.
 _CALLEES = {"collect": "gc.collect", "sleep": "sleep", "print": "print", "fsync": "fsync", "fdatasync": "fsync"}
+_LOOPS = ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp
+_TRAINING = "backward", "step"
 _SETTINGS = "set_num_threads", "num_workers"
 
 
@@ -79,10 +81,13 @@ def _source(file: str) -> _Source:
             pending: list[tuple[ast.AST, str]] = [(ast.parse(source.read()), "<module>")]
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return found
+    looping: set[int] = set()
     while pending:
         node, function = pending.pop()
         if isinstance(node, ast.FunctionDef):
             function = node.name
+        elif isinstance(node, _LOOPS) and not any(getattr(each, "attr", "") in _TRAINING for each in ast.walk(node)):
+            looping.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
         elif isinstance(node, ast.Call):
             name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
             owner = getattr(getattr(node.func, "value", None), "id", None)
@@ -91,4 +96,4 @@ def _source(file: str) -> _Source:
             named = [(name, node.lineno), *((each.arg or "", each.lineno) for each in node.keywords)]
             found.settings.extend((each, line, function) for each, line in named if each in _SETTINGS)
         pending += ((child, function) for child in ast.iter_child_nodes(node))
-    return found
+    return found._replace(callees=dict.fromkeys(looping, "loop") | found.callees)

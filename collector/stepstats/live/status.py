@@ -27,7 +27,7 @@ RECENT_STEPS = 50
 _ROWS = 12
 _ALERTS = 200
 _STALE_NS = 10_000_000_000
-_IDLE_GPU_PERCENT = 60
+_IDLE_GPU_PERCENT = 75
 
 
 def status(run: Run) -> Status:

@@ -25,7 +25,9 @@ class Call(NamedTuple):
     file: str
     line: int
     function: str
-    callee: str = ""  # A well-known function that this line of the user's code calls, such as "gc.collect".
+    # For a line of the user's: a well-known function that it calls, such as "gc.collect"; or else "loop" if it is in a
+    # loop that is not the training loop.
+    callee: str = ""
 
 
 CALL = np.dtype([(name, "<u4") for name in ("id", "caller", "file", "line", "function", "callee")])

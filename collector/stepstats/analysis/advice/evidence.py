@@ -6,6 +6,8 @@ from stepstats.analysis.totals.gpus import GpuSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.split import BUSY_PARTS
 
+BOUND_SHARE = 0.2  # A waste of this share of a step is what limits it.
+
 
 class Evidence:
     """Times are nanoseconds in a mean step, unless their name says otherwise."""
@@ -58,6 +60,15 @@ class Evidence:
         if self.details.recompiling_steps <= len(self.processes):
             return 0
         return round(self.details.recompiling_ns / max(self.details.steps, 1))
+
+    def saved_on_host(self, nanoseconds: float) -> int:
+        """What a step gains if the host has that much less to do. With a GPU, no more than the GPU is idle."""
+        most = self.step_ns
+        if self.gpu_split:
+            most -= sum(self.gpu_split[part] for part in BUSY_PARTS)
+        elif self.has_gpu:
+            most = self.between_steps_ns
+        return max(min(round(nanoseconds), most), 0)
 
     def share(self, nanoseconds: float) -> str:
         return f"{min(nanoseconds / self.step_ns, 1):.0%}"

@@ -17,7 +17,7 @@ _LEAST_STATE_NS = 80_000_000
 _BLOCKED_BELOW = 0.35
 
 
-@dataclass
+@dataclass(eq=False)
 class LineCost:
     """The innermost of the user's own lines in some stacks, with whatever library it calls."""
 
@@ -48,6 +48,10 @@ class LineCost:
         if self.states["wall"] < _LEAST_STATE_NS:
             return None
         return min(self.states["gil"] / self.states["wall"], 1)
+
+    @property
+    def running_ns(self) -> float:
+        return self.time_ns * min(self.states["running"] / (self.states["wall"] or 1), 1)
 
     @property
     def blocked_share(self) -> float | None:

@@ -54,6 +54,7 @@ _LOGGING_FUNCTION = re.compile(
     r"(?:^|[_.])(?:log|logging|logger|report|plot)(?:$|[_.](?!prob|soft|sum|lik|var|det))", re.I
 )
 _SAVING_FUNCTION = re.compile(r"(?:^|[_.])save(?:$|_)", re.I)
+_SINGLE_OPS = _in_packages("torch/nn/functional", "torch/functional", "torch/_tensor")
 _COLLECTIVE = _in_packages("torch/distributed/(?:distributed_c10d|c10d_logger)")
 _LOCKS = _in_packages("threading", "queue", "selectors", "multiprocessing/(?:connection|queues|synchronize|popen_fork)")
 
@@ -74,9 +75,17 @@ def work_of(stack: Stack) -> Work:
         return Work.SAVING
     if _passes_through(below, _LOGGERS) or any(_LOGGING_FUNCTION.search(frame.function) for frame in own):
         return Work.LOGGING
+    if own and own[-1].callee == "loop" and below and all(_SINGLE_OPS.search(frame.file) for frame in below):
+        return Work.PROGRAM
     if not own or _passes_through(below[:2], _FRAMEWORKS):
         return Work.FRAMEWORK
     return Work.LOGGING if own[-1].callee == "print" else Work.PROGRAM
+
+
+def calls_a_library(stack: Stack) -> bool:
+    """The user's innermost line is in Python that is neither theirs nor a framework's."""
+    below = stack[own_depth(stack) :]
+    return bool(below) and not _passes_through(below, _FRAMEWORKS)
 
 
 def is_in_collective(stack: Stack) -> bool:

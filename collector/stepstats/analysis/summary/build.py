@@ -148,14 +148,15 @@ def summary_of(totals: Totals) -> Summary:
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
     joules = [gpu.joules_per_step for gpu in gpus if gpu.joules_per_step is not None]
     evidence = Evidence(totals, processes, gpus, _late_rank(processes))
-    bound, sentence = verdict(evidence)
+    advice = advise(evidence)
+    bound, sentence = verdict(evidence, advice)
     return Summary(
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
         bound=bound,
         verdict=sentence,
         split=evidence.split or None,
         split_of=evidence.split_of if evidence.split else None,
-        advice=advise(evidence),
+        advice=advice,
         late_rank=evidence.late_rank,
         steps=max(steps_of_rank.values(), default=0),
         dropped_records=details.dropped_records,

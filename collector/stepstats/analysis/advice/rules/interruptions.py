@@ -22,12 +22,3 @@ def throttling(run: Evidence) -> Advice | None:
     worst = max(throttled, key=lambda gpu: (gpu.throttling_ns or 0, len(gpu.throttled_steps)))
     evidence = f"GPU {worst.uuid} was throttled in {len(worst.throttled_steps):,} steps"
     return Advice("throttling", "Throttling", worst.throttling_ns, evidence, "Check its cooling and its power supply.")
-
-
-@rule
-def garbage_collection(run: Evidence) -> Advice:
-    pauses = round(run.details.ops.host.mean().by_phase["garbage_collection"])
-    evidence = f"Python's garbage collector takes {text.duration(pauses)} a step"
-    remedy = "Call gc.freeze() after set-up, or collect by hand at the same step on every rank."
-    saving = min(pauses, run.gpu_split["idle_launch"]) if run.gpu_split else pauses
-    return Advice("garbage_collection", "Garbage collection", saving, evidence, remedy)

@@ -3,8 +3,10 @@
 import statistics
 
 from stepstats import text
-from stepstats.analysis.advice.evidence import Evidence
+from stepstats.analysis.advice import sampled
+from stepstats.analysis.advice.evidence import BOUND_SHARE, Evidence
 from stepstats.analysis.advice.registry import Advice, rule
+from stepstats.analysis.lines.causes import excess
 
 _NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so do we.
 
@@ -17,7 +19,10 @@ def input_wait(run: Evidence) -> Advice:
     options = f", with {' and '.join(unused)}" if unused else ""
     evidence = f"a step waits {text.duration(run.host_split.get('input', 0))} for its batch"
     remedy = f"Give the loader more workers{options}, or prepare the data ahead."
-    return Advice("input", "Input-bound", run.input_ns, evidence, remedy)
+    title = "Input-bound" if run.input_ns >= BOUND_SHARE * run.step_ns else "Waiting for input"
+    if cause := sampled.input_cause(run):
+        return Advice("input", title, run.input_ns, evidence + cause.evidence, cause.remedy or remedy, cause.stack)
+    return Advice("input", title, run.input_ns, evidence, remedy)
 
 
 @rule
@@ -26,7 +31,14 @@ def time_between_steps(run: Evidence) -> Advice | None:
         return None
     evidence = f"the loop spends {text.duration(between)} between the end of a step and the start of the next"
     remedy = "Look at what runs there, such as making a batch by hand, logging, evaluating or saving."
-    return Advice("between_steps", "Time between steps", between, evidence, remedy)
+    saving = max(between - round(sampled.explained_between_steps_ns(run)), 0)
+    if saving < between / 4:  # The rest is within the error of the samples.
+        return None
+    advice = Advice("between_steps", "Time between steps", saving, evidence, remedy)
+    if found := sampled.between_steps_line(run):
+        advice.evidence += f", and {sampled.spends(found)}"
+        advice.remedy, advice.stack = "Do that less often, or outside the loop.", found.line.own_stack
+    return advice
 
 
 @rule
@@ -40,7 +52,13 @@ def late_rank(run: Evidence) -> Advice | None:
     if own - usual >= late.delay_ns / 2:
         evidence += f"; it waits {text.duration(own)} for its batch, and they wait {text.duration(usual)}"
         remedy = "Find out why its data loads more slowly than theirs."
-    return Advice("late_rank", f"Rank {late.rank} is late", late.delay_ns, evidence, remedy)
+    advice = Advice("late_rank", f"Rank {late.rank} is late", late.delay_ns, evidence, remedy)
+    ranks = {each.rank: each for each in run.sampled}
+    if (found := excess(ranks.pop(late.rank), list(ranks.values()))) and found[1] >= late.delay_ns / 2:
+        advice.evidence += f"; there, {sampled.spends(found[0])}"
+        advice.remedy = "Spread the work of this line over all ranks, or do it less often."
+        advice.stack = found[0].line.own_stack
+    return advice
 
 
 @rule
