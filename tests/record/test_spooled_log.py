@@ -1,6 +1,7 @@
 """The job never waits for its run folder, and a passing fault of that folder loses nothing."""
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from stepstats import StepStatsCollector, load, summarize_files
 from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.record import spooled_log
 from tests.helpers import ROOT, environment, span_counts
 from tests.live_helpers import caught_up, job, until
@@ -95,6 +97,27 @@ def test_exit_says_what_is_unsaved_and_it_is_saved_later(tmp_path, faulty_files,
     assert "are not saved yet" in said and cause in said and process.returncode == 0
     until(lambda: spool_of(folder) is None)
     assert summarize_files(folder).steps == 51
+
+
+def test_a_log_whose_descriptor_has_gone_stale_is_opened_again(tmp_path, monkeypatch):
+    log = tmp_path / f"{os.urandom(8).hex()}.steplog"
+    with contextlib.closing(spool.Spool.create(str(log))) as source, contextlib.closing(LogWriter(source)) as writer:
+        board.try_lock(source.descriptor)
+        os.pwrite(source.descriptor, b"before and after", spool.PAGE)
+        source.counters[spool.WRITTEN] = len(b"before")
+        assert writer.save()
+        stale, writev = source.counters[spool.LOG_DESCRIPTOR], os.writev
+        os.truncate(log, 0)  # The server never got those bytes.
+
+        def write(descriptor, pieces):
+            if descriptor == stale:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return writev(descriptor, pieces)
+
+        monkeypatch.setattr(os, "writev", write)
+        source.counters[spool.WRITTEN] = len(b"before and after")
+        assert [writer.finish(), writer.finish()] == [False, True]
+    assert log.read_bytes() == b"before and after"
 
 
 def test_a_backlog_is_bounded_and_its_gap_is_recorded(tmp_path, faulty_files):

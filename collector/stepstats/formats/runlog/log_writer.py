@@ -5,6 +5,7 @@ the descriptors of the spool and of a socket to the job. A byte on that socket w
 """
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
@@ -23,6 +24,8 @@ _LOOK_PERIOD_SECONDS = 0.4
 _RETRY_SECONDS = 3600  # After the job has ended. The spool then stays, for a later log writer to save.
 _PIECE_BYTES = 1 << 20
 _RELEASE_BYTES = 1 << 20
+# After these, an open file can stay unusable although its file system is back, as when NFS or FUSE is mounted again.
+_ERRORS_OF_DESCRIPTOR = errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ESHUTDOWN
 
 
 class LogWriter:
@@ -51,6 +54,8 @@ class LogWriter:
                 self._release(log)
         except OSError as error:
             counters[spool.ERROR] = error.errno or -1
+            if error.errno in _ERRORS_OF_DESCRIPTOR:
+                self._reopen()
             return False
         counters[spool.ERROR] = 0
         return True
@@ -111,7 +116,7 @@ class LogWriter:
 
     def _open(self) -> int:
         counters, flags = self._counters, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        if counters[spool.LOG_INODE]:  # An earlier log writer was killed.
+        if counters[spool.LOG_INODE]:  # The log has been open before.
             log = os.open(self._path, flags)
             if spool.inode_of(os.fstat(log)) != counters[spool.LOG_INODE]:
                 os.close(log)
@@ -122,6 +127,16 @@ class LogWriter:
             counters[spool.LOG_INODE] = spool.inode_of(os.fstat(log))
         self._log = counters[spool.LOG_DESCRIPTOR] = log
         return log
+
+    def _reopen(self) -> None:
+        """If the log cannot be opened now, the old descriptor stays, since it may work again."""
+        if (old := self._log) is None:
+            return
+        with contextlib.suppress(OSError):
+            self._open()
+            # What was not synced may have gone with the old descriptor, and so does its lock.
+            self._counters[spool.SAVED], self._heartbeat_at = self._counters[spool.RELEASED], 0.0
+            os.close(old)
 
     def _release(self, log: int) -> None:
         """Gives the saved part of the spool back to the system."""
