@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.helpers import environment, stepstats
+from tests.helpers import ROOT, environment, stepstats
 from tests.live_helpers import until
 from tests.record.test_spooled_log import faulty_files  # noqa: F401
 
@@ -154,3 +154,13 @@ def test_the_wait_for_the_summary_is_bounded(tmp_path):
     shorten = "import stepstats.integrations.run_folder as folder; folder._SECONDS_FOR_SUMMARY = 0.001\n"
     write(tmp_path / "job.py", shorten + RECORDS_STEPS)
     assert "takes too long to wait for" in stepstats("run", "-o", "shared", "job.py", "5").stderr
+
+
+def test_old_backports_beside_stepstats_do_not_break_the_log_writer_or_the_summary(tmp_path):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "stepstats").symlink_to(ROOT / "collector/stepstats")
+    write(packages / "pathlib.py", "raise ImportError('written for Python 2')")
+    installed_there = f"from stepstats.record import background; background._SOURCE_ROOT = {str(packages)!r}\n"
+    write(tmp_path / "job.py", installed_there + RECORDS_STEPS)
+    printed = stepstats("run", "-o", "shared", "job.py", "5").stderr
+    assert "5 steps" in printed and "log writer" not in printed

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from typing import Any
 
+from stepstats.record.background import python_environment
+
 SETTINGS_VARIABLE = "STEPSTATS_RUN"
 NO_STEPS = "stepstats: no training step was found; see StepStatsCollector for other loops"
 
@@ -36,11 +38,12 @@ def show_summary(settings: dict[str, Any]) -> None:
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    environment = {name: value for name, value in os.environ.items() if name != SETTINGS_VARIABLE}
-    command = sys.executable, "-m", "stepstats.cli.closing_summary", folder, settings["token"], str(settings["started"])
+    environment = {name: value for name, value in python_environment().items() if name != SETTINGS_VARIABLE}
+    arguments = folder, settings["token"], str(settings["started"])
+    command = sys.executable, "-P", "-m", "stepstats.cli.closing_summary", *arguments
     try:
-        subprocess.run(command, cwd=root, env=environment, stdout=2, check=False, timeout=_SECONDS_FOR_SUMMARY)
+        # The job's own folder may have been removed.
+        subprocess.run(command, cwd="/", env=environment, stdout=2, check=False, timeout=_SECONDS_FOR_SUMMARY)
     except subprocess.TimeoutExpired:
         print(f"stepstats: reading {folder} takes too long to wait for; `stepstats summary` shows it", file=sys.stderr)
 
