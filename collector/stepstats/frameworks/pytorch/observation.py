@@ -1,8 +1,10 @@
 """One traced step, or one graph capture outside such a step: its marks, and its ops if they are wanted."""
 
+import contextlib
+import gc
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,18 @@ from stepstats.trace.table import Array, Table
 
 _CODES = {Phase.INPUT: Code.INPUT, Phase.FORWARD: Code.FORWARD, Phase.OPTIMIZER: Code.OPTIMIZER}
 _MAX_PATTERNS = 16
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes many objects and soon frees them, which would bring on a full garbage collection."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Tools:
@@ -64,7 +78,8 @@ class Observation:
         self._first = Place(phase=Phase.BACKWARD if is_in_backward else Phase.OTHER, within=tools.host.open_path())
         self._backwards = 0
         self._logged_entries: list[bool] = []
-        self._places: list[Place] = []
+        self._places: list[Place] = []  # By mark, once they have been worked out.
+        self._is_ours: Array = np.zeros(0, bool)
 
     def start(self, *, with_ops: bool) -> bool:
         """False if another step has the marks."""
@@ -135,7 +150,8 @@ class Observation:
     def enter(self, event: Event, subject: Any, phase: Phase | None) -> None:
         marker, calls = self._marker, self.session and self.session.calls
         if event is events.BACKWARD:
-            self._enter_backward(subject)
+            with without_collections():
+                self._enter_backward(subject)
         elif event is events.FORWARD:
             # The step may have begun inside this call, or the module's __call__ may not be PyTorch's.
             key = self._tools.paths.modules.key_of(subject)
@@ -225,7 +241,7 @@ class Observation:
             self._places, self._is_ours = self._tools.places.resolve(marks, list(self._tools.scopes), self._first)
 
     def _mark_rows(self, marks: Table, pauses: Array) -> Array:
-        known, key = self._tools.paths.by_pattern, (pattern_of(marks), self._first)
+        known, key = self._tools.paths.by_pattern, (hash(pattern_of(marks)), self._first)
         if self.step is None or (chosen := known.get(key)) is None:
             self._resolve(marks)
             own = np.flatnonzero(self._is_ours)

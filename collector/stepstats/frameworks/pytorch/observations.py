@@ -14,7 +14,7 @@ from stepstats.frameworks.pytorch import events
 from stepstats.frameworks.pytorch.compiled import CompiledRun, ForwardLabels
 from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.modules import Models
-from stepstats.frameworks.pytorch.observation import Observation, Tools
+from stepstats.frameworks.pytorch.observation import Observation, Tools, without_collections
 from stepstats.frameworks.pytorch.op_rows import op_table
 from stepstats.frameworks.pytorch.op_session import OpSession
 from stepstats.patching import CallObserver
@@ -99,16 +99,17 @@ class Observations:
             self._current, self.wants_events = None, False
 
     def _end(self, observation: Observation) -> None:
-        try:
-            observation.stop()
-            if not observation.is_interrupted:
-                self._name_captures(observation.finish())
-        finally:
-            observation.stop()  # A second try, if an interrupt came in the first.
-            observation.release()
-            self._current, self._captured, self._early_replays = None, [], []
-            self.wants_events = bool(self._tools and self._tools.observer and self._tools.observer.is_on)
-            self._stop_stray_observer()
+        with without_collections():
+            try:
+                observation.stop()
+                if not observation.is_interrupted:
+                    self._name_captures(observation.finish())
+            finally:
+                observation.stop()  # A second try, if an interrupt came in the first.
+                self._current, self._captured, self._early_replays = None, [], []
+                observation.release()
+                self.wants_events = bool(self._tools and self._tools.observer and self._tools.observer.is_on)
+                self._stop_stray_observer()
 
     def _stop_stray_observer(self) -> None:
         """A step that ended in another thread, or inside a backward, could not stop it."""

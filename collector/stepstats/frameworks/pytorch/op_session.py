@@ -128,6 +128,8 @@ class OpSession:
                 node.ops, node.origin = [], None
         if self.calls:
             self.calls.release()
+        self.graphs.graphs.clear()
+        self.ops, self._threads, self._changes, self._sources, self._flops = [], {}, [], {}, {}
         while self.runs:
             self.runs.pop().kernels.clear()
 

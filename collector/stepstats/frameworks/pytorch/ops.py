@@ -1,6 +1,7 @@
 """Reads the observer's events as ops. An op is what reaches a kernel, so `addmm` is one and `linear` is not."""
 
 import enum
+import itertools
 import re
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -126,7 +127,7 @@ class OpReader:
         first = events[0]
         thread = ThreadOps(is_first=first.kind() == "mark")
         base = round(first.start_us() * 1000) + offset
-        kinds = np.fromiter((_KINDS.get(kind, 0) for kind in map(event_class.kind, events)), np.int8, len(events))
+        kinds = np.fromiter(map(_KINDS.get, map(event_class.kind, events), itertools.repeat(0)), np.int8, len(events))
         pushes, closes, afters = _nesting(events, kinds, event_class.handle)
 
         def times(index: int) -> tuple[int, int]:

@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 
 def mark_table(marks: list[int]) -> Table:
-    columns = np.array(marks, np.int64).reshape(-1, FIELDS).T
+    columns = np.fromiter(marks, np.int64, len(marks)).reshape(-1, FIELDS).T
     return Table({"time": columns[0] + EPOCH_OFFSET_NS, "counter": columns[1], "ident": columns[2], "code": columns[3]})
 
 
