@@ -117,7 +117,7 @@ def time_to_table(_: StepStatsCollector, rounds: int) -> str:
         with torch.profiler.profile(record_shapes=True) as profiler:
             step()
             start = time.perf_counter()
-        profiler.key_averages()  # type: ignore[no-untyped-call]
+        profiler.key_averages()
         theirs.append(time.perf_counter() - start)
     return f"{statistics.median(theirs) / statistics.median(ours):.0f} times as fast as torch.profiler (target 50)"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from stepstats import StepStatsCollector, compare, load, summarize
 from stepstats.analysis.profile import Profile
-from stepstats.frameworks.pytorch import calls, marks
+from stepstats.frameworks.pytorch import calls, marks, observation
 from stepstats.trace.model import Level, Phase
 from tests.frameworks.models import Net, ops_of, record, trainer
 from tests.helpers import MS, stepstats
@@ -105,3 +105,14 @@ def test_a_depthwise_convolution_has_the_same_flops_in_a_run_and_in_a_trace(tmp_
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     live = record(lambda: layer(x).sum().backward(), 1, level="ops").trace()
     assert summarize(live).flops == summarize(load(tmp_path / "trace.json")).flops == 3 * 2 * (2 * 8 * 4 * 4) * 9
+
+
+def test_a_long_loop_that_calls_no_module_is_not_observed(monkeypatch, caplog):
+    def work():
+        is_observed.append(torch.autograd._profiler_enabled())
+        sum(x.sin() for _ in range(100)).backward()
+
+    monkeypatch.setattr(observation, "_RUNAWAY_NODES", 150)
+    x, is_observed = torch.ones((), requires_grad=True), []
+    assert Level.OPS in record(work).trace().steps["level"]
+    assert not any(is_observed) and "too many ops between calls of modules" in caplog.text

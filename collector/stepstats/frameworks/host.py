@@ -15,6 +15,7 @@ class Step(PhaseTimer):
     """What watchers use of a step. Making one must be cheap, so the defaults are the class's."""
 
     level = Level.STEPS
+    is_open = False
     is_light = False  # Most short steps are. Watchers then hear of neither their start nor their end.
     ident = 0  # Its thread's, if it is light.
     thread = task = flags = 0

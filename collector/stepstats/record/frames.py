@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 
 class StepState(Step):
-    is_open = False
     start = overhead_ns = 0
     input_wait_ns = host_peak_bytes = UNKNOWN
     first_span_byte = 0  # How many bytes of SPANS the journal had given when a detailed step began.

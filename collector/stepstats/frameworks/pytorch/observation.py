@@ -14,7 +14,7 @@ from stepstats import clock, torch_private
 from stepstats.formats.runlog.rows import DTYPES, OPS_INSIDE_NODES, Section
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.pytorch import events
-from stepstats.frameworks.pytorch.calls import CallLog
+from stepstats.frameworks.pytorch.calls import MAX_WORK, CallLog
 from stepstats.frameworks.pytorch.collectives import CollectiveCalls
 from stepstats.frameworks.pytorch.compiled import CompiledNames
 from stepstats.frameworks.pytorch.events import Event
@@ -34,6 +34,7 @@ from stepstats.trace.table import Array, Table
 
 _CODES = {Phase.INPUT: Code.INPUT, Phase.FORWARD: Code.FORWARD, Phase.OPTIMIZER: Code.OPTIMIZER}
 _MAX_PATTERNS = 16
+_RUNAWAY_NODES, _MOST_NODES_FOR_A_MODULE = 3 * MAX_WORK, 500  # In a step.
 
 
 @contextlib.contextmanager
@@ -65,6 +66,19 @@ class Tools:
             self.reader, self.observer = OpReader(observer.private), observer
         except torch_private.MISSING as error:
             on_missing("naming ops", error)
+        self.has_frequent_marks: bool | None = None  # In the latest marked step.
+        self._counted = self._count()[0], host.steps_begun() + 1  # The step that asks has begun, but has not run.
+
+    def could_run_away(self) -> bool:
+        """The observer can be stopped only at a mark. Autograd's counter shows a long loop that may call no module."""
+        (nodes_before, steps_before), self._counted = self._counted, self._count()
+        nodes = (self._counted[0] - nodes_before) / max(self._counted[1] - steps_before, 1)
+        if nodes < _RUNAWAY_NODES or self.has_frequent_marks is not None:
+            return nodes >= _RUNAWAY_NODES and not self.has_frequent_marks
+        return nodes > _MOST_NODES_FOR_A_MODULE * sum(len(list(model.modules())) for model, _ in self.models.alive())
+
+    def _count(self) -> tuple[int, int]:
+        return self.marker.private.next_sequence_number(), self.host.steps_begun()
 
 
 class Observation:
@@ -85,7 +99,9 @@ class Observation:
         """False if another step has the marks."""
         tools, calls = self._tools, None
         tools.paths.forget_if_full()
-        if with_ops and tools.observer:
+        if with_ops and self.step and tools.could_run_away():
+            tools.host.journal.report("runaway", "steps run too many ops between calls of modules, so some have no ops")
+        elif with_ops and tools.observer:
             calls = CallLog(tools.stacks, self._marker.private, tools.tensors, self._cut_short)
         if not self._marker.start(tools.paths.modules, calls):
             return False
@@ -227,6 +243,8 @@ class Observation:
         rows = self._mark_rows(marks, pauses)
         if self.step is None:
             return Table.view_of(rows)
+        counters = marks["counter"][marks["ident"] == self.ident]
+        tools.has_frequent_marks = bool(np.diff(counters).max(initial=0) <= MAX_WORK)
         if self._marker.has_overflowed:
             tools.host.journal.report("marks", "a step called too many modules to time them, so it has no marks")
             rows = rows[:0]

@@ -87,6 +87,9 @@ class Observations:
         self._stop_stray_observer()
 
     def _begin(self, step: Step | None, *, with_ops: bool) -> None:
+        if self._current and self._current.step and not self._current.step.is_open:  # An interrupt hid its end.
+            self._current.is_interrupted = True
+            self._end(self._current)
         self._stop_stray_observer()
         # With stacks, PyTorch's profiler knows a module's call by the code that we would replace.
         if (tools := self._tools) is None or self._current or torch_private.is_profiling():

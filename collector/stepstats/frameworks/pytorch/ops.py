@@ -16,6 +16,8 @@ from stepstats.trace.ops.names import DDP_REDUCER, EVALUATE, Named, op_type
 from stepstats.trace.table import Array, position_of
 
 MAX_OPS = 60_000
+# A thread with more events than the first number ran on where the observer could not be stopped. The second are read.
+_RUNAWAY_EVENTS, _EVENTS_OF_RUNAWAY = 700_000, 100_000
 
 _COMMUNICATING = re.compile(rf"FSDP::|FullyShardedDataParallel\._?p|{re.escape(DDP_REDUCER)}")
 _BACKEND_CALL = re.compile(r"(nccl|rccl|gloo|mpi|ucc|xccl):\w")
@@ -127,6 +129,9 @@ class OpReader:
         first = events[0]
         thread = ThreadOps(is_first=first.kind() == "mark")
         base = round(first.start_us() * 1000) + offset
+        if len(events) > _RUNAWAY_EVENTS:
+            events = events[:_EVENTS_OF_RUNAWAY]
+            thread.cut_at = base + int(elapsed(first, events[-1]) * 1000)
         kinds = np.fromiter(map(_KINDS.get, map(event_class.kind, events), itertools.repeat(0)), np.int8, len(events))
         pushes, closes, afters = _nesting(events, kinds, event_class.handle)
 
@@ -149,7 +154,7 @@ class OpReader:
             role, kind = roles.get(name) or self._meet(name)
             if role is is_op and (after == index + 1 or not self._hands_over(name, pushes[index + 1])):
                 op = Op(kind, *times(index), 0, event.shapes(), node, recipe, is_communication)
-                if len(ops) >= MAX_OPS:
+                if len(ops) >= MAX_OPS or (thread.cut_at and closes[index] < 0):
                     thread.cut_at = op.start
                     break
                 ops.append(op)
