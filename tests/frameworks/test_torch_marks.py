@@ -1,6 +1,7 @@
 """The host times of modules, which come from the marks of traced steps."""
 
 import gc
+import json
 import time
 
 import pytest
@@ -116,3 +117,9 @@ def test_a_long_loop_that_calls_no_module_is_not_observed(monkeypatch, caplog):
     x, is_observed = torch.ones((), requires_grad=True), []
     assert Level.OPS in record(work).trace().steps["level"]
     assert not any(is_observed) and "too many ops between calls of modules" in caplog.text
+
+
+def test_a_prediction_gives_a_module_its_python(tmp_path):
+    run(Sleepy(16, 16), folder=tmp_path)
+    body = json.loads(stepstats("predict", tmp_path, "--faster", "train/1=1000", "--json").stdout)
+    assert body["predicted_ns"] < body["replayed_ns"] - 2.5 * PAUSE_NS

@@ -145,5 +145,5 @@ def test_ops_keep_their_flops_shapes_parameters_and_lines(trace):
     in_model = sum(times[block]["backward"] for block in "0123")
     assert sum(entry.total.gpu_ns for entry in lines if "jobs.py" in entry.name) == in_model
     # An op in no module has the line that opened its step.
-    of_loss = sum(entry.total.gpu_ns for entry in lines if "test_eager_names.py" in entry.name)
-    assert 0 < of_loss <= loss.gpu_ns - loss.gpu_forward_ns
+    in_step = sum(entry.total.gpu_ns for entry in lines if "test_eager_names.py" in entry.name)
+    assert in_model < in_step <= in_model + loss.gpu_ns - loss.gpu_forward_ns
