@@ -98,6 +98,19 @@ def test_a_slower_gpu_fails_the_gate_although_the_host_runs_ahead_of_it(source):
     assert (comparison.step.before_ns, comparison.change) == (10 * MS, 0.5) and comparison.is_slower_by(0.05)
 
 
+@pytest.mark.parametrize("timed_every", [20, 300])
+def test_the_gate_sees_the_gpu_although_most_steps_are_light(timed_every):
+    def job(gpu_us):
+        trace = timeline(200, [], steps=1000)
+        trace.steps["gpu_ns"][:] = np.where(np.arange(1000) % timed_every == 10, gpu_us * US, UNKNOWN)
+        return [trace]
+
+    comparison = compare(job(4000), job(4400))
+    assert (comparison.step.before_ns, comparison.step.after_ns) == (4 * MS, 4400 * US)
+    assert comparison.is_slower_by(0.05)
+    assert compare(job(210), job(230)).change == 0  # The host sets the pace.
+
+
 def test_chance_pauses_do_not_fail_the_gate():
     random = np.random.default_rng(0)
 

@@ -29,6 +29,7 @@ _STRETCHES = 8  # Neighbouring steps share their noise, so more of them would pr
 _LEAST_STRETCHES_OF_MEANS = 4
 _STANDARD_ERRORS = 3
 _SKEW_MARGIN = 1.5
+_BEHIND = 1.25  # A GPU that takes more than this many periods over a step is falling behind the host.
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE = 0.005, 0.02
 _LEAST_SHARE_WITHOUT_NOISE = 0.2
 _MARKED = 1 << 10  # Above the grade of any steps without marks.
@@ -178,6 +179,7 @@ class _Run(Additive):
         is_timed = measured.turns.includes(steps["number"])
         # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
         times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
+        _estimate_gpu_times(times)
         run.periods.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
         run.periods.means = [(float(each.mean(axis=0).max()), len(each)) for each in _stretches(times, shortest=2)]
         run.periods.inflated_steps = int(is_inflated(steps)[is_timed].sum())
@@ -212,6 +214,19 @@ def _stretches(steps: Array, shortest: int = 1) -> list[Array]:
     """What recurs every few steps, such as a stall or the end of an accumulation, is in each, and so is no noise."""
     count = min(_STRETCHES, len(steps) // shortest)
     return np.array_split(steps, count) if count else []
+
+
+def _estimate_gpu_times(times: Array) -> None:
+    """Each row is a step's period and its GPU time. Light steps have none, and get that of the timed steps near them.
+
+    Only a GPU that fell behind the host counts. Otherwise its time just repeats the period of one step, noise and all.
+    """
+    if not len(everywhere := times[times[:, 1] > 0]):
+        return
+    for stretch in _stretches(times):  # These are views.
+        is_timed = stretch[:, 1] > 0
+        periods, gpu_times = (stretch[is_timed] if is_timed.any() else everywhere).T
+        stretch[~is_timed, 1] = np.median(np.where(gpu_times > periods * _BEHIND, gpu_times, 0))
 
 
 def _owner(node: NodeInfo) -> str:
