@@ -87,6 +87,14 @@ def test_time_off_the_cpu_is_not_our_overhead(monkeypatch):
     assert summarize(stats.trace()).overhead.p50_ns < 10 * MS
 
 
+def test_our_share_is_of_the_mean_turn_where_the_host_runs_ahead_and_then_waits():
+    drawing, start = Drawing(), 0
+    for period in [100, 100, 100, 39_700] * 10:
+        drawing.step(start, start + 50, turn_end=ORIGIN + (start + period) * US, overhead_ns=20 * US)
+        start += period
+    assert summarize(drawing.trace).overhead_share == pytest.approx(20 / 10_000, rel=0.1)
+
+
 def gpu_job(periods, *, traced, captured=(), kernel="gemm", **columns):
     """Each step launches one kernel of 2 ms at its end. All times are in microseconds."""
     drawing, start = Drawing(), 0

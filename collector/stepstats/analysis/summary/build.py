@@ -178,7 +178,7 @@ def summary_of(totals: Totals) -> Summary:
         device_peak_bytes=if_known(max((each.device_peak_bytes for each in processes), default=UNKNOWN)),
         joules_per_step=sum(joules) if joules else None,
         overhead=overhead,
-        overhead_share=overhead.p50_ns / period.p50_ns if overhead and period and period.p50_ns else None,
+        overhead_share=overhead.p50_ns / period.mean_ns if overhead and period and period.mean_ns else None,
         processes=list(map(_process, processes)),
         devices=devices,
         nodes=nodes,
