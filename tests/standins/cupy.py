@@ -127,6 +127,7 @@ def make_cupy(gpu):
             gpu.kernel(self._name, int(arguments[0]), device=_thread.device, stream=get_current_stream().number)
 
     null_stream, pool = Stream(null=True), MemoryPool()
+    state.allocator = pool.malloc
     runtime = SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError, getDevice=lambda: _thread.device, deviceSynchronize=gpu.synchronize
     )
@@ -135,10 +136,12 @@ def make_cupy(gpu):
         MemoryHook=MemoryHook,
         MemoryPool=MemoryPool,
         Stream=Stream,
-        get_allocator=lambda: pool.malloc,
+        alloc=lambda size: state.allocator(size),
+        get_allocator=lambda: state.allocator,
         get_current_stream=get_current_stream,
         get_elapsed_time=get_elapsed_time,
         pinned_memory=SimpleNamespace(PooledPinnedMemory=PooledPinnedMemory),
         runtime=runtime,
+        set_allocator=lambda allocator: setattr(state, "allocator", allocator),
     )
     return SimpleNamespace(cuda=cuda, RawKernel=RawKernel, get_default_memory_pool=lambda: pool, standin=state)

@@ -88,6 +88,7 @@ class _LineTracer:
         while frame:
             if self._belongs_to_program(frame):
                 frame.f_trace = self._on_event
+                self._line = self._line or (frame, frame.f_lasti)  # A step that we find begins within a line.
             frame = frame.f_back
         sys.settrace(self._on_event)
 

@@ -16,7 +16,7 @@ class Step(PhaseTimer):
 
     level = Level.STEPS
     is_open = False
-    is_light = False  # Most short steps are. Watchers then hear of neither their start nor their end.
+    is_light = False  # Most short steps are. Only JAX's watcher then hears of their start and their end.
     ident = 0  # Its thread's, if it is light.
     thread = task = flags = 0
     device_peak_bytes = UNKNOWN

@@ -36,6 +36,8 @@ class Watchers:
     def __init__(self, host: Host, model: object, *, is_on: bool) -> None:
         self._host, self._model = host, model
         self._active: list[Watcher] = []
+        # It also hears of light steps, since any step may leave work running.
+        self.of_light_steps: Watcher | None = None
         self._awaited: dict[str, Callable[[], Watcher | None]] = {}
         if is_on:
             self._awaited = {"torch": self._torch, "jax": self._jax, "cupy": self._cupy}
@@ -82,7 +84,7 @@ class Watchers:
             watcher.read_peaks(step)
 
     def close(self, *, may_wait: bool = True) -> None:
-        self._awaited, self._model = {}, None
+        self._awaited, self._model, self.of_light_steps = {}, None, None
         while self._active:
             try:
                 self._active.pop().close(may_wait=may_wait)
@@ -100,7 +102,8 @@ class Watchers:
     def _jax(self) -> Watcher | None:
         from stepstats.frameworks.jax_watcher import JaxWatcher, is_jax_running
 
-        return JaxWatcher(self._host) if is_jax_running() else None
+        self.of_light_steps = JaxWatcher(self._host) if is_jax_running() else None
+        return self.of_light_steps
 
     def _cupy(self) -> Watcher | None:
         from stepstats.frameworks.cupy_watcher import CupyWatcher

@@ -1,4 +1,4 @@
-"""The part of `stepstats run` that is inside each of the script's processes. It loads nothing until PyTorch is."""
+"""The part of `stepstats run` that is inside each of the script's processes. It loads nothing until a framework is."""
 
 import atexit
 import importlib.util
@@ -22,11 +22,34 @@ def start(settings: dict[str, Any]) -> None:
 
         found.append(FoundSteps(settings["folder"], settings["options"]))
 
+    def is_found() -> bool:
+        return any(each._driver.collector for each in found)
+
+    def find_jax_steps() -> None:
+        from stepstats.integrations.jax_steps import JaxSteps
+
+        found.append(JaxSteps(settings["folder"], settings["options"], is_found))
+
+    def find_cupy_steps() -> None:
+        from stepstats.integrations.cupy_steps import CupySteps
+        from stepstats.record.recorder import open_recorders
+
+        if not open_recorders:  # A collector imports CuPy for its own use.
+            found.append(CupySteps(settings["folder"], settings["options"], is_found))
+
+    def time_orbax() -> None:
+        from stepstats.frameworks.orbax_saves import watch_orbax
+
+        watch_orbax()
+
     def finish() -> None:
         if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
             show_summary(settings)
 
     sys.meta_path.insert(0, _ImportWatch("torch", find_steps))
+    sys.meta_path.insert(0, _ImportWatch("jax", find_jax_steps))
+    sys.meta_path.insert(0, _ImportWatch("cupy", find_cupy_steps))
+    sys.meta_path.insert(0, _ImportWatch("orbax.checkpoint", time_orbax))
     atexit.register(finish)  # Now, so that it runs after the script's own.
 
 

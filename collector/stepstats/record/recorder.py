@@ -22,8 +22,10 @@ from stepstats.formats.runlog import spool
 from stepstats.formats.runlog.frames import section_header, section_parts
 from stepstats.formats.runlog.rows import (
     AWAITS_GPU,
+    BEGAN_BEHIND,
     CAPTURED_GRAPH,
     DTYPES,
+    ENDED_BEHIND,
     INCOMPLETE,
     PACKERS,
     PREPARING,
@@ -48,6 +50,7 @@ _LONGEST_LIGHT_OVERHEAD_NS = 200_000  # Any more is time in which the system ran
 _LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not count towards the turn before it.
 _LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
 _MAX_STEPS = (1 << 31) - 1
+_UNUSUAL = ~(BEGAN_BEHIND | ENDED_BEHIND)  # The flags that a light step cannot have.
 
 _pack_phase = PACKERS[Section.PHASES]
 _STEP_HEADER = section_header(Section.STEPS, DTYPES[Section.STEPS].itemsize)
@@ -120,6 +123,11 @@ class Recorder(RecorderCore):
             step.is_light = True
             if not self._runs_event_loop:  # There, other tasks run on the step's thread.
                 step.ident, self._host.light_step = get_ident(), step
+            if watcher := self._watchers.of_light_steps:
+                try:
+                    watcher.begin_step(step)
+                except Exception as error:
+                    self.report_failure(error)
 
     def _refuses_step(self) -> bool:
         if self.step_count == _MAX_STEPS:
@@ -180,6 +188,16 @@ class Recorder(RecorderCore):
         level = max(level or Level.STEPS, self._least_level)
         return Level.STEPS if level is Level.KERNELS and has_given_up else level
 
+    def add_past_step(self, start: int, end: int, flags: int = 0) -> int:
+        """For a step that was over before recording began, so that only its times are known. Returns its number."""
+        with self.lock:
+            step = StepState()
+            step.number, step.thread, step.start, step.flags = self.step_count, self.local.thread, start, flags
+            self.step_count += 1
+            self._commit(end, self._sections(step, end, 0, 0))
+            self.store.trim()
+            return step.number
+
     # Ending a step
 
     def end_step(self, frame: Frame, end: int, error: BaseException | None) -> None:
@@ -188,7 +206,7 @@ class Recorder(RecorderCore):
             if not step.is_open:
                 return
             try:
-                is_usual = error is None and end - step.start < FULL_STEP_PERIOD_NS and not step.flags
+                is_usual = error is None and end - step.start < FULL_STEP_PERIOD_NS and not step.flags & _UNUSUAL
                 if not (step.is_light and is_usual and len(self._open_steps) == 1 and not self.has_captured_graph):
                     self._end_full_step(step, frame, end, error)
                     return
@@ -198,6 +216,8 @@ class Recorder(RecorderCore):
                 if shared := self.watched.board:
                     shared[_STEP_ON_BOARD] = OUTSIDE_STEPS.number
 
+                if watcher := self._watchers.of_light_steps:
+                    watcher.end_step(step, end, has_failed=False)
                 step.device_peak_bytes = self._device_peak
                 if step.host_peak_bytes == UNKNOWN:  # Or else its nodes have read the gauge.
                     step.host_peak_bytes = self._host_peak

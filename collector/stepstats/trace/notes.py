@@ -59,6 +59,28 @@ class SettingNote(TypedDict):
     function: str
 
 
+class XlaProgramNote(TypedDict):
+    name: str
+    calls: Annotated[float, msgspec.Meta(ge=0, le=1 << 32)]
+    flops: Count | None
+    bytes_accessed: Count | None
+    argument_bytes: Count | None
+    output_bytes: Count | None
+    temporary_bytes: Count | None
+
+
+class XlaScopeNote(TypedDict):
+    name: str
+    phase: Count
+    share: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    flops: Count
+
+
+class XlaNote(TypedDict):
+    programs: list[XlaProgramNote]
+    scopes: list[XlaScopeNote]
+
+
 class AlertNote(TypedDict):
     kind: str
     rank: int | None

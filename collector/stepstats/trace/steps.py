@@ -15,8 +15,11 @@ class StepTimes(NamedTuple):
     at_most: Array  # The same, but then counting until the next step began.
 
 
-def step_times(trace: Trace) -> StepTimes:
-    """From each step's start to its end, unless JAX was still working then."""
+def step_times(trace: Trace, *, within_turns: bool = False) -> StepTimes:
+    """From each step's start to its end, unless JAX was still working then.
+
+    With `within_turns`, work whose end was not seen stops where the wait for the next step's input begins.
+    """
     steps = trace.steps
     own: Array = steps["end"] - steps["start"]
     if not steps["ended_behind"].any():
@@ -30,7 +33,8 @@ def step_times(trace: Trace) -> StepTimes:
         ends = np.where(is_followed_while_busy, following, ends)
         return _shared(own, np.where(steps["ended_behind"], ends, steps["end"]), steps["start"], is_followed_while_busy)
 
-    return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, following, caught_up)))
+    limit = np.where(steps["turn_end"] > 0, steps["turn_end"], following) if within_turns else following
+    return StepTimes(until(caught_up), until(np.where(caught_up == UNKNOWN, limit, caught_up)))
 
 
 def step_periods(trace: Trace) -> Array:
@@ -38,7 +42,7 @@ def step_periods(trace: Trace) -> Array:
 
     Where the end of the turn is not known, this stops at the end of the step.
     """
-    steps, longest = trace.steps, step_times(trace).at_most
+    steps, longest = trace.steps, step_times(trace, within_turns=True).at_most
     own = np.where(longest == UNKNOWN, steps["end"] - steps["start"], longest)
     # While JAX is still busy at the next step's start, it sets the pace, and the host's turns say nothing.
     is_paced_by_jax = steps["ended_behind"] & (steps["began_behind"] | np.append(steps["began_behind"][1:], False))

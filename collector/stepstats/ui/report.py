@@ -99,6 +99,7 @@ def _tables(summary: Summary) -> list[Table]:
     return [
         summary_tables.rank_table(summary, _MAX_RANKS),
         *summary_tables.node_tables(summary, _MAX_ROWS, as_tree=False),
+        *summary_tables.xla_tables(summary, _MAX_ROWS),
         summary_tables.op_table(summary, _MAX_ROWS),
         summary_tables.kernel_table(summary.kernels),
         summary_tables.phase_table(summary),

@@ -12,7 +12,15 @@ from stepstats.analysis.summary.build import Summary
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.own_code import StackFrame
 from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
-from stepstats.ui.summary_tables import kernel_table, line_table, node_tables, op_table, peak_table, rank_table
+from stepstats.ui.summary_tables import (
+    kernel_table,
+    line_table,
+    node_tables,
+    op_table,
+    peak_table,
+    rank_table,
+    xla_tables,
+)
 from stepstats.ui.terminal import empty_table, plain, print_facts, print_notes, print_tables
 
 _ROWS = 8  # Of each table but the nodes, and of alerts.
@@ -28,6 +36,7 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
         rank_table(summary, _ROWS),
         line_table(summary, _ROWS),
         *node_tables(summary, node_rows, as_tree=True),
+        *xla_tables(summary, node_rows),
         op_table(summary, _ROWS),
         *map(peak_table, summary.memory_at_peak[:1]),
         kernel_table(summary.kernels[:_ROWS]),

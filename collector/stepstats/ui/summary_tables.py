@@ -8,6 +8,7 @@ from stepstats import text
 from stepstats.analysis.figures import Unit
 from stepstats.analysis.lines.listing import MAIN_THREAD
 from stepstats.analysis.summary.build import KernelSummary, ProcessSummary, Summary
+from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.trace.model import LINE_OP
@@ -156,6 +157,20 @@ def op_table(summary: Summary, limit: int) -> Table:
     if rows and counts["ops"]:
         table.notes.append(_basis({"calls and host times": counts["ops"], "GPU times": counts["gpu"]}))
     return table
+
+
+def xla_tables(summary: Summary, limit: int) -> list[Table]:
+    """Where kernels were traced, the table of nodes has the scopes' measured times instead of these estimates."""
+    programs = [(each.name, *figure_values(each)) for each in summary.xla_programs[:limit]]
+    columns = [Column("Program"), *figure_columns(XlaProgramSummary)]
+    first = Table("programs", "XLA's programs in a step", columns, programs, len(summary.xla_programs) - len(programs))
+    estimated = [] if summary.device_events else summary.estimated_scopes
+    scopes = [(each.name, *figure_values(each)) for each in estimated[:limit]]
+    columns = [Column("Scope"), *figure_columns(EstimatedScope)]
+    second = Table("scopes", "Scopes, estimated", columns, scopes, len(estimated) - len(scopes))
+    if scopes:
+        second.notes.append("These shares are estimated from the shapes in the programs. They are not measured.")
+    return [first, second]
 
 
 def kernel_table(kernels: Sequence[KernelSummary], title: str = "Heaviest kernels, over all traced steps") -> Table:

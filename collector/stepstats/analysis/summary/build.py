@@ -22,6 +22,7 @@ from stepstats.analysis.lines.listing import (
 )
 from stepstats.analysis.steps.lateness import LateRank, least_waiting, suspects
 from stepstats.analysis.summary.peak_flops import peak_flops
+from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary, estimated_scopes, xla_flops, xla_programs
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
 from stepstats.analysis.totals.gpus import GpuSummary, GpuUse
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_descendants
@@ -103,6 +104,8 @@ class Summary(DeviceFigures):
     phases: list[PhaseSummary]
     ops: list[OpSummary]
     ops_without_flops: list[str]
+    xla_programs: list[XlaProgramSummary]
+    estimated_scopes: list[EstimatedScope]
     trainable_parameters: dict[str, int]
     memory_at_peak: list[RankPeak]
     collectives: list[RankCollective]
@@ -150,6 +153,7 @@ def summary_of(totals: Totals) -> Summary:
     evidence = Evidence(totals, processes, gpus, _late_rank(processes))
     advice = advise(evidence)
     bound, sentence = verdict(evidence, advice)
+    xla = next((each.note("xla") for each in reversed(processes) if each.note("xla")), None)
     return Summary(
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
         bound=bound,
@@ -172,7 +176,7 @@ def summary_of(totals: Totals) -> Summary:
         steps_outlasted_by_jax=steps.outlasted_by_jax,
         gpu_step_time=steps.gpu_time.spread(),
         input_wait=steps.input_wait.spread(),
-        flops=sum(flops) if flops else None,
+        flops=sum(flops) if flops else xla_flops(xla_programs(xla)),
         mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum(evidence.split.values())),
         host_peak_bytes=if_known(max((each.host_peak_bytes for each in processes), default=UNKNOWN)),
         device_peak_bytes=if_known(max((each.device_peak_bytes for each in processes), default=UNKNOWN)),
@@ -188,6 +192,8 @@ def summary_of(totals: Totals) -> Summary:
         phases=details.ops.phase_summaries(),
         ops=ops,
         ops_without_flops=[each.op for each in ops if each.flops is None],
+        xla_programs=xla_programs(xla),
+        estimated_scopes=estimated_scopes(xla),
         trainable_parameters=_parameters(totals.parameters),
         memory_at_peak=_of_last_ops_step(processes, "peaks"),
         collectives=_of_last_ops_step(processes, "collectives"),

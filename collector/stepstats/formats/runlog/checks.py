@@ -42,6 +42,7 @@ from stepstats.trace.notes import (
     ProjectNote,
     SettingNote,
     Time,
+    XlaNote,
 )
 from stepstats.trace.table import Array
 
@@ -101,6 +102,7 @@ _BODIES: dict[str, Any] = {
     "project": ProjectNote,
     "no_stacks": NoStacksNote,
     "setting": SettingNote,
+    "xla": XlaNote,
 }
 
 

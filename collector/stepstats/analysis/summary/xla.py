@@ -1,0 +1,61 @@
+"""What XLA's analyses say of the programs in a JAX step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stepstats.analysis.figures import Unit, figure
+from stepstats.analysis.totals.nodes import with_descendants
+from stepstats.trace.model import Phase
+from stepstats.trace.notes import XlaNote
+
+
+@dataclass
+class XlaProgramSummary:
+    """The figures are for one call. Memory is that of one device."""
+
+    name: str
+    calls: float = figure("Calls", Unit.COUNT)
+    flops: int | None = figure("FLOPs", Unit.FLOPS)
+    bytes_accessed: int | None = figure("Accessed", Unit.BYTES)
+    argument_bytes: int | None = figure("Arguments", Unit.BYTES)
+    output_bytes: int | None = figure("New outputs", Unit.BYTES)
+    temporary_bytes: int | None = figure("Temporary", Unit.BYTES)
+
+
+@dataclass
+class EstimatedScope:
+    """With the scopes inside it. The shares are of the time of all the step's programs."""
+
+    name: str
+    share: float = figure("Share", Unit.SHARE)
+    forward_share: float = figure("Forward", Unit.SHARE)
+    backward_share: float = figure("Backward", Unit.SHARE)
+    flops: int = figure("Matrix FLOPs", Unit.FLOPS)
+
+
+def xla_programs(note: XlaNote | None) -> list[XlaProgramSummary]:
+    fields = XlaProgramSummary.__annotations__
+    programs = note["programs"] if note else []
+    return [XlaProgramSummary(**{name: dict(each)[name] for name in fields}) for each in programs]  # type: ignore[arg-type]
+
+
+def xla_flops(programs: list[XlaProgramSummary]) -> int | None:
+    known = [each.calls * each.flops for each in programs if each.flops is not None]
+    return round(sum(known)) if known else None
+
+
+def estimated_scopes(note: XlaNote | None) -> list[EstimatedScope]:
+    """Heaviest first."""
+    own: list[defaultdict[str, float]] = [defaultdict(float) for _ in range(4)]
+    shares, forward, backward, flops = own
+    for scope in note["scopes"] if note else ():
+        name = scope["name"]
+        shares[name] += scope["share"]
+        forward[name] += scope["share"] if scope["phase"] == Phase.FORWARD else 0
+        backward[name] += scope["share"] if scope["phase"] in (Phase.BACKWARD, Phase.RECOMPUTE) else 0
+        flops[name] += scope["flops"]
+    whole, in_forward, in_backward, all_flops = map(with_descendants, own)
+    return [
+        EstimatedScope(name, whole[name], in_forward[name], in_backward[name], round(all_flops[name]))
+        for name in sorted(whole, key=lambda name: (-whole[name], name))
+    ]

@@ -1,0 +1,121 @@
+"""Hears of each call of a function that the program has jitted.
+
+The function itself is JAX's own, so its dispatch stays in C++. JAX's operations, such as `jnp.add`, are left alone.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from types import MethodType
+from typing import Any, Protocol
+
+from stepstats.integrations.jax_functions import Function
+from stepstats.patching import Patch
+
+_MOST_VARIANTS = 64
+
+
+class Listener(Protocol):
+    """None of its methods may raise."""
+
+    is_listening: bool
+    thread: int | None  # The only one whose calls count, once that is known.
+
+    def before(self, function: Function, arguments: object) -> None: ...
+
+    def after(self, function: Function, arguments: object, result: object) -> None: ...
+
+    def failed(self, error: BaseException) -> None: ...
+
+
+def watch_jitted_calls(listener: Listener) -> None:
+    """For the rest of the process, since the program keeps the functions that it has made."""
+    jax, private = sys.modules["jax"], sys.modules["jax._src"]
+    is_outside_traces = private.core.trace_state_clean
+    for frames in (private.traceback_util, private.source_info_util):  # Our frames stay out of JAX's messages.
+        frames.register_exclusion(__file__)
+
+    def watching(transform: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(transform)
+        def watched_transform(*args: Any, **kwargs: Any) -> Any:
+            made = transform(*args, **kwargs)
+            if not hasattr(made, "lower") and not isinstance(made, jax.stages.Compiled):  # It is a decorator.
+                return watching(made)
+            return _Watched(made, listener, is_outside_traces) if listener.is_listening else made
+
+        return watched_transform
+
+    for owner, name in ((jax, "jit"), (jax, "pmap"), (jax.stages.Lowered, "compile")):
+        Patch(owner, name, watching(getattr(owner, name)))
+
+
+class _Watched:
+    """Passes for the function that it holds."""
+
+    __slots__ = (
+        "__dict__",
+        "__function",
+        "__is_outside_traces",
+        "__jitted",
+        "__listener",
+        "__static",
+        "__variants",
+        "__weakref__",
+    )
+
+    def __init__(self, jitted: Any, listener: Listener, is_outside_traces: Callable[[], bool]) -> None:
+        self.__jitted, self.__listener, self.__is_outside_traces = jitted, listener, is_outside_traces
+        self.__dict__ = getattr(jitted, "__dict__", {})
+        self.__function = Function(jitted)
+        options = getattr(jitted, "_jit_info", None)
+        static = getattr(options, "static_argnums", ()), getattr(options, "static_argnames", ())
+        self.__static = static if any(static) else None
+        self.__variants: dict[object, Function] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        listener = self.__listener
+        if not (listener.is_listening and listener.thread in (get_ident(), None) and self.__is_outside_traces()):
+            return self.__jitted(*args, **kwargs)
+        function = self.__variant(args, kwargs) if self.__static else self.__function
+        listener.before(function, (args, kwargs))
+        try:
+            result = self.__jitted(*args, **kwargs)
+        except BaseException as error:
+            listener.failed(error)
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # This leaves our frame out.
+            raise
+        listener.after(function, (args, kwargs), result)
+        return result
+
+    def __variant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
+        """A static flag, such as `train=False`, can make one function both train and evaluate."""
+        numbers, names = self.__static or ((), ())
+        values = [args[number] for number in numbers if -len(args) <= number < len(args)]
+        values += map(kwargs.get, names)
+        key = tuple([value for value in values if type(value) in (bool, str)])
+        if key not in self.__variants and len(self.__variants) < _MOST_VARIANTS:
+            self.__variants[key] = Function(self.__jitted)
+        return self.__variants.get(key, self.__function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__jitted, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and hasattr(type(self.__jitted), "__get__")
+        return MethodType(self, instance) if is_method else self
+
+    def __repr__(self) -> str:
+        return repr(self.__jitted)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """What is saved loads without stepstats."""
+        return operator.getitem, ((self.__jitted,), 0)
+
+    def __deepcopy__(self, memo: object) -> "_Watched":
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__jitted)
