@@ -18,8 +18,36 @@ from scripts.benchmark import ROUNDS, row
 from scripts.native_build import ROOT
 from stepstats import StepStatsCollector
 from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads, frame_header, section_parts
+from stepstats.formats.runlog.rows import Section
 
-SECONDS = 20
+SECONDS = 30  # One whole round of the sampler's windows.
+EAGER_SECONDS = 9  # A job's first seconds are sampled more often.
+
+# Stacks that are 30 deep and seldom the same twice, in the loop and in each worker.
+SAMPLED_JOB = """
+import os, random, sys, time
+from stepstats import StepStatsCollector
+
+def descend(depth):
+    if depth == 0:
+        time.sleep(0.005)
+    elif depth <= 7 and random.random() < 0.5:
+        descend(depth - 1)
+    else:
+        descend(depth - 1)
+
+folder, rank, workers, parent = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), os.getpid()
+for _ in range(workers):
+    if os.fork() == 0:
+        while os.getppid() == parent:
+            descend(30)
+        os._exit(0)
+with StepStatsCollector(folder, level="steps", rank=rank) as stats:
+    while True:
+        with stats.step():
+            for _ in range(10):
+                descend(30)
+"""
 
 
 @contextlib.contextmanager
@@ -62,16 +90,52 @@ def run_for(seconds: float, ranks: list[StepStatsCollector], rate: int) -> int:
     return count * len(ranks)
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """With that of py-spy, whether it has ended or still runs."""
+    running = 0.0
+    for child in process.children():
+        with contextlib.suppress(psutil.Error):
+            running += sum(child.cpu_times()[:2])
+    return float(sum(process.cpu_times()[:4]) + running)
+
+
+def sampling(rank_count: int, workers: int, core_limit: float) -> None:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        process, get = stack.enter_context(daemon(folder))
+        for rank in range(rank_count):
+            command = [sys.executable, "-c", SAMPLED_JOB, folder, str(rank), str(workers)]
+            stack.callback(stack.enter_context(subprocess.Popen(command, cwd=ROOT)).kill)
+        while len(json.loads(get("status.json"))["ranks"]) < rank_count:
+            time.sleep(0.5)
+        [log] = Path(folder).glob("*.samples")
+
+        def measure(seconds: int) -> tuple[float, float]:
+            """The share of a core, and the bytes a second that are not the GPUs' samples."""
+            totals = []
+            for pause in (0, seconds):
+                time.sleep(pause)
+                gpus = len(decode_payloads(FrameReader(log).payloads())[Section.GPU_SAMPLES])
+                totals.append((cpu_seconds(process), log.stat().st_size - gpus))
+            return (totals[1][0] - totals[0][0]) / seconds, (totals[1][1] - totals[0][1]) / seconds
+
+        eager, _ = measure(EAGER_SECONDS)
+        share, byte_rate = measure(SECONDS)
+    label, megabytes = f"sampling {rank_count} ranks with {workers} workers each", byte_rate * 86_400 / 1e6 / rank_count
+    row(f"{label}: share of a core", f"{share:.2%}", f"under {core_limit:.0%}", share < core_limit)
+    row(f"  in the job's first {EAGER_SECONDS} s", f"{eager:.2%}")
+    row("  log of a rank in a day", f"{megabytes:.0f} MB", "under 100 MB", megabytes < 100)
+
+
 def load(rank_count: int, rate: int, core_limit: float) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         process, get = stack.enter_context(daemon(folder))
         ranks = [
             stack.enter_context(StepStatsCollector(folder, level="steps", rank=rank)) for rank in range(rank_count)
         ]
-        written = run_for(3, ranks, rate)
-        before = sum(process.cpu_times()[:2])
+        written = run_for(EAGER_SECONDS, ranks, rate)
+        before = cpu_seconds(process)
         written += run_for(SECONDS, ranks, rate)
-        share, size = (sum(process.cpu_times()[:2]) - before) / SECONDS, process.memory_info().rss / 1e6
+        share, size = (cpu_seconds(process) - before) / SECONDS, process.memory_info().rss / 1e6
         label = f"{rank_count} ranks at {rate} steps a second"
         row(f"{label}: share of a core", f"{share:.2%}", f"under {core_limit:.0%}", share < core_limit)
         row("  memory", f"{size:.0f} MB", *(("under 100 MB", size < 100) if rank_count == 1 else ("", None)))
@@ -147,7 +211,9 @@ def restart(rank_count: int, step_count: int) -> None:
 
 
 if __name__ == "__main__":
-    load(1, 40, 0.01)
+    sampling(1, 2, 0.03)
+    sampling(8, 8, 0.5)
+    load(1, 40, 0.03)
     load(64, 20, 0.5)
     memory()
     restart(1, 1_000_000)

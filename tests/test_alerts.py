@@ -73,6 +73,21 @@ def test_a_lasting_slowdown_of_everything_is_a_regression():
     assert [alert.kind for alert in alerts(simulate(1500, change))] == ["regression"]
 
 
+@pytest.mark.parametrize("step_ms", [50, 800])
+def test_a_slowdown_of_the_main_part_is_reported_within_seconds_and_ends(step_ms):
+    def change(number, parts):
+        parts.update(dict.fromkeys(parts, 0.5), backward=step_ms * (2 if 30 * scale <= number < 70 * scale else 1))
+
+    scale = 1 if step_ms > 100 else 2
+    steps = list(simulate(100 if step_ms > 100 else 600, change, seed=1))
+    slowdown, recovery = alerts(steps)
+    assert (slowdown.kind, slowdown.subject, recovery.kind) == ("regression", "backward", "recovery")
+    assert slowdown.time - steps[30 * scale].start < 9000 * MS and recovery.time > steps[70 * scale].start
+    assert [(each.kind, each.ended_at) for each in across_ranks([slowdown, recovery], 1)] == [
+        ("regression", recovery.time)
+    ]
+
+
 def test_a_slowdown_that_creeps_in_is_a_regression():
     def change(number, parts):
         parts["optimizer"] += number / 200

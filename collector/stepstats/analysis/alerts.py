@@ -6,7 +6,7 @@ Each verdict depends only on the steps so far, so a daemon that starts again rea
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,16 +17,19 @@ from stepstats.analysis.steps.lateness import last_to_arrive
 from stepstats.analysis.steps.records import BETWEEN_STEPS, INPUT_WAIT, NODE_PREFIX, StepRecord
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS
 
-KINDS = "regression", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
+KINDS = "regression", "recovery", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
 _OF_ONE_RANK = "regression", "outlier", "leak"  # The messages of the others name their ranks.
 
 _OUTSIDE_THE_STEP = INPUT_WAIT, BETWEEN_STEPS
 
 _BLOCK_STEPS = 20
+_BLOCK_NS, _FEWEST_BLOCK_STEPS = 1_500_000_000, 2  # Long steps fill a block sooner.
+_FEWEST_BASELINE_STEPS = 10
 _BASELINE_STEPS = 200
 _MAX_KINDS = 16
 _SLOWER = 1.3
 _LASTING_NS = 2_000_000_000
+_LASTING_IN_MAIN_PART_NS = 4_500_000_000  # The rest of the step is too small to show whether all has slowed.
 _LASTING_EVERYWHERE_NS = 60_000_000_000  # A busy machine slows every part alike, for seconds at a time.
 _OUTLIER_FACTOR, _OUTLIER_NS = 10, 1_000_000_000
 _BURST_BLOCK_STEPS, _BURST_BASELINE_BLOCKS = 64, 3
@@ -44,6 +47,7 @@ class Alert:
     time: int = field(compare=False)
     details: str = field(default="", compare=False)
     occurrence: int = 0  # Tells apart alerts that are otherwise the same.
+    ended_at: int | None = field(default=None, compare=False)  # `across_ranks` sets it from the recovery.
 
 
 _BLAME_STEPS = 5  # A module is compared with its median in this many steps before a regression.
@@ -106,7 +110,8 @@ class _Pace:
         self._block: list[StepRecord] = []
         self._suspects: deque[StepRecord] = deque(maxlen=_BASELINE_STEPS)
         self._first_suspect: StepRecord | None = None
-        self._suspect_ns = 0
+        self._suspect_ns = self._suspect_blocks = self._block_ns = 0
+        self._open = _OpenRegressions()
         self._worst_outliers: dict[str, int] = {}
         self._median = self._limit = float("inf")
         self._creep = _Creep()
@@ -115,42 +120,58 @@ class _Pace:
         if step.period_ns > max(_OUTLIER_FACTOR * self._median, self._median + _OUTLIER_NS):
             yield from self._outlier(step)
         self._block.append(step)
-        if len(self._block) < _BLOCK_STEPS:
+        self._block_ns += step.period_ns
+        if len(self._block) < (_FEWEST_BLOCK_STEPS if self._block_ns >= _BLOCK_NS else _BLOCK_STEPS):
             return
-        block, self._block = self._block, []
-        if sorted(each.period_ns for each in block)[_BLOCK_STEPS // 4] > self._limit:
+        block, self._block, self._block_ns = self._block, [], 0
+        times = sorted(each.period_ns for each in block)
+        if recoveries := self._open.ended_by(block, times[len(times) * 3 // 4]):
+            yield from ((alert, 0) for alert in recoveries)
+            self._start_again(block)
+        elif times[len(times) // 4] > self._limit:
             if self._first_suspect is None:
                 recent = [*itertools.islice(reversed(self._baseline), _BLOCK_STEPS)]
                 run = [*itertools.takewhile(lambda each: each.period_ns > self._limit, recent)]
                 self._first_suspect = run[-1] if run else next(each for each in block if each.period_ns > self._limit)
             self._suspects += block
-            self._suspect_ns += sum(each.period_ns for each in block)
+            self._suspect_ns += sum(times)
+            self._suspect_blocks += 1
             yield from self._regression(self._first_suspect, step)
         else:
             self._accept(block)
             if len(self._baseline) == _BASELINE_STEPS:
-                yield from self._creep.add(self._baseline, self._limit)
+                for alert, growth in self._creep.add(self._baseline, self._limit, len(block)):
+                    self._open.add(alert, self._median, growth)
+                    yield alert, growth
+
+    def _start_again(self, steps: Iterable[StepRecord]) -> None:
+        self._baseline.clear()
+        self._median = self._limit = float("inf")
+        self._creep = _Creep()
+        self._accept(steps)
 
     def _accept(self, steps: Iterable[StepRecord]) -> None:
         self._baseline += steps
         self._suspects.clear()
-        self._first_suspect, self._suspect_ns = None, 0
-        if len(times := sorted([each.period_ns for each in self._baseline])) >= 2 * _BLOCK_STEPS:
+        self._first_suspect, self._suspect_ns, self._suspect_blocks = None, 0, 0
+        times = sorted([each.period_ns for each in self._baseline])
+        if len(times) >= (_FEWEST_BASELINE_STEPS if sum(times) >= 2 * _BLOCK_NS else 2 * _BLOCK_STEPS):
             self._median, self._limit = times[len(times) // 2], times[len(times) * 3 // 4] * _SLOWER
 
     def _regression(self, first: StepRecord, last: StepRecord) -> Iterator[tuple[Alert, float]]:
-        if len(self._suspects) < 2 * _BLOCK_STEPS or self._suspect_ns < _LASTING_NS:
+        if self._suspect_blocks < 2 or self._suspect_ns < _LASTING_NS:
             return
         before, now = self._median, statistics.median(each.period_ns for each in self._suspects)
         part, growth, usual = _most_grown(self._baseline, self._suspects, now - before)
         # It has grown out of proportion to the rest of the step.
         is_local = growth * (before - usual) > 3 * usual * (now - before - growth) and usual < before * 0.9
-        if is_local or self._suspect_ns >= _LASTING_EVERYWHERE_NS:
+        lasting_ns = _LASTING_IN_MAIN_PART_NS if usual >= before * 0.9 else _LASTING_EVERYWHERE_NS
+        if is_local or self._suspect_ns >= lasting_ns:
             message = f"{_slowdown(part, growth, before, now)}, since step {first.number}"
-            yield Alert("regression", last.rank, first.number, part, message, last.end), now - before
-            self._baseline.clear()
-            self._creep = _Creep()
-            self._accept(list(self._suspects))
+            alert = Alert("regression", last.rank, first.number, part, message, last.end)
+            self._open.add(alert, now, now - before)
+            yield alert, now - before
+            self._start_again(list(self._suspects))
 
     def _outlier(self, step: StepRecord) -> Iterator[tuple[Alert, float]]:
         """Time outside the usual parts is a checkpoint or the like, and a long wait for input begins each epoch."""
@@ -165,6 +186,31 @@ class _Pace:
             yield Alert("outlier", step.rank, step.number, part, message, step.end), growth
 
 
+class _OpenRegressions:
+    """A regression ends when, for two blocks, three steps in four have lost most of its growth again."""
+
+    def __init__(self) -> None:
+        self._limits: dict[Alert, float] = {}
+        self._quick_since: dict[Alert, int] = {}
+
+    def add(self, alert: Alert, slow_ns: float, growth_ns: float) -> None:
+        self._limits[alert] = slow_ns - growth_ns * 0.6
+
+    def ended_by(self, block: Sequence[StepRecord], time_ns: float) -> list[Alert]:
+        quick = [alert for alert, limit in self._limits.items() if time_ns <= limit]
+        ended = [_recovery(alert, self._quick_since[alert], block[-1]) for alert in quick if alert in self._quick_since]
+        self._limits = {
+            each: limit for each, limit in self._limits.items() if each not in self._quick_since or each not in quick
+        }
+        self._quick_since = {alert: block[0].number for alert in quick if alert in self._limits}
+        return ended
+
+
+def _recovery(regression: Alert, number: int, last: StepRecord) -> Alert:
+    message = f"the slowdown since step {regression.step} ended by step {number}"
+    return Alert("recovery", regression.rank, regression.step, regression.subject, message, last.end)
+
+
 class _Creep:
     """A slowdown so gradual that the baseline follows it."""
 
@@ -173,11 +219,11 @@ class _Creep:
         self._limit = float("inf")
         self._slow_ns = 0
 
-    def add(self, baseline: Sequence[StepRecord], limit: float) -> Iterator[tuple[Alert, float]]:
+    def add(self, baseline: Sequence[StepRecord], limit: float, block_steps: int) -> Iterator[tuple[Alert, float]]:
         """After each block. The baseline of a quicker time replaces the earlier one."""
         times, last = sorted([each.period_ns for each in baseline]), baseline[-1]
         now, is_slow = times[len(times) // 2], times[len(times) // 4] > self._limit
-        self._slow_ns = self._slow_ns + now * _BLOCK_STEPS if is_slow else 0
+        self._slow_ns = self._slow_ns + now * block_steps if is_slow else 0
         if is_lasting := self._slow_ns >= _LASTING_EVERYWHERE_NS:
             before, since = statistics.median(each.period_ns for each in self._earlier), self._earlier[-1].number
             part, growth, _ = _most_grown(self._earlier, baseline, now - before)
@@ -209,6 +255,7 @@ class _Bursts:
     def __init__(self) -> None:
         self._block: list[StepRecord] = []
         self._usual: deque[float] = deque(maxlen=_BURST_BASELINE_BLOCKS)
+        self._open = _OpenRegressions()
         self._suspects: list[tuple[int, float]] = []  # Each block's first stall, and its stalls for each step.
 
     def add(self, step: StepRecord) -> Iterator[Alert]:
@@ -219,6 +266,9 @@ class _Bursts:
         block, self._block = self._block, []
         waits = sorted(each.parts[INPUT_WAIT] for each in block)[:-1]  # The longest may begin an epoch.
         stalls = statistics.fmean(waits) - statistics.median(waits)
+        if recoveries := self._open.ended_by(block, stalls):
+            yield from recoveries
+            self._usual.clear()
         usual, pace = max(self._usual, default=stalls), statistics.median(each.period_ns for each in block)
         if stalls - usual <= (_SLOWER - 1) * (pace + usual):
             self._suspects.clear()
@@ -228,7 +278,9 @@ class _Bursts:
         if len(self._suspects) > 1 and sum(each + pace for _, each in self._suspects) * len(block) >= _LASTING_NS:
             first = self._suspects[0][0]
             message = f"{INPUT_WAIT} has grown by {text.duration(stalls - usual)} a step, in bursts, since step {first}"
-            yield Alert("regression", step.rank, first, INPUT_WAIT, message, step.end)
+            alert = Alert("regression", step.rank, first, INPUT_WAIT, message, step.end)
+            self._open.add(alert, stalls, stalls - usual)
+            yield alert
             self._suspects.clear()
             self._usual.append(stalls)
 
@@ -267,7 +319,7 @@ def across_ranks(alerts: Iterable[Alert], rank_count: int) -> list[Alert]:
     """Ranks wait for each other, so most of them raise the same alert. It is kept once, and says which ranks did."""
     groups: list[tuple[Alert, set[int]]] = []
     alike: dict[tuple[str, str], list[tuple[int, set[int]]]] = {}  # The step and the ranks of each group.
-    for alert in dict.fromkeys(alerts):
+    for alert in _with_their_ends(dict.fromkeys(alerts)):
         if rank_count < 2 or alert.kind not in _OF_ONE_RANK or alert.rank is None or alert.step is None:
             groups.append((alert, set()))
             continue
@@ -281,6 +333,16 @@ def across_ranks(alerts: Iterable[Alert], rank_count: int) -> list[Alert]:
         replace(alert, message=f"{_rank_names(ranks, rank_count)}: {alert.message}") if ranks else alert
         for alert, ranks in groups
     ]
+
+
+def _with_their_ends(alerts: Collection[Alert]) -> Iterator[Alert]:
+    """A recovery is shown as the end of its regression, and of the alert that blamed a module for that."""
+    ends = {(alert.rank, alert.step): alert for alert in alerts if alert.kind == "recovery"}
+    for alert in alerts:
+        if alert.kind == "regression" and (end := ends.get((alert.rank, alert.step))):
+            yield replace(alert, message=f"{alert.message}; {end.message}", ended_at=end.time)
+        elif alert.kind != "recovery":
+            yield alert
 
 
 def _rank_names(ranks: set[int], rank_count: int) -> str:

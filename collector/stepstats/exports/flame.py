@@ -7,6 +7,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from stepstats.analysis.lines.costs import ProcessLines
+from stepstats.analysis.lines.listing import shown_stacks
+from stepstats.analysis.lines.reading import LineReader
 from stepstats.analysis.steps.selection import measured_steps
 from stepstats.analysis.totals.nodes import NodeTotals, path_parts
 from stepstats.analysis.totals.sums import OverSteps
@@ -17,6 +20,7 @@ from stepstats.trace.model import NO_STEP, UNKNOWN, Trace
 from stepstats.trace.table import Array, Groups, Table
 
 _UNITS = {"gpu": "nanoseconds", "host": "nanoseconds", "calls": "count", "flops": "count", "allocated": "bytes"}
+_SAMPLED = {"python": "nanoseconds"}  # Wall time in each sampled stack.
 _IN_NO_NODE = "(in no node)"
 
 _Key = tuple[str, str, int]  # A node or "", a kernel or "", and a phase.
@@ -27,13 +31,16 @@ def to_pprof(processes: Iterable[Iterable[Trace]], remarks: list[str]) -> PprofP
     frames: dict[str, Frame] = {}
     keys: dict[_Key, int] = {}
     chosen: dict[int, tuple[int, Array]] = {}  # By rank: its steps, and rows of a key's number and the values.
+    sampled: dict[int, ProcessLines | None] = {}
     for batches in processes:
-        samples = _Samples(frames)
+        samples, reader = _Samples(frames), LineReader()
         for batch in batches:
             samples.add(batch)
+            reader.add(batch)
         if samples.rank in chosen:
             remarks.append(f"rank {samples.rank} has several processes: the profile is of the one with the most steps")
         if samples.rank not in chosen or samples.steps >= chosen[samples.rank][0]:
+            sampled[samples.rank] = reader.lines()
             rows = [
                 (keys.setdefault(key, len(keys)), *(min(values.get(unit, 0), 2**63 - 1) for unit in _UNITS))
                 for key, values in samples.means().items()
@@ -42,12 +49,18 @@ def to_pprof(processes: Iterable[Iterable[Trace]], remarks: list[str]) -> PprofP
 
     is_measured = np.sum([table[:, 1:].any(axis=0) for _, table in chosen.values()], axis=0) > 0
     is_measured[0] |= not is_measured.any()
-    writer = PprofWriter({unit: name for (unit, name), used in zip(_UNITS.items(), is_measured, strict=True) if used})
+    units = {unit: name for (unit, name), used in zip(_UNITS.items(), is_measured, strict=True) if used}
+    python = {rank: lines for rank, lines in sampled.items() if lines and lines.has_stacks}
+    writer, no_python = PprofWriter(units | _SAMPLED if python else units), [0] if python else []
     stacks = [writer.locations(list(_stack(node, kernel, frames))) for node, kernel, _ in keys]
     phases = [PHASE_LABELS[phase] for _, _, phase in keys]
     for rank, (_, table) in sorted(chosen.items()):
         for key, *values in table[:, np.append(True, is_measured)].tolist():
-            writer.add(stacks[key], values, {"rank": str(rank), "phase": phases[key]})
+            writer.add(stacks[key], [*values, *no_python], {"rank": str(rank), "phase": phases[key]})
+    for rank, lines in sorted(python.items()):
+        for thread, calls, time in shown_stacks(lines):
+            stack = [Frame(thread), *(Frame(call.function, call.file, call.line) for call in calls)]
+            writer.add(writer.locations(stack), [*[0] * len(units), round(time)], {"rank": str(rank), "thread": thread})
     return writer.finish("stepstats: a mean step of each rank")
 
 

@@ -18,6 +18,7 @@ from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.formats.runlog.samples import SamplesReader
 from stepstats.live.jobs import Job
 from stepstats.live.launches import ShownLaunch
+from stepstats.live.slowdowns import Slowdowns
 from stepstats.trace.launches import LaunchChoice
 from stepstats.trace.model import UNKNOWN, Samples
 from stepstats.trace.table import Table
@@ -46,6 +47,7 @@ class Run:
         self.alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)
         self.unlogged_alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)  # For the daemon to write.
         self.alert_counts: Counter[str] = Counter()
+        self.slowdowns = Slowdowns()
         self._seen_alerts: set[Alert] = set()
         self._logged_alerts: dict[tuple[str, int | None, str], list[Alert]] = {}  # By other daemons.
         self._samples: dict[str, SamplesReader | None] = {}
@@ -107,9 +109,11 @@ class Run:
             if job.process.rank > lowest_rank:
                 job.forget_traces()  # The tables are the lowest rank's.
             finished += steps
-            self.raise_alerts(alert for alert in alerts if not self._repeats(alert, job))
+            new = (alert for alert in alerts if alert not in self._seen_alerts and not self._repeats(alert, job))
+            self.raise_alerts(alert for alert in new if not self.slowdowns.holds(alert, job))
             if was_running and job.state == "dead":
                 self.raise_alerts([_death(job)])
+        self.raise_alerts(self.slowdowns.ready())
         self.shown.update(self.jobs.values())
         if finished and len(self.jobs) > 1 and not self.is_behind and (now := clock.now()) >= self._late_check_at:
             self._late_check_at = now + _LATE_PERIOD_NS
@@ -142,7 +146,7 @@ class Run:
             if earlier.time < since or earlier.step is None or alert.step is None:
                 continue
             # A leak or an outlier is reported when it is first seen, and again only when it has doubled.
-            is_first_seen = alert.kind != "regression" and (alert.kind, alert.subject) not in job.seen_before
+            is_first_seen = alert.kind in ("leak", "outlier") and (alert.kind, alert.subject) not in job.seen_before
             if is_first_seen or abs(alert.step - earlier.step) <= _SAME_ONSET_STEPS:
                 job.seen_before.add((alert.kind, alert.subject))
                 return True

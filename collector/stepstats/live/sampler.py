@@ -65,10 +65,15 @@ class Sampler:
         elif not self._run.unlogged_alerts and not self.stacks.has_ended_jobs:
             return
         self._flush()
-        self.stacks.release_readers()
+        if self.stacks.has_ended_jobs:
+            self._run.raise_alerts(self._run.slowdowns.ready(is_closing=True))
+            self._flush()
+            self.stacks.release_readers()
 
     def close(self) -> None:
         self._nvml.close()
+        self._flush()
+        self._run.raise_alerts(self._run.slowdowns.ready(is_closing=True))
         self._flush()
         self.stacks.close()
         self._log.close()
@@ -93,7 +98,8 @@ class Sampler:
             self._journal.note("alert", NO_STEP, dataclasses.asdict(self._run.unlogged_alerts.popleft()))
         if not (payload := self._journal.take()):
             return
-        self._run.add_samples(self._reader.decode([payload]))
+        self._run.add_samples(samples := self._reader.decode([payload]))
+        self._run.slowdowns.add(samples, self.stacks.pids)
         if not self._log.is_full:
             self._log.append(payload)
         elif self._lost_since is None:

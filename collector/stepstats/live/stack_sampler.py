@@ -24,14 +24,15 @@ from stepstats.trace.calls import CPU_SAMPLE, STACK_SAMPLE, Role
 from stepstats.trace.model import NO_STEP
 
 _SECOND = 1_000_000_000
-_WINDOW_SECONDS = 4
-_EAGER_NS = 12 * _SECOND  # A short job needs many samples at once.
+_EAGER_NS = 7 * _SECOND  # A short job needs many samples at once.
+_EAGER_JOBS = 2
 _EXPLAINED_AFTER_NS = _SECOND  # Under Yama, a job may take that long to allow a daemon that it did not start.
 _QUICK_RETRY_NS, _RETRY_NS = _SECOND // 10, 10 * _SECOND
 
 
 class _Pace(NamedTuple):
     hertz: int
+    window_seconds: int
     detailed_every: int  # One of this many windows also has the workers, the other threads, and the threads' states.
     workers_at_once: int
     workers_in_a_window: int  # A loader may start new ones many times a second, and so would we.
@@ -39,8 +40,9 @@ class _Pace(NamedTuple):
     cpu_span_ns: int
 
 
-_EAGER = _Pace(100, 1, 2, 12, 0.05, _SECOND // 4)
-_STEADY = _Pace(10, 4, 1, 2, 0.25, 2 * _SECOND)
+_EAGER = _Pace(100, 4, 1, 2, 12, 0.05, _SECOND // 4)
+_CLOSE = _EAGER._replace(window_seconds=1)  # For the line of a slowdown.
+_STEADY = _Pace(10, 10, 3, 1, 2, 0.25, 2 * _SECOND)
 
 
 class StackSampler:
@@ -51,8 +53,8 @@ class StackSampler:
         self._passed_over: set[int] = set()
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._jobs)
+    def pids(self) -> set[int]:
+        return set(self._jobs)
 
     @property
     def has_ended_jobs(self) -> bool:
@@ -70,9 +72,12 @@ class StackSampler:
             self._adopt(running[pid])
         for pid, job in list(self._jobs.items()):
             job.is_ending |= pid not in running
+            if pid in self._run.slowdowns.to_look_at:
+                job.look_closely()
             job.look(running)
             if job.is_ending and not job.recordings:
                 self._ended.append(self._jobs.pop(pid))
+        self._run.slowdowns.to_look_at.clear()
         self.calls.log_new_calls()
 
     def release_readers(self) -> None:
@@ -103,7 +108,7 @@ class _SampledJob:
         self._own: dict[Mode, Recording] = {}
         self._workers: list[Recording] = []
         self._worker_turns: dict[int, int] = {}  # When each was last chosen.
-        self._windows = self._workers_left = 0
+        self._windows = self._workers_left = self._closely_until = 0
         self._failure: NoStacksError | None = None  # It stands until a window has been read.
         self._failing_since, self._is_explained = now, False
         self.is_ending = False
@@ -120,10 +125,20 @@ class _SampledJob:
 
     @property
     def _pace(self) -> _Pace:
+        if clock.now() < self._closely_until:
+            return _CLOSE
         return _EAGER if clock.now() - self._began < _EAGER_NS else _STEADY
+
+    def look_closely(self) -> None:
+        """Ends the window at once, and makes the next a short and detailed one."""
+        self._closely_until = clock.now() + _SECOND
+        for recording in self.recordings:
+            recording.stop()
 
     def look(self, jobs: Collection[int]) -> None:
         now, pace = clock.now(), self._pace
+        if len(jobs) > _EAGER_JOBS:  # Ranks do much the same, so their samples add up.
+            pace = pace._replace(hertz=max(pace.hertz * _EAGER_JOBS // len(jobs), _STEADY.hertz))
         if self.is_ending:
             for recording in self.recordings:
                 recording.stop()
@@ -158,7 +173,7 @@ class _SampledJob:
     def _begin_window(self, pace: _Pace) -> None:
         is_detailed = self._windows % pace.detailed_every == 0
         for mode in (Mode.TIMED, Mode.RUNNING, Mode.GIL) if is_detailed else (Mode.TIMED,):
-            self._own[mode] = Recording(self._pid, mode, pace.hertz, _WINDOW_SECONDS)
+            self._own[mode] = Recording(self._pid, mode, pace.hertz, pace.window_seconds)
         if not isinstance(self._failure, UnreadableStacksError):  # That kind shows only when the window is read.
             self._failure = None
         self._windows += 1
@@ -201,7 +216,7 @@ class _SampledJob:
         for pid in sorted(wanted, key=self._worker_turns.__getitem__)[:1]:
             self._worker_turns[pid], self._workers_left = clock.now(), self._workers_left - 1
             with contextlib.suppress(NoStacksError):
-                self._workers.append(Recording(pid, Mode.WALL, pace.hertz, _WINDOW_SECONDS))
+                self._workers.append(Recording(pid, Mode.WALL, pace.hertz, pace.window_seconds))
 
     def _row(
         self, role: Role, stack: Stack, start: int, end: int, wall: int, running: int = 0, gil: int = 0

@@ -52,9 +52,9 @@ async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callabl
             await _keep_watch(run, sampler, hertz, Hangs(run, hang_seconds), is_done)
         finally:
             with anyio.move_on_after(_LAST_STACKS_SECONDS, shield=True):
-                while sampler.stacks.is_busy:
+                while sampler.stacks.pids:
                     sampler.stacks.look(is_closing=True)
-                    await anyio.sleep(sampler.stacks.seconds_to_next_look if sampler.stacks.is_busy else 0)
+                    await anyio.sleep(sampler.stacks.seconds_to_next_look if sampler.stacks.pids else 0)
 
 
 async def _keep_watch(run: Run, sampler: Sampler, hertz: float, hangs: Hangs, is_done: Callable[[], bool]) -> None:

@@ -90,6 +90,7 @@ class AlertNote(TypedDict):
     time: Time
     details: NotRequired[str]
     occurrence: NotRequired[int]
+    ended_at: NotRequired[int | None]
 
 
 # A summary lists the notes of all ranks together, so it adds where each came from.

@@ -3,10 +3,11 @@
 import heapq
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 from stepstats import text
 from stepstats.analysis.figures import Unit
-from stepstats.analysis.lines.listing import MAIN_THREAD
+from stepstats.analysis.lines.listing import MAIN_THREAD, LineSummary
 from stepstats.analysis.summary.build import KernelSummary, ProcessSummary, Summary
 from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
@@ -126,8 +127,14 @@ def pass_times(by_phase: dict[str, int]) -> tuple[int, int]:
     return by_phase.get("forward", 0), by_phase.get("backward", 0) + by_phase.get("recompute", 0)
 
 
-def line_table(summary: Summary, limit: int) -> Table:
-    lines = [each for each in summary.lines if each.share >= _LEAST_LINE_SHARE][:limit]
+class _HasLines(Protocol):
+    @property
+    def lines(self) -> list[LineSummary]: ...
+
+
+def line_table(run: _HasLines, limit: int) -> Table:
+    """Of a Summary or a Profile."""
+    lines = [each for each in run.lines if each.share >= _LEAST_LINE_SHARE][:limit]
     has_threads = any(each.thread != MAIN_THREAD for each in lines)
     columns = [Column("Line"), Column("Thread"), Column("Time", Unit.TIME), Column("Share", Unit.PERCENT)]
     columns += (Column(label, Unit.TIME, is_spare=True) for label in ("Python", "Blocked", "GPU idle"))

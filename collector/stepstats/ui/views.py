@@ -15,8 +15,9 @@ from stepstats.analysis.profile.nodes import IN_NO_NODE
 from stepstats.analysis.profile.options import FIGURES
 from stepstats.trace.model import NO_STEP, Phase
 from stepstats.trace.table import Array
+from stepstats.ui.summary_tables import line_table
 from stepstats.ui.tables import Column, Table
-from stepstats.ui.terminal import print_table
+from stepstats.ui.terminal import print_table, print_tables
 
 _MAX_INDENT = 12
 _SPARE = "With inputs", "Calls", "Params"
@@ -53,6 +54,8 @@ def print_view(view: View, console: Console, *, rows: int, select: Sequence[str]
     marks = {mark for column in cells.values() for cell in column for mark in ("?", ">=") if cell.startswith(mark)}
     for note in _notes(view, len(candidates) - len(shown), marks):
         console.print(Text(text.printable(note), "dim"))
+    if view.kind == "code":
+        print_tables([line_table(view.profile, rows)], console)
 
 
 def _candidates(view: View, figures: Array, keeps_idle: bool) -> Array:

@@ -35,7 +35,7 @@ def verdict(run: Evidence, advice: Sequence[Advice]) -> Verdict:
     if time >= BOUND_SHARE * run.step_ns:
         return Verdict(bound, f"{bound}-bound: {reason}")
     # Waiting for a core stretches every part of a step, so it is the verdict only where no part is a waste.
-    if (starved := savings.get("cpu")) and starved[0] >= BOUND_SHARE * run.step_ns:
+    if (starved := savings.get("cpu") or savings.get("busy_machine")) and starved[0] >= BOUND_SHARE * run.step_ns:
         return Verdict("cpu", f"short of CPU: {starved[1]}")
     found = _on_gpu(run) if run.split_of == "gpu" else _on_host(run)
     if found.bound != "compute" or any(time >= _WASTEFUL_SHARE * run.step_ns for time, _ in savings.values()):

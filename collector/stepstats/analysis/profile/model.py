@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from stepstats.analysis.lines.listing import LineSummary, heaviest_lines
+from stepstats.analysis.lines.reading import LineReader
 from stepstats.analysis.profile.devices import Devices
 from stepstats.analysis.profile.figures import Figures, Totals
 from stepstats.analysis.profile.nodes import NONE, Nodes, Shape
@@ -46,6 +48,7 @@ class Measurements:
             traces if isinstance(traces, Reading) else Reading([traces] if isinstance(traces, Trace) else traces)
         )
         self._add_up(step)
+        self._sampled = [lines for reader in self._line_readers.values() if (lines := reader.lines())]
         every = self.counts["every"]
         if step is None and not every["records"] and (every["outside"] or not every["steps"]):
             self._add_up(OUTSIDE)  # No step has a node or a kernel, so those outside form one.
@@ -76,6 +79,11 @@ class Measurements:
         return self._reading.remarks()
 
     @property
+    def lines(self) -> list[LineSummary]:
+        """The user's heaviest lines in the daemon's samples. There are none for a single step or phase."""
+        return heaviest_lines(self._sampled)
+
+    @property
     def damage(self) -> list[str]:
         """A message for each log of which a part was lost."""
         return list(self._reading.damage.values())
@@ -86,6 +94,7 @@ class Measurements:
         self.ranks: set[int] = set()
         self.step_numbers: set[int] = set()  # The first and the last of each batch.
         is_in_memory = all(isinstance(source, Trace) for source in self._reading.sources)
+        self._line_readers: dict[int, LineReader] = {}
         self.nodes, latest = Nodes(b"", b""), None
         totals = {phase: Totals(self.nodes, phase) for phase in (self.phase, None)}
         for process, trace, steps in chosen_steps(self._reading, step):
@@ -98,6 +107,8 @@ class Measurements:
             for each in totals.values():
                 each.add(records, steps)
             self._devices.add(records)
+            if step is None and self.phase is None:
+                self._line_readers.setdefault(process, LineReader()).add(trace)
             self.histories.add(records, steps.memory, is_continued=process == latest)
             self.ranks.add(trace.process.rank)
             self.step_numbers.update(steps.every.numbers[:1].tolist(), steps.every.numbers[-1:].tolist())

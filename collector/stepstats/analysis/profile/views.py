@@ -258,6 +258,8 @@ def _json_pieces(view: View) -> Iterator[str]:
         piece = "".join([template % each + end for each, end in zip(values, ends, strict=True)])
         if not start and len(launches := view.profile.launches) > 1:
             piece = f'{{"launches":{json.dumps(launches, default=vars)},{piece[1:]}'
+        if not start and view.kind == "code" and (lines := view.profile.lines):
+            piece = f'{{"lines":{json.dumps(lines, default=vars)},{piece[1:]}'
         yield piece
 
 

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from stepstats.analysis.advice.evidence import Evidence
+from stepstats.analysis.advice.evidence import BOUND_SHARE, Evidence
 from stepstats.analysis.advice.registry import RULES, Advice
 
 _WORTHWHILE_SHARE = 0.02
@@ -18,4 +18,10 @@ def advise(run: Evidence) -> list[Advice]:
         return []
     found = filter(None, (rule(run) for rule in RULES))
     worthwhile = [each for each in found if each.saving_ns is None or each.saving_ns >= _WORTHWHILE_SHARE * run.step_ns]
-    return sorted(worthwhile, key=lambda each: (-(each.saving_ns or 0), each.kind))
+
+    def order(advice: Advice) -> tuple[float, str]:
+        """A busy machine stretches every part of a step, so a part that is a waste in itself comes before it."""
+        most = BOUND_SHARE * run.step_ns if advice.kind == "busy_machine" else run.step_ns
+        return -min(advice.saving_ns or 0, most), advice.kind
+
+    return sorted(worthwhile, key=order)

@@ -24,10 +24,11 @@ def _too_little_cpu(run: Evidence, process: ProcessLines) -> Advice | None:
     threads, workers, quota = (process.count(name) for name in ("busy_threads", "busy_workers", "quota_millicores"))
     cores, share, stack = process.count("cores"), cpu["waiting"], []
     has_cores, throttled = text.counted(cores, "core"), min(cpu["throttled"], 1 - cpu["running"])
-    cause = f"other processes use its {has_cores}"
+    kind, cause = "busy_machine", f"other processes use its {has_cores}"
     remedy = "Give the job cores of its own, or stop what else runs on the machine."
     if quota and throttled >= share / 2:
-        share, cause = max(share, throttled), f"its container's quota is {quota / 10:g}% of a core"
+        kind, share = "cpu", max(share, throttled)
+        cause = f"its container's quota is {quota / 10:g}% of a core"
         remedy = "Raise the container's CPU limit."
         if threads + workers > (allowed := max(quota // 1000, 1)):
             remedy = f"Raise the container's CPU limit, or use no more than {allowed} threads and workers in all."
@@ -35,15 +36,15 @@ def _too_little_cpu(run: Evidence, process: ProcessLines) -> Advice | None:
         # An op ends when its last thread does, so the main thread also sleeps while the others wait for a core.
         elsewhere = (each for each in process.main if not is_at_work(each) or each.frame.callee == "sleep")
         share = max(share, 1 - cpu["running"] - total_ns(elsewhere) / process.step_ns)
-        cause, stack = f"it has {threads} busy threads on {has_cores}", process.setting("set_num_threads")
+        kind, cause, stack = "cpu", f"it has {threads} busy threads on {has_cores}", process.setting("set_num_threads")
         remedy = f"Use at most {cores} threads over all ranks: torch.set_num_threads(), or OMP_NUM_THREADS."
     elif workers >= cores and cpu["workers_waiting"] >= _CROWDED_CORES:
-        cause, stack = f"it has {workers} busy workers on {has_cores}", process.setting("num_workers")
+        kind, cause, stack = "cpu", f"it has {workers} busy workers on {has_cores}", process.setting("num_workers")
         remedy = "Give the loader fewer workers, or the job more cores."
     if share < _LEAST_SHARE:
         return None
     evidence = f"the loop{sampled.on_rank(run, process)} loses {share:.0%} of its time waiting for a core, as {cause}"
-    return Advice("cpu", "Too little CPU", run.saved_on_host(share * process.step_ns), evidence, remedy, stack)
+    return Advice(kind, "Too little CPU", run.saved_on_host(share * process.step_ns), evidence, remedy, stack)
 
 
 @rule
