@@ -103,4 +103,4 @@ def test_messages_know_every_field_that_tensorflow_wrote_and_pickle():
 def test_private_names_of_pytorch_stay_in_one_module():
     for source in (ROOT / "collector").rglob("*.py"):
         private = re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", source.read_text())
-        assert not private or source.name == "torch_private.py", (source, private)
+        assert not private or source.name.startswith("torch_private"), (source, private)

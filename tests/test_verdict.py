@@ -85,7 +85,8 @@ def test_recompiles_count_after_warm_up_and_beyond_the_first():
             )
         )
 
-    assert advice(0, 1, 5) == {} and advice(0, 4, 6) == {"recompiles": 1000}
+    # The mean step is of the eight after warm-up, and so is the saving.
+    assert advice(0, 1, 5) == {} and advice(0, 4, 6) == {"recompiles": 1250}
 
 
 def test_mfu_needs_a_known_gpu():

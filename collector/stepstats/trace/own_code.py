@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stepstats.trace.cause_notes import Frames
 from stepstats.trace.model import CodeLine
 
 # Code that is generated at run time has a name in angle brackets, or lies in Inductor's cache.
@@ -30,3 +31,8 @@ def is_own_file(file: str) -> bool:
 def own_frames(stack: Sequence[CodeLine]) -> list[StackFrame]:
     """Takes a stack as `Names.stacks` has it, outermost call first, and returns the innermost first."""
     return [StackFrame(call.file, call.line, call.function) for call in reversed(stack) if is_own_file(call.file)]
+
+
+def stack_frames(frames: Frames) -> list[StackFrame]:
+    """Takes a stack as a note has it."""
+    return [StackFrame(*frame) for frame in frames]

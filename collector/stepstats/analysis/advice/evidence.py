@@ -1,10 +1,11 @@
 """What the verdict and the rules of advice are told about a run."""
 
 from stepstats.analysis.lines.costs import ProcessLines
-from stepstats.analysis.steps.lateness import LateRank
 from stepstats.analysis.totals.gpus import GpuSummary
+from stepstats.analysis.totals.ranks import Ranks
 from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.split import BUSY_PARTS
+from stepstats.trace.cause_notes import GraphBreakNote
 
 BOUND_SHARE = 0.2  # A waste of this share of a step is what limits it.
 
@@ -12,10 +13,11 @@ BOUND_SHARE = 0.2  # A waste of this share of a step is what limits it.
 class Evidence:
     """Times are nanoseconds in a mean step, unless their name says otherwise."""
 
-    def __init__(
-        self, totals: Totals, processes: list[ProcessTotals], gpus: list[GpuSummary], late_rank: LateRank | None
-    ) -> None:
-        self.details, self.processes, self.gpus, self.late_rank = totals.details, processes, gpus, late_rank
+    def __init__(self, totals: Totals, processes: list[ProcessTotals], gpus: list[GpuSummary]) -> None:
+        self.details, self.processes, self.gpus = totals.details, processes, gpus
+        self.latest_processes = list({each.process.rank: each for each in processes}.values())  # One for each rank.
+        self.ranks = Ranks(processes)
+        self.late_rank = self.ranks.late
         self.has_gpu = bool(self.details.ops.gpu.steps) or any(each.note("gpu_name") for each in processes)
         self.timeline, turns = self.details.timeline.mean(), totals.steps.turns
         self.host_split, self.gpu_split = turns.split(), self.details.timeline.split(turns)
@@ -59,7 +61,19 @@ class Evidence:
         """It is usual for each process to compile once more, at its first evaluation, so that alone is not counted."""
         if self.details.recompiling_steps <= len(self.processes):
             return 0
-        return round(self.details.recompiling_ns / max(self.details.steps, 1))
+        return round(self.details.compiling.mean().time_ns)
+
+    @property
+    def graph_breaks(self) -> list[GraphBreakNote]:
+        return next(filter(None, (each.note("graph_breaks") for each in self.latest_processes)), [])
+
+    @property
+    def out_of_memory(self) -> ProcessTotals | None:
+        """A process that ran out of memory and did not go on, as a search for the batch size does."""
+        for each in self.latest_processes:
+            if "out_of_memory" in each.notes and each.notes["out_of_memory"].step + 1 >= each.numbers.stop:
+                return each
+        return None
 
     def saved_on_host(self, nanoseconds: float) -> int:
         """What a step gains if the host has that much less to do. With a GPU, no more than the GPU is idle."""

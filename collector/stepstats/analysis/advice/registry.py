@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from stepstats.analysis.advice.evidence import Evidence
 from stepstats.trace.own_code import StackFrame
 
+WORTHWHILE_SHARE = 0.02
+
 
 @dataclass
 class Advice:
@@ -15,6 +17,7 @@ class Advice:
     evidence: str
     remedy: str
     stack: list[StackFrame] = field(default_factory=list)  # The user's own frames at the cause, innermost first.
+    is_urgent: bool = False  # It ends the run or distorts every other figure, so it comes first whatever it saves.
 
 
 Rule = Callable[[Evidence], Advice | None]

@@ -23,6 +23,9 @@ class Verdict(NamedTuple):
 
 
 def verdict(run: Evidence, advice: Sequence[Advice]) -> Verdict:
+    if failed := run.out_of_memory:
+        step = max(failed.notes["out_of_memory"].step, 0)
+        return Verdict("memory", f"out of memory: rank {failed.process.rank} stopped at step {step}")
     if not run.split:
         return Verdict("unknown", "no step has finished")
     wastes = _wastes(run)

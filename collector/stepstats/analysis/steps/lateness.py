@@ -19,6 +19,8 @@ _KEPT_SIGNS = 256
 class LateRank:
     rank: int
     delay_ns: int  # In a step.
+    # The part of the step in which it loses the time, or "machine", "more_work" or "stage". None if unknown.
+    cause: str | None = None
 
 
 def lateness_signs(steps: Table) -> Table:
@@ -31,9 +33,17 @@ def lateness_signs(steps: Table) -> Table:
             "lead": steps["lead_ns"],
             "input": steps["input_wait_ns"],
             "collectives": steps["host_collectives_ns"],
+            "forward": forward,
+            "backward": backward,
             "passes": np.where(has_passes, np.maximum(forward, 0) + np.maximum(backward, 0), UNKNOWN),
         }
     )
+
+
+def gpu_work(steps: Table) -> Table:
+    """The `number` of each traced step, and the time of the kernels that compute its `forward` and `backward`."""
+    work = Table({"number": steps["number"], "forward": steps["gpu_forward_ns"], "backward": steps["gpu_backward_ns"]})
+    return work.take((work["forward"] != UNKNOWN) & (work["backward"] != UNKNOWN))
 
 
 def sampled_signs(signs: Table) -> Table:
@@ -59,9 +69,15 @@ def _often_last(times: Mapping[int, Array], numbers: Mapping[int, Array]) -> Lat
         return None
     table = np.array([times[rank][position_of(shared, numbers[rank])] for rank in times])
     late = int(table.sum(axis=1).argmax())
-    delays = table[late] - np.median(np.delete(table, late, axis=0), axis=0)
+    return steadily_late(list(times)[late], table[late] - np.median(np.delete(table, late, axis=0), axis=0))
+
+
+def steadily_late(rank: int, delays: Array) -> LateRank | None:
+    """From its delay in each step, unless their mean is within the noise."""
+    if len(delays) < _LEAST_STEPS:
+        return None
     delay, error = round(float(delays.mean())), float(delays.std(ddof=1)) / math.sqrt(len(delays))
-    return LateRank(list(times)[late], delay) if delay >= max(_LEAST_DELAY_NS, _STANDARD_ERRORS * error) else None
+    return LateRank(rank, delay) if delay >= max(_LEAST_DELAY_NS, _STANDARD_ERRORS * error) else None
 
 
 def last_to_arrive(leads: Mapping[int, Array], least_steps: int) -> LateRank | None:

@@ -48,6 +48,13 @@ def steps_alone(trace: Trace) -> Table:
     steps["host_collectives_ns"] = time_in(calls["step"], calls["end"] - calls["start"])
     is_counted = is_collective(trace) & (events["kind"] != DeviceKind.INTERVAL)
     steps["gpu_collectives_ns"] = time_in(events["step"][is_counted], (events["end"] - events["start"])[is_counted])
+    is_computing = ~is_counted & (events["kind"] == DeviceKind.KERNEL)
+    for name, kinds in (("forward", [Phase.FORWARD]), ("backward", [Phase.BACKWARD, Phase.RECOMPUTE])):
+        is_own = is_computing & (events["phase"] >= kinds[0]) & (events["phase"] <= kinds[-1])
+        steps[f"gpu_{name}_ns"] = time_in(events["step"][is_own], (events["end"] - events["start"])[is_own])
+    steps["backward_end"] = np.full(len(steps), UNKNOWN)
+    is_backward = (phases["phase"] == Phase.BACKWARD) & (rows >= 0)
+    np.maximum.at(steps["backward_end"], rows[is_backward], phases["end"][is_backward])
     steps["arrival"] = _arrivals(trace)
     return steps
 

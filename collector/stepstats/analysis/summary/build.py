@@ -20,7 +20,7 @@ from stepstats.analysis.lines.listing import (
     heaviest_stacks,
     sampling_remarks,
 )
-from stepstats.analysis.steps.lateness import LateRank, least_waiting, suspects
+from stepstats.analysis.steps.lateness import LateRank
 from stepstats.analysis.summary.peak_flops import peak_flops
 from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary, estimated_scopes, xla_flops, xla_programs
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
@@ -32,13 +32,13 @@ from stepstats.analysis.totals.spreads import Spread
 from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES
 from stepstats.analysis.totals.sums import ByName
 from stepstats.formats.reading import Reading
+from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
 from stepstats.trace.labels import demangled
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
-_LATE_SHARE = 0.1
 _MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
 
 
@@ -116,6 +116,8 @@ class Summary(DeviceFigures):
     stacks: list[StackSummary]
     messages: list[str]
     memory_reports: list[RankMemoryReport]
+    recompilations: list[RankRecompile]
+    graph_breaks: list[GraphBreakNote]
     launches: list[Launch]
 
 
@@ -150,7 +152,7 @@ def summary_of(totals: Totals) -> Summary:
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
     joules = [gpu.joules_per_step for gpu in gpus if gpu.joules_per_step is not None]
-    evidence = Evidence(totals, processes, gpus, _late_rank(processes))
+    evidence = Evidence(totals, processes, gpus)
     advice = advise(evidence)
     bound, sentence = verdict(evidence, advice)
     xla = next((each.note("xla") for each in reversed(processes) if each.note("xla")), None)
@@ -204,6 +206,8 @@ def summary_of(totals: Totals) -> Summary:
         stacks=heaviest_stacks(evidence.sampled),
         messages=[*details.messages, *sampling_remarks(evidence.sampled)],
         memory_reports=details.memory_reports,
+        recompilations=details.recompilations,
+        graph_breaks=evidence.graph_breaks,
         launches=totals.launches,
     )
 
@@ -264,28 +268,6 @@ def _gpus(processes: Sequence[ProcessTotals]) -> list[GpuSummary]:
         for uuid, use in each.gpus.items():
             uses[uuid].setdefault(each.process.rank, GpuUse()).merge(use)
     return [by_rank[min(by_rank)].summary(uuid, list(by_rank)) for uuid, by_rank in uses.items()]
-
-
-def _late_rank(processes: Sequence[ProcessTotals]) -> LateRank | None:
-    """In the last launch that had several ranks."""
-    launches: defaultdict[int, dict[int, ProcessTotals]] = defaultdict(dict)
-    seen: Counter[int] = Counter()
-    for each in processes:
-        if each.turns.steps:
-            launches[seen[each.process.rank]][each.process.rank] = each
-            seen[each.process.rank] += 1
-    ranks = next((launch for launch in reversed(launches.values()) if len(launch) > 1), {})
-    waiting = {rank: time for rank, each in ranks.items() if (time := each.communication.mean().time_ns)}
-    is_ddp_on_cpu = all(
-        not each.note("gpu_name")
-        and any(call["node"].startswith("communication/") for call in each.note("collectives") or ())
-        for each in ranks.values()
-    )
-    signs = {rank: each.signs for rank, each in ranks.items()}
-    found = [late] if (late := least_waiting(waiting)) else suspects(signs, is_ddp_on_cpu)
-    return next(
-        (late for late in found if late.delay_ns >= _LATE_SHARE * ranks[late.rank].turns.mean().period_ns), None
-    )
 
 
 def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> float | None:

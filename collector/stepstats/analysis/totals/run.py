@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from stepstats.analysis.steps.lateness import lateness_signs, sampled_signs
+from stepstats.analysis.steps.issuing import issued_collectives
+from stepstats.analysis.steps.lateness import gpu_work, lateness_signs, sampled_signs
 from stepstats.analysis.steps.selection import MeasuredSteps, choose_steps
 from stepstats.analysis.steps.table import step_table
 from stepstats.analysis.totals.devices import DeviceSummary, activities_by_device, device_summary
@@ -18,13 +19,14 @@ from stepstats.analysis.totals.nodes import NodeTotals
 from stepstats.analysis.totals.ops import OpTotals
 from stepstats.analysis.totals.split import GpuTimeline
 from stepstats.analysis.totals.steps import Communication, StepTotals, Turns
-from stepstats.analysis.totals.sums import Additive, ByName
+from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
+from stepstats.trace.cause_notes import LATEST_CAUSES, RankRecompile
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, Note, Process, Trace
 from stepstats.trace.notes import AlertNote, RankMemoryReport
 from stepstats.trace.table import Table
 
-_LATEST_NOTES = "xla", "model", "world_size", "gpu_name", "peaks", "collectives", "loader"
+_LATEST_NOTES = "xla", "model", "world_size", "gpu_name", "peaks", "collectives", "loader", *LATEST_CAUSES
 _COMPILING = re.compile(r"(compile_inner|entire_frame_compile)[^/]*$")  # Regions of PyTorch's traces.
 
 
@@ -38,15 +40,19 @@ class ProcessTotals:
     device_peak_bytes: int
     notes: dict[str, Note]  # The latest of each kind.
     signs: Table  # Of lateness, in a sample of its steps.
+    gpu_work: Table  # In a sample of its traced steps.
+    issued: Table  # Its latest collectives.
     turns: Turns
     communication: Communication
+    flops: int = 0  # Of its latest `ops` step.
     devices: dict[str, DeviceSummary] = field(default_factory=dict)
     gpus: dict[str, GpuUse] = field(default_factory=dict)
     lines: LineTotals = field(default_factory=LineTotals)
 
     @classmethod
-    def of(cls, process: Process, notes: Iterable[Note], steps: Table, measured: MeasuredSteps) -> Self:
+    def of(cls, process: Process, notes: Sequence[Note], steps: Table, measured: MeasuredSteps) -> Self:
         numbers = steps["number"]
+        issued = next((note.body for note in reversed(notes) if note.kind == "issued"), ())
         return cls(
             process=process,
             start=int(steps["start"][:1].sum()),
@@ -56,6 +62,8 @@ class ProcessTotals:
             device_peak_bytes=int(steps["device_peak_bytes"].max(initial=UNKNOWN)),
             notes={note.kind: note for note in notes if note.kind in _LATEST_NOTES},
             signs=sampled_signs(lateness_signs(steps).take(measured.host.includes(numbers))),
+            gpu_work=sampled_signs(gpu_work(steps)),
+            issued=issued_collectives(issued, steps, measured.host),
             turns=Turns.of(steps, measured.turns),
             communication=Communication.of(steps, measured.timeline),
         )
@@ -67,6 +75,8 @@ class ProcessTotals:
         self.device_peak_bytes = max(self.device_peak_bytes, later.device_peak_bytes)
         self.notes |= later.notes
         self.signs = sampled_signs(self.signs.followed_by(later.signs))
+        self.gpu_work = sampled_signs(self.gpu_work.followed_by(later.gpu_work))
+        self.issued, self.flops = later.issued if len(later.issued) else self.issued, later.flops or self.flops
         self.turns.merge(later.turns)
         self.lines.merge(later.lines)
         self.communication.merge(later.communication)
@@ -80,6 +90,13 @@ class ProcessTotals:
 
 
 @dataclass
+class Compiling(OverSteps):
+    """The time that went to compiling again, in the steps that the mean step is made of."""
+
+    time_ns: float = 0
+
+
+@dataclass
 class Details(Additive):
     """Totals of the records inside steps: nodes, ops, kernels and notes."""
 
@@ -87,6 +104,7 @@ class Details(Additive):
     nodes_outside_steps: NodeTotals = field(default_factory=NodeTotals)
     ops: OpTotals = field(default_factory=OpTotals)
     timeline: GpuTimeline = field(default_factory=GpuTimeline)
+    compiling: Compiling = field(default_factory=Compiling)
     # The rest count every step.
     steps: int = 0
     steps_by_error: ByName = field(default_factory=ByName)
@@ -94,6 +112,7 @@ class Details(Additive):
     kernel_ns: ByName = field(default_factory=ByName)
     recompiling_steps: int = 0  # Steps that compiled after the warm-up.
     recompiling_ns: int = 0
+    recompilations: list[RankRecompile] = field(default_factory=list)
     dropped_records: int = 0
     damaged_bytes: int = 0
     messages: ByName = field(default_factory=ByName)  # How often each was logged.
@@ -105,7 +124,8 @@ class Details(Additive):
         trace, events, errors = _with_logged_flops(trace), trace.device_events, trace.steps["error"]
         is_kernel = events["kind"] == DeviceKind.KERNEL
         kernels, durations = events["name"][is_kernel], (events["end"] - events["start"])[is_kernel]
-        recompiling = [time for step, time in compiling_times(trace).items() if step >= WARM_UP_STEPS]
+        recompiling = {step: time for step, time in compiling_times(trace).items() if step >= WARM_UP_STEPS}
+        in_turns = np.array(list(recompiling.values()))[measured.turns.includes(np.array(list(recompiling), np.int64))]
         reports = [note for note in trace.notes if note.kind == "memory_report"]
         return cls(
             nodes=NodeTotals.in_steps(trace, measured),
@@ -117,7 +137,13 @@ class Details(Additive):
             kernel_calls=ByName.of(trace.names.strings, kernels),
             kernel_ns=ByName.of(trace.names.strings, kernels, durations),
             recompiling_steps=len(recompiling),
-            recompiling_ns=sum(recompiling),
+            recompiling_ns=sum(recompiling.values()),
+            compiling=Compiling(measured.turns.grade, len(measured.turns.numbers), float(in_turns.sum())),
+            recompilations=[
+                {"rank": trace.process.rank, "step": step} | body
+                for kind, step, body in trace.notes
+                if kind == "recompile"
+            ],
             dropped_records=trace.dropped_records,
             damaged_bytes=trace.damaged_bytes,
             messages=ByName(Counter(trace.bodies("message"))),
@@ -142,6 +168,8 @@ class Totals:
         process = ProcessTotals.of(trace.process, trace.notes, steps, measured)
         process.devices = {name: device_summary(name, events) for name, events in devices.items()}
         process.gpus = gpu_uses(trace)
+        for number in measured.ops.numbers[-1:]:
+            process.flops = int(trace.spans["flops"][trace.spans["step"] == number].clip(0).sum())
         process.lines = LineTotals.of(trace, steps, measured)
         totals = cls({source: process}, StepTotals.of(steps, measured), Details.of(trace, measured, devices.values()))
         totals.launches = trace.launches

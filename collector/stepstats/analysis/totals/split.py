@@ -11,11 +11,13 @@ from typing import Self
 import numpy as np
 
 from stepstats.analysis.steps.selection import Chosen
+from stepstats.analysis.steps.waits import host_waits
 from stepstats.analysis.totals.devices import named_like
 from stepstats.analysis.totals.steps import Turns
-from stepstats.analysis.totals.sums import ByName, OverSteps
+from stepstats.analysis.totals.sums import ByName, Latest, OverSteps
 from stepstats.trace.intervals import covered_within, merged
-from stepstats.trace.model import COPY_KINDS, NO_NODE, NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
+from stepstats.trace.model import NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
+from stepstats.trace.own_code import StackFrame
 from stepstats.trace.steps import is_inflated, waits_before_steps
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
@@ -46,6 +48,7 @@ class GpuTimeline(OverSteps):
     inflated_steps: float = 0
     syncs: float = 0
     sync_ns_by_place: ByName = field(default_factory=ByName)
+    sync_stacks: Latest[list[StackFrame]] = field(default_factory=Latest)  # By place.
     launches: float = 0  # Of kernels and copies that are not replayed from a CUDA graph.
     launched_ns: float = 0
     replayed_kernels: float = 0
@@ -136,7 +139,7 @@ def _add_parts(timeline: GpuTimeline, trace: Trace, events: Table, windows: Tabl
     compute, kernels, busy = covered(events["is_compute"]), covered(is_kernel), covered(np.ones(len(events), bool))
     idle = int((windows["end"] - windows["start"]).sum()) - busy
     for_input, between, for_host = _idle_by_cause(trace, events, windows)
-    waits = _waits(trace, events)
+    waits, places = host_waits(trace, events)
     waits = waits.take(np.isin(waits["step"], windows["number"]))
     # Had the host not been blocked, it would have launched that much further ahead.
     for_sync = min(int((waits["end"] - waits["start"]).sum()), for_host)
@@ -145,8 +148,9 @@ def _add_parts(timeline: GpuTimeline, trace: Trace, events: Table, windows: Tabl
         timeline.parts[name] += time
 
     timeline.syncs += len(waits)
-    nodes = {node: _place(trace, node) for node in np.unique(waits["node"]).tolist()}
-    timeline.sync_ns_by_place.merge(ByName.of(nodes, waits["node"], waits["end"] - waits["start"]))
+    names = [name for name, _ in places]
+    timeline.sync_ns_by_place.merge(ByName.of(names, waits["place"], waits["end"] - waits["start"]))
+    timeline.sync_stacks.update(places)
     is_pageable = named_like(trace, events, _PAGEABLE)
     timeline.pageable_ns += covered(is_kernel | is_pageable) - kernels
 
@@ -183,25 +187,6 @@ def _input_waits(trace: Trace) -> tuple[Array, Array]:
     # Without phases, a wait within a step is taken to be at its start.
     ends = np.where(np.isin(steps["number"], inside["step"]), steps["start"], starts + steps["input_wait_ns"].clip(0))
     return np.append(starts, inside["start"]), np.append(ends, inside["start"] + inside["own_ns"])
-
-
-def _waits(trace: Trace, events: Table) -> Table:
-    """Our own runs record no waits. But the host has waited for a copy to it if it launched nothing meanwhile."""
-    if len(waits := trace.waits):
-        return Table(waits.columns | {"node": lookup(trace.spans["node"], waits["span"], NO_NODE)})
-    copies = events.take((events["copy_kind"] == COPY_KINDS.index("DtoH")) & (events["launch"] > 0))
-    launches = np.sort(np.append(events["launch"], _NEVER))
-    next_launch = launches[np.searchsorted(launches, copies["launch"], "right")]
-    copies = copies.take((next_launch >= copies["end"]) & (copies["end"] > copies["launch"]))
-    traced_until = np.maximum(*(trace.of_steps(name, copies["step"], 0) for name in ("end", "traced_until")))
-    is_in_step = copies["end"] <= traced_until
-    return Table(copies.columns | {"start": copies["launch"]}).take(is_in_step)
-
-
-def _place(trace: Trace, node: int) -> str:
-    info = trace.names.nodes[node]
-    lines = [f"{line.file.rpartition('/')[2]}:{line.line}" for line in trace.names.stacks.get(info.stack, ())[-1:]]
-    return " at ".join(filter(None, (info.name, *lines)))
 
 
 def _add_kernel_evidence(timeline: GpuTimeline, trace: Trace, events: Table) -> None:

@@ -7,12 +7,14 @@ Merging is associative, so the parts can be grouped in any way, also on a cluste
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from stepstats.analysis.steps.selection import Chosen
 from stepstats.trace.table import Array
+
+_Value = TypeVar("_Value")
 
 
 class ByName(dict[str, float]):
@@ -35,6 +37,13 @@ class ByName(dict[str, float]):
 
     def per(self, steps: float) -> "ByName":
         return ByName({name: total / steps for name, total in self.items()})
+
+
+class Latest(dict[str, _Value]):
+    """A value for each name, which a later one replaces."""
+
+    def merge(self, later: Mapping[str, _Value]) -> None:
+        self.update(later)
 
 
 @dataclass

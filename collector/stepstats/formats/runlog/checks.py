@@ -11,6 +11,7 @@ import msgspec
 
 from stepstats.formats.runlog.rows import MAX_NAMES, TRACING_AFTER_STEP, Section
 from stepstats.trace.activities import MAX_STEP_SIZE, Role
+from stepstats.trace.cause_notes import CAUSE_BODIES
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.model import (
     LATEST_TIME,
@@ -88,6 +89,7 @@ _Peak = Annotated[int, msgspec.Meta(ge=UNKNOWN, le=(1 << 63) - 1)]
 _BODIES: dict[str, Any] = {
     **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
     **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), Count),
+    **CAUSE_BODIES,
     "loader": LoaderNote,
     "began": BeganNote,
     "ended": Time,

@@ -13,6 +13,7 @@ from stepstats.cuda.torch_gpu import Peaks
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.frameworks.pytorch import events
+from stepstats.frameworks.pytorch.causes.probes import Probes
 from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.frameworks.pytorch.modules import Models
@@ -41,6 +42,7 @@ class TorchWatcher:
         self._has_seen_model = self._knows_rank = False
         self._peaks: Peaks | None = None  # Until the program has initialised a GPU.
         self._can_read_memory = True
+        self._probes = Probes(host, self._models)
         hooks.add(self, host=host)
         hooks.follow_imports()
         for module, _ in self._models.alive():
@@ -60,12 +62,14 @@ class TorchWatcher:
         return (self._has_seen_model or torch.cuda.is_initialized()) and self._observations.can_observe_ops
 
     def close(self, *, may_wait: bool) -> None:
+        self._probes.close()
         hooks.remove(self)
         self._observations.close()
 
     # Steps
 
     def begin_step(self, step: Step) -> None:
+        self._probes.begin_step(step)
         hooks.follow_imports()
         if self._steps_to_search or step.level is _OPS:
             self._steps_to_search = max(self._steps_to_search, 1)
@@ -77,6 +81,7 @@ class TorchWatcher:
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
         if step.level:
             self._observations.end_step(step)
+        self._probes.end_step(step, has_failed=has_failed)
         if step.has_run_backward and not step.has_run_forward:  # The model is not one that we are watching.
             self._steps_to_search = 1
             hooks.search()
@@ -125,12 +130,16 @@ class TorchWatcher:
         if self._observations.wants_events or event.phase is None:
             self._observations.enter(event, subject, phase)
         if step:
+            if not step.is_light:
+                self._probes.enter(event, subject, step)
             step.enter(phase, monotonic_ns() + EPOCH_OFFSET_NS, is_waiting)
 
     def leave(self, event: Event, subject: Any, result: Any) -> None:
         now, step = monotonic_ns() + EPOCH_OFFSET_NS, self._host.open_step()
         if step:
             step.leave(now)
+            if not step.is_light:
+                self._probes.leave(event, step)
         if event.phase is _INPUT:
             self._end_waiting(now, has_run_out=result is FAILED and step is None)
         if self._observations.wants_events or event.phase is None:

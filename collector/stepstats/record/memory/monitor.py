@@ -1,6 +1,6 @@
 """Keeps the gauges and the ledger up to date, and reports from them."""
 
-import re
+import sys
 from collections import Counter
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ from stepstats.cuda.pools import PoolWatch, device_pool_use, imported_cupy
 from stepstats.formats.runlog.journal import Journal
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, lineage, open_frame
 from stepstats.record.gpu import GpuConnection
+from stepstats.record.memory.exhaustion import describe_exhaustion, out_of_memory_error
 from stepstats.record.memory.gauges import OwnerEstimate, ResidentMemory, SamplingAllowance
 from stepstats.record.memory.ledger import Ledger, Moment, Owner
 from stepstats.trace.memory_report import AllocatorReport, MemoryReport
@@ -22,17 +23,6 @@ RESIDENT = "host (resident)"
 
 _MAX_OWNERS = 100
 _FRESH_NS = 500_000  # Steps that are shorter than this share readings.
-_OUT_OF_MEMORY_TYPE = re.compile(r"OutOfMemory|ResourceExhausted")
-_OUT_OF_MEMORY_TEXT = re.compile(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|_ALLOC_FAILED", re.IGNORECASE)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    """Frameworks raise their own types for it, some of them a plain RuntimeError."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_is_out_of_memory, error.exceptions))
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY_TYPE.search(type(error).__name__):
-        return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY_TEXT.search(str(error)))
 
 
 class MemoryMonitor:
@@ -48,6 +38,7 @@ class MemoryMonitor:
         self._allowance = SamplingAllowance()
         self._estimates: dict[str, OwnerEstimate] = {}
         self._final_report: MemoryReport | None = None
+        self._noted_error = id(getattr(sys, "last_value", None))  # Holding the error would keep its tensors alive.
 
         self._ledger = Ledger(journal)
         self._host: HostTracker | None = None
@@ -95,14 +86,19 @@ class MemoryMonitor:
                     step.host_peak_bytes = max(step.host_peak_bytes, self._high_water_mark)
             else:
                 step.host_peak_bytes = self._estimates[RESIDENT].level
-            if error is not None and _is_out_of_memory(error):
-                report = MemoryReport(self.report(frame).allocators, step.failed_node)
-                self._journal.note("memory_report", step.number, report.to_json())
+            if error is not None:
+                self._note_if_out_of_memory(error, step.number, step.failed_node, frame)
         finally:
             if step.level is Level.OPS:
                 self._tracked_steps.discard(step)
                 if not self._tracked_steps and not self._always_track:
                     self._stop_tracking()
+
+    def _note_if_out_of_memory(self, error: BaseException | None, step: int, node: str | None, frame: Frame) -> None:
+        if (cause := out_of_memory_error(error)) is not None:
+            self._noted_error = id(error)
+            self._journal.note("memory_report", step, MemoryReport(self.report(frame).allocators, node).to_json())
+            self._journal.note("out_of_memory", step, describe_exhaustion(cause))
 
     def boundary(self, left: Frame, entered: Frame, now: int) -> None:
         """`entered` takes over from `left`: as its child if `left` is still open, and else as its parent."""
@@ -148,6 +144,9 @@ class MemoryMonitor:
 
     def close(self, frame: Frame) -> None:
         try:
+            # Python sets this if nothing caught an exception. It may have come between steps, as in an evaluation.
+            if id(fatal := getattr(sys, "last_value", None)) != self._noted_error:
+                self._note_if_out_of_memory(fatal, self._next_step - 1, None, frame)
             self._final_report = self.report(frame)
         finally:
             self.release()

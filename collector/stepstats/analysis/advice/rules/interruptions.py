@@ -6,16 +6,6 @@ from stepstats.analysis.advice.registry import Advice, rule
 
 
 @rule
-def recompiling(run: Evidence) -> Advice | None:
-    if not run.recompiling_ns:
-        return None
-    steps, time = run.details.recompiling_steps, text.duration(run.details.recompiling_ns)
-    evidence = f"{steps:,} steps after warm-up compiled, for {time} in all"
-    remedy = "Pad to a few fixed shapes. TORCH_LOGS=recompiles or JAX_LOG_COMPILES=1 says why."
-    return Advice("recompiles", "Recompiling", run.recompiling_ns, evidence, remedy)
-
-
-@rule
 def throttling(run: Evidence) -> Advice | None:
     if not (throttled := [gpu for gpu in run.gpus if gpu.throttled_steps]):
         return None

@@ -4,6 +4,8 @@ from stepstats import text
 from stepstats.analysis.advice.evidence import Evidence
 from stepstats.analysis.advice.registry import Advice, rule
 
+_SHOWN_PLACES = 4
+
 
 @rule
 def launch_bound(run: Evidence) -> Advice | None:
@@ -30,10 +32,21 @@ def hidden_synchronisation(run: Evidence) -> Advice | None:
         return None
     blocked, calls = text.duration(sum(places.values())), round(run.timeline.syncs, 1)
     evidence = f"the host waits for the GPU for {blocked} a step, in {calls:,g} of its calls"
-    if place := max(places, key=places.__getitem__):
-        evidence += f", longest in {place}"
-    remedy = "Keep values on the GPU: .item(), .cpu(), print() and a tensor in an `if` each wait for all queued work."
-    return Advice("sync", "Hidden synchronisation", run.gpu_split["idle_sync"], evidence, remedy)
+    longest = sorted(places, key=places.__getitem__, reverse=True)
+    if longest[0]:
+        evidence += f", longest in {longest[0]}"
+    if others := [place for place in longest[1:_SHOWN_PLACES] if place]:
+        evidence += f", and also in {', '.join(others)}"
+    if "empty_cache()" in longest[0]:
+        remedy = "Remove empty_cache(): it waits for the GPU, and the next step has to allocate everything again."
+    elif "synchronize()" in longest[0]:
+        remedy = "Remove the synchronize(). To time the GPU, record CUDA events and read them later."
+    else:
+        remedy = "Keep values on the GPU, and read them only now and then: each read waits for all queued work."
+    # Without the waits, the host would be that far ahead, wherever it now leaves the GPU idle.
+    idle = sum(run.gpu_split[part] for part in ("idle_sync", "idle_launch", "between_steps", "idle_input"))
+    saving = round(min(sum(places.values()), idle))
+    return Advice("sync", "Hidden synchronisation", saving, evidence, remedy, run.timeline.sync_stacks[longest[0]])
 
 
 @rule

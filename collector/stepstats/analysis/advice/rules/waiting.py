@@ -1,12 +1,9 @@
 """Advice for a step that waits: for its batch, for the rest of the loop, or for other ranks."""
 
-import statistics
-
 from stepstats import text
 from stepstats.analysis.advice import sampled
 from stepstats.analysis.advice.evidence import BOUND_SHARE, Evidence
 from stepstats.analysis.advice.registry import Advice, rule
-from stepstats.analysis.lines.causes import excess
 
 _NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so do we.
 
@@ -38,26 +35,6 @@ def time_between_steps(run: Evidence) -> Advice | None:
     if found := sampled.between_steps_line(run):
         advice.evidence += f", and {sampled.spends(found)}"
         advice.remedy, advice.stack = "Do that less often, or outside the loop.", found.line.own_stack
-    return advice
-
-
-@rule
-def late_rank(run: Evidence) -> Advice | None:
-    if (late := run.late_rank) is None:
-        return None
-    evidence = f"the other ranks wait {text.duration(late.delay_ns)} a step for it"
-    remedy = "Compare its share of the work, and its GPU's clock, with those of the other ranks."
-    waits = {each.process.rank: each.turns.mean().parts["input"] for each in run.processes}
-    own, usual = waits.pop(late.rank), statistics.median(waits.values())
-    if own - usual >= late.delay_ns / 2:
-        evidence += f"; it waits {text.duration(own)} for its batch, and they wait {text.duration(usual)}"
-        remedy = "Find out why its data loads more slowly than theirs."
-    advice = Advice("late_rank", f"Rank {late.rank} is late", late.delay_ns, evidence, remedy)
-    ranks = {each.rank: each for each in run.sampled}
-    if (found := excess(ranks.pop(late.rank), list(ranks.values()))) and found[1] >= late.delay_ns / 2:
-        advice.evidence += f"; there, {sampled.spends(found[0])}"
-        advice.remedy = "Spread the work of this line over all ranks, or do it less often."
-        advice.stack = found[0].line.own_stack
     return advice
 
 
