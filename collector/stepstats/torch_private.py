@@ -80,7 +80,7 @@ class Dynamo:
 def compile_ns() -> int:
     """All the time that torch.compile has taken in this process."""
     spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", None)
-    return int(spent.get("entire_frame_compile", 0)) if spent else 0
+    return int(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) if spent else 0
 
 
 class ModuleCalls:

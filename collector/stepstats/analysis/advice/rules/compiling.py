@@ -39,7 +39,8 @@ def recompiling(run: Evidence) -> Advice | None:
     costs: Counter[str] = Counter()
     for each in repeated:
         costs[each["cause"]] += each["duration_ns"]
-    latest = next(each for each in reversed(repeated) if each["cause"] == costs.most_common(1)[0][0])
+    dearest = [each for each in reversed(repeated) if each["cause"] == costs.most_common(1)[0][0]]
+    latest = max(dearest, key=lambda each: bool(each["stack"]))
     evidence += f"; PyTorch's reason: {latest['reason']}"
     saving: int | None = run.recompiling_ns
     if has_hit_limit:

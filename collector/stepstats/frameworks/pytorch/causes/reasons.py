@@ -73,4 +73,4 @@ def plain_function(name: str) -> str:
 def _without_keys(variable: str) -> str:
     """The key of a dictionary can be data, unless it is the name of a variable, an attribute or an argument."""
     named = _NAMING_KEY.sub(lambda found: f".{found[1]}" if found[0].startswith(".") else found[1], variable)
-    return re.sub(_KEY, "[...]", named)[:_MOST_CHARACTERS]
+    return re.sub(rf"(?!(?<=args)\[\d\]){_KEY}", "[...]", named)[:_MOST_CHARACTERS]
