@@ -66,7 +66,8 @@ class Models:
 
     def add(self, module: Any, name: str | None = None) -> None:
         known = self._roots.get(id(module))
-        if (known is None or known[0]() is not module) and isinstance(module, torch.nn.Module):
+        is_new = known is None or known[0]() is not module or (known[1] is None and name is not None)
+        if is_new and isinstance(module, torch.nn.Module):
             if len(self._roots) >= _MAX_ROOTS:  # Some programs make a loss module in every step.
                 self._roots = {key: root for key, root in self._roots.items() if root[0]() is not None}
             if len(self._roots) < _MAX_ROOTS:

@@ -1,6 +1,5 @@
 """Advice about things that hold up some steps and not others."""
 
-from stepstats import text
 from stepstats.analysis.advice.evidence import Evidence
 from stepstats.analysis.advice.registry import Advice, rule
 

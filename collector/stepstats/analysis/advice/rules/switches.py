@@ -7,6 +7,7 @@ from stepstats.analysis.totals.split import BUSY_PARTS
 from stepstats.trace.cause_notes import SwitchNote
 from stepstats.trace.own_code import stack_frames
 
+_NAN_CHECKS = "aten.isnan", "aten._is_any_true", "aten._local_scalar_dense"
 # What each switch does, and how to turn it off.
 _SWITCHES = {
     "anomaly_mode": (
@@ -62,4 +63,8 @@ def _saving(run: Evidence, switch: SwitchNote) -> int | None:
         # The host and the GPU now take turns. Without the switch, the shorter of the two hides behind the longer.
         busy = sum(run.gpu_split[part] for part in BUSY_PARTS)
         return min(busy, run.step_ns - busy)
+    if switch["name"] == "anomaly_mode" and switch["cost_ns"]:
+        op_times = run.details.ops.ops.mean().time_ns
+        checks_ns = min(sum(op_times[op] for op in _NAN_CHECKS), run.host_split.get("backward", 0))
+        return round(switch["cost_ns"] + checks_ns)
     return switch["cost_ns"]

@@ -27,7 +27,7 @@ class Probes:
             AllocatorProbe(host, models),
             LeakProbe(host),
             CollectiveProbe(host),
-            PipelineProbe(host),
+            PipelineProbe(host, models),
         )
 
     def begin_step(self, step: Step) -> None:

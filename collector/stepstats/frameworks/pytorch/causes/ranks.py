@@ -12,6 +12,7 @@ from stepstats.frameworks.own_lines import find_line, running_lines
 from stepstats.frameworks.pytorch import events
 from stepstats.frameworks.pytorch.causes.probe import Probe
 from stepstats.frameworks.pytorch.events import Event
+from stepstats.frameworks.pytorch.modules import Models
 from stepstats.trace.cause_notes import IssuedNote, PipelineNote
 
 _FIRST_READING = 32
@@ -51,15 +52,20 @@ class CollectiveProbe(Probe):
 
 
 class PipelineProbe(Probe):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, models: Models) -> None:
         super().__init__(host)
-        self._is_noted = False
+        self._models, self._is_noted = models, False
 
     def enter(self, event: Event, subject: Any, step: Step) -> None:
         if self._is_noted or event is not events.BACKWARD or step.number >= _STEPS_TO_FIND_PIPELINE:
             return
         if pipeline := torch_private_state.running_pipeline(sys._getframe()):
             self._is_noted = True
+            for stage in pipeline.stages:
+                # The rank's model is its stages, even if the whole model is still in its memory. Tracing keeps the
+                # whole model's paths, but stages that were written by hand often have the same paths as each other.
+                is_traced = isinstance(stage.submod, torch.fx.GraphModule)
+                self._models.add(stage.submod, "" if is_traced else f"stage{stage.stage_index}")
             group, stack = pipeline.stages[0].group or torch.distributed.group.WORLD, running_lines()
             note: PipelineNote = {
                 "schedule": pipeline.schedule,
