@@ -13,7 +13,7 @@ from stepstats import InputError
 from stepstats.cli import stepstats
 from stepstats.formats.runlog.frames import FILE_HEADER, frame_header, section_parts
 from stepstats.formats.runlog.rows import PACKERS, Section
-from stepstats.protos import StepStats
+from stepstats.protos import StepStats, XSpace
 from tests.formats.nsight_exports import Capture
 from tests.formats.xplanes import Profile
 from tests.fuzz.targets import RUN, command, limit_memory
@@ -49,6 +49,7 @@ def profiler_cases(bomb):
     profile.host("PjitFunction(f)", 10**5, 1)
     yield "scopes.xplane.pb", profile.space.SerializeToString(), summary, "500"
     yield "planes.xplane.pb", b"\n\0" * DEEP, summary, "more than 1,024 planes"
+    yield "lines.xplane.pb", XSpace(planes=[{"lines": [{}] * 100_001}]).SerializeToString(), summary, "100,000 lines"
     wide.range("a" * 2 * MIB, 1, 2)
     for crowded.pid in range(1, 999):
         crowded.kernel("k", 1, 2, 3)

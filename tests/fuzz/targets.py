@@ -19,7 +19,7 @@ from stepstats.formats.tensorflow.event_files import framed
 from stepstats.formats.tensorflow.files import write_message
 from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.pytorch.inductor_code import GeneratedCode
-from stepstats.protos import Event, GraphDef, HloProto, OpLogProto, ProfileProto, RunMetadata
+from stepstats.protos import Event, GraphDef, HloProto, OpLogProto, ProfileProto, RunMetadata, XSpaceOutline
 from tests.formats import nsight_exports, xplanes
 from tests.fuzz.mutations import NUMBERS, TEXTS, mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
 from tests.helpers import DATA
@@ -121,6 +121,12 @@ def xplane(chance, folder):
     for _ in range(chance.choice([1, 2, 8, 30])):
         mangle_message(chance, space)
     contents = space.SerializeToString(deterministic=True)
+    if chance.random() < 0.2:  # Protobuf does not look inside an event, so it would not refuse this for us.
+        outline = XSpaceOutline.FromString(contents)
+        for line in (line for plane in outline.planes for line in plane.lines if line.events and chance.random() < 0.5):
+            at = chance.randrange(len(line.events))
+            line.events[at] = mangled_bytes(chance, line.events[at])
+        contents = outline.SerializeToString()
     (folder / "host.xplane.pb").write_bytes(mangled_bytes(chance, contents) if chance.random() < 0.2 else contents)
     use(chance, folder, folder / "host.xplane.pb")
 

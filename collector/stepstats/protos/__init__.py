@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stepstats.protos.run_metadata_pb2 import RunMetadata
     from stepstats.protos.step_stats_pb2 import DeviceStepStats, NodeExecStats, StepStats
     from stepstats.protos.tensor_pb2 import TensorProto, TensorShapeProto
-    from stepstats.protos.xplane_pb2 import XEvent, XEventMetadata, XLine, XPlane, XSpace, XStat, XStatMetadata
+    from stepstats.protos.xplane_pb2 import XEventMetadata, XPlane, XSpace, XSpaceOutline, XStat, XStatMetadata
 
 __all__ = [
     "AttrValue",
@@ -45,11 +45,10 @@ __all__ = [
     "StepStats",
     "TensorProto",
     "TensorShapeProto",
-    "XEvent",
     "XEventMetadata",
-    "XLine",
     "XPlane",
     "XSpace",
+    "XSpaceOutline",
     "XStat",
     "XStatMetadata",
 ]

@@ -272,3 +272,85 @@ class XStatMetadata(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___XStatMetadata: _TypeAlias = XStatMetadata  # noqa: Y015
+
+@_typing.final
+class XSpaceOutline(_message.Message):
+    """The same bytes as an XSpace, with its many small messages left serialized, so that they can be decoded as columns."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Line(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        TIMESTAMP_NS_FIELD_NUMBER: _builtins.int
+        EVENTS_FIELD_NUMBER: _builtins.int
+        id: _builtins.int
+        name: _builtins.bytes
+        timestamp_ns: _builtins.int
+        @_builtins.property
+        def events(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+        def __init__(
+            self,
+            *,
+            id: _builtins.int = ...,
+            name: _builtins.bytes = ...,
+            timestamp_ns: _builtins.int = ...,
+            events: _abc.Iterable[_builtins.bytes] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "id", b"id", "name", b"name", "timestamp_ns", b"timestamp_ns"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Plane(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        LINES_FIELD_NUMBER: _builtins.int
+        EVENT_METADATA_FIELD_NUMBER: _builtins.int
+        STAT_METADATA_FIELD_NUMBER: _builtins.int
+        STATS_FIELD_NUMBER: _builtins.int
+        name: _builtins.bytes
+        @_builtins.property
+        def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___XSpaceOutline.Line]: ...
+        @_builtins.property
+        def event_metadata(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+        @_builtins.property
+        def stat_metadata(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+        @_builtins.property
+        def stats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+        def __init__(
+            self,
+            *,
+            name: _builtins.bytes = ...,
+            lines: _abc.Iterable[Global___XSpaceOutline.Line] | None = ...,
+            event_metadata: _abc.Iterable[_builtins.bytes] | None = ...,
+            stat_metadata: _abc.Iterable[_builtins.bytes] | None = ...,
+            stats: _abc.Iterable[_builtins.bytes] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["event_metadata", b"event_metadata", "lines", b"lines", "name", b"name", "stat_metadata", b"stat_metadata", "stats", b"stats"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PLANES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def planes(self) -> _containers.RepeatedCompositeFieldContainer[Global___XSpaceOutline.Plane]: ...
+    def __init__(
+        self,
+        *,
+        planes: _abc.Iterable[Global___XSpaceOutline.Plane] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["planes", b"planes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___XSpaceOutline: _TypeAlias = XSpaceOutline  # noqa: Y015

@@ -26,7 +26,6 @@ def device_work(space: Space, host: Table, links: Links, builder: TraceBuilder) 
 
     `launch_lane` and `launch_end` are those of the host's call, or -1 and 0. `label` is the `name` in a Trace.
     """
-    # A device's other lines repeat the same time.
     on_gpus, on_tpus = space.on_lines(_GPU, "Stream"), _without_control_flow(space.on_lines(_TPU, "XLA Ops$"))
     _describe_gpu_work(space, on_gpus, host, builder)
     _describe_tpu_work(space, on_tpus, links, builder)
@@ -36,7 +35,7 @@ def device_work(space: Space, host: Table, links: Links, builder: TraceBuilder) 
     if len(on_tpus):
         builder.note("gpu_name", space.fact("device_type_string", str) or "TPU")
         builder.note("message", "The devices of this profile are TPUs. They are listed as GPUs.")
-    used = {space.lines[lane].plane for lane in np.unique(space.on_lines(_ANY_DEVICE)["lane"]).tolist()}
+    used = {line.plane for line in space.lines if line.has_events and _ANY_DEVICE.match(space.planes[line.plane].name)}
     read = {space.lines[lane].plane for lane in np.unique(work["lane"]).tolist()}
     if names := [space.planes[plane].name for plane in sorted(used - read)]:
         builder.note("message", f"The events of these devices are not read, and are in no figure: {', '.join(names)}.")

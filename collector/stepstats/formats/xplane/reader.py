@@ -22,7 +22,7 @@ _HOST = re.compile("/host:")
 _PYTHON_CALL = re.compile(r"\$")
 _FUNCTION = re.compile("__(inference|forward|backward)_")
 _WAITS_FOR_JAX = re.compile(rf"\$\S+ block_until_ready$|{BLOCKING_CALL.pattern}")
-_FROM_PYTHON = re.compile(r"\$|PjitFunction\(|EagerExecute$")
+_FROM_PYTHON = re.compile(r"PjitFunction\(|EagerExecute$")
 # A file does not say which events are the program's own annotations. These are the runtime's, on Python's threads.
 _RUNTIME = re.compile(
     r".*\w::|PjitFunction\(|PJRT_|TFE_|Eager[A-Z]|Wait for |ParseArguments|(Batched)?DevicePut|Memory(A|Dea)llocation"
@@ -110,7 +110,8 @@ class _Reader:
         """The events on Python's threads that are neither steps, Python's calls, the runtime's, nor inside those."""
         space, host = self._space, self._host
         is_marker = space.stat("step_num", host) != ABSENT
-        is_on_python = np.isin(host["lane"], host["lane"][is_marker | space.matches(host["name"], _FROM_PYTHON)])
+        lanes = np.unique(host["lane"][is_marker | space.matches(host["name"], _FROM_PYTHON)])
+        is_on_python = np.isin(host["lane"], [*space.python_lanes, *lanes.tolist()])
         events = host.take(is_on_python & ~is_marker & ~space.matches(host["name"], _PYTHON_CALL) & (host["name"] > 0))
         is_runtime = space.matches(events["name"], _RUNTIME) | space.matches(events["name"], TENSORFLOW_OP)
         is_runtime |= (space.stat("hlo_op", events) > 0) | (space.stat("correlation_id", events) != ABSENT)

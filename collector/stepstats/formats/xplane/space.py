@@ -1,6 +1,5 @@
-"""All events of an XSpace as columns, with no Python object for an event."""
+"""The events of an XSpace as columns, with no Python object for an event."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,14 +9,28 @@ import numpy as np
 
 from stepstats.formats.building import ASSUMED_START_NS, check_times, for_distinct
 from stepstats.formats.tensorflow.message_columns import Columns, field_class
-from stepstats.protos import XEvent, XEventMetadata, XLine, XPlane, XSpace, XStat, XStatMetadata
+from stepstats.formats.xplane.wire import BYTES, VARINT, Field, Messages
+from stepstats.protos import XEventMetadata, XPlane, XSpaceOutline, XStat, XStatMetadata
 from stepstats.trace.table import Array, Table, lookup, position_of, stacked
 
 MAX_PLANES = 1024
+MAX_LINES = 100_000
 ABSENT = np.iinfo(np.int64).min  # The number of an event that lacks the stat.
 
-_EVENTS_IN_A_BATCH = 1 << 16  # Each stat is a Python object for as long as its batch is decoded.
+_EVENTS_IN_A_BATCH = 1 << 15  # It bounds the memory that decoding takes.
 _ABSOLUTE_FROM_NS = 10**17  # In 1973. Lines count from the profile's start, or in some old files from 1970.
+# A device's other lines repeat the same time.
+_WANTED_LINE = re.compile(r"/host:|/device:GPU:[^|]*\|(Stream|Steps$)|/device:TPU:[^|]*\|(XLA Ops|XLA Modules|Steps)$")
+# Most events of a large file are Python's calls and the runtime's bookkeeping, of which nothing is used.
+_UNUSED_EVENT = re.compile(
+    r"\$(?!\S+ block_until_ready$)|PythonRefManager::|ThreadpoolListener::|ExecutorPropagateOutputs$|end: "
+    r"|Wait for (donation|usage) holds$"
+)
+# As in protos/xplane.proto.
+_METADATA_ID = 1, VARINT
+_EVENT_FIELDS = _METADATA_ID, (2, VARINT), (3, VARINT), (5, VARINT), (4, BYTES)
+_STAT_FIELDS = _METADATA_ID, (3, VARINT), (4, VARINT), (7, VARINT), (5, BYTES)
+_PYTHON_CALL = re.compile(r"\$")
 _NUMBER_STATS = (
     *("correlation_id", "program_id", "run_id", "group_id", "step_num", "flops", "_pt", "_p", "_ct", "_c"),
     *("bytes_allocated", "allocation_bytes", "addr", "index_on_host"),
@@ -39,6 +52,7 @@ class Line(NamedTuple):
     plane: int
     id: int
     name: str
+    has_events: bool
 
 
 class Space:
@@ -50,6 +64,7 @@ class Space:
     def __init__(self, contents: bytes) -> None:
         self.planes: list[Plane] = []
         self.lines: list[Line] = []
+        self.python_lanes: set[int] = set()  # Those on which Python's calls were traced.
         self.texts = [""]
         self._text_ids = {b"": 0}
         # For each stat, tables of `row` and `value`. Later ones take precedence.
@@ -57,14 +72,11 @@ class Space:
         self._batches = [Table(dict.fromkeys(("lane", "start", "end", "name", "short_name"), np.zeros(0, np.int64)))]
         self._count = 0
 
-        planes, _ = Columns(XSpace, [contents], "planes").all_messages("planes")
-        del contents
-        if len(planes) > MAX_PLANES:
-            raise ValueError(f"it has more than {MAX_PLANES:,} planes")
-        for index in range(len(planes)):
-            fields = Columns(XPlane, [planes[index]], "name", "lines", "event_metadata", "stat_metadata", "stats")
-            planes[index] = None
-            self._add_plane(fields)
+        planes = XSpaceOutline.FromString(contents).planes
+        if len(planes) > MAX_PLANES or sum(len(plane.lines) for plane in planes) > MAX_LINES:
+            raise ValueError(f"it has more than {MAX_PLANES:,} planes or {MAX_LINES:,} lines")
+        for plane in planes:
+            self._add_plane(plane)
         self.events = stacked(self._batches)
         self._batches.clear()
         self.events["row"] = np.arange(self._count)
@@ -95,86 +107,83 @@ class Space:
         is_wanted = [planes[line.plane] and re.match(line_name, line.name) is not None for line in self.lines]
         return self.events.take(np.array(is_wanted, bool)[self.events["lane"]])
 
-    def _add_plane(self, fields: Columns) -> None:
-        stat_ids, stat_messages = _map_entries(fields, "stat_metadata")
+    def _add_plane(self, given: "XSpaceOutline.Plane") -> None:
+        stat_ids, stat_messages = _map_entries(given, "stat_metadata")
         stat_names = Columns(XStatMetadata, stat_messages, "name").texts("name")
         stats = _StatNames(stat_ids, self._ids_of(stat_names), self.texts)
-        kind_ids, kind_messages = _map_entries(fields, "event_metadata")
+        kind_ids, kind_messages = _map_entries(given, "event_metadata")
         described = Columns(XEventMetadata, kind_messages, "name", "display_name", "stats")
         names, short_names = (self._ids_of(described.texts(each)) for each in ("name", "display_name"))
-        kinds = Table({"id": kind_ids, "name": names, "short_name": short_names})
+        kind_rows = _Rows(kind_ids)
         shared, owners = described.all_messages("stats")
 
-        plane = Plane(_decoded(fields.texts("name")[0]), dict(stats.values(fields.all_messages("stats")[0])), {})
+        plane = Plane(_decoded(given.name), dict(stats.values(given.stats)), {})
         if plane.name == "/host:metadata":
             for owner, (name, value) in zip(owners.tolist(), stats.values(shared), strict=True):
                 if name == "Hlo Proto" and isinstance(value, bytes):
                     plane.programs[self.texts[names[owner]]] = value
         self.planes.append(plane)
 
-        lines = Columns(XLine, fields.all_messages("lines")[0], "id", "name", "timestamp_ns", "events")
-        first_lane, timestamps = len(self.lines), lines.numbers("timestamp_ns")
-        for number, line_name in zip(lines.numbers("id").tolist(), lines.texts("name"), strict=True):
-            self.lines.append(Line(len(self.planes) - 1, number, _decoded(line_name)))
-        events, line_rows = lines.all_messages("events")
-        del lines
-        of_kinds = list(self._decode_stats(shared, owners, stats))
-        for first in range(0, len(events), _EVENTS_IN_A_BATCH):
-            batch = slice(first, first + _EVENTS_IN_A_BATCH)
-            lanes = line_rows[batch]
-            self._add_events(events[batch], first_lane + lanes, timestamps[lanes], kinds, of_kinds, stats)
-            events[batch] = None
+        wanted = []
+        for line in given.lines:
+            line_name = _decoded(line.name)
+            if _WANTED_LINE.match(f"{plane.name}|{line_name}"):
+                wanted.append((len(self.lines), line))
+            self.lines.append(Line(len(self.planes) - 1, line.id, line_name, bool(line.events)))
 
-    def _add_events(
-        self,
-        messages: Array,
-        lanes: Array,
-        timestamps: Array,
-        kinds: Table,
-        stats_of_kinds: list[tuple[int, Table]],
-        stats: "_StatNames",
-    ) -> None:
-        fields = Columns(XEvent, messages, "metadata_id", "offset_ps", "duration_ps", "stats", "num_occurrences")
-        kind = position_of(fields.numbers("metadata_id"), kinds["id"])
-        offsets, lengths = fields.numbers("offset_ps"), np.maximum(fields.numbers("duration_ps"), 0)
-        starts = timestamps + offsets // 1000
-        ends = starts + lengths // 1000 + (offsets % 1000 + lengths % 1000) // 1000
-        names = {column: lookup(kinds[column], kind, 0) for column in ("name", "short_name")}
-        is_timed = fields.numbers("num_occurrences") == 0  # The others are totals of several events.
-        self._batches.append(Table({"lane": lanes, "start": starts, "end": ends, **names}).take(is_timed))
+        packed = Messages(shared.tolist())
+        of_kinds = list(self._decode_stats(packed, Field(owners, packed.ends - packed.starts, packed.starts), stats))
+        is_used = np.append(~self.matches(names, _UNUSED_EVENT), True)  # The last is for events of no known kind.
+        is_python = np.append(self.matches(names, _PYTHON_CALL), False)
+        for messages, lanes, timestamps in _batches(wanted):
+            kind = kind_rows.of(messages.leading_numbers(_METADATA_ID[0]))
+            self.python_lanes.update(np.flatnonzero(np.bincount(lanes[is_python[kind]])).tolist())
+            events = Table({"lane": lanes, "timestamp": timestamps, "from": messages.starts, "to": messages.ends})
+            self._add_events(
+                messages, events.take(is_used[kind]), _Kinds(kind_rows, names, short_names, of_kinds), stats
+            )
+
+    def _add_events(self, messages: Messages, events: Table, kinds: "_Kinds", stats: "_StatNames") -> None:
+        *numbers, own_stats = messages.fields(events["from"], events["to"], *_EVENT_FIELDS)
+        ids, offsets, lengths, occurrences = (field.last(len(events)) for field in numbers)
+        kind, lengths = kinds.rows.of(ids), np.maximum(lengths, 0)
+        starts = events["timestamp"] + offsets // 1000
+        ends = events["timestamp"] + (offsets + lengths) // 1000
+        names = {"name": lookup(kinds.names, kind, 0), "short_name": lookup(kinds.short_names, kind, 0)}
+        is_timed = occurrences == 0  # The others are totals of several events.
+        columns = {"lane": events["lane"], "start": starts, "end": np.maximum(ends, starts), **names}
+        self._batches.append(Table(columns).take(is_timed))
 
         rows = np.where(is_timed, self._count + np.cumsum(is_timed) - 1, -1)
         self._count += int(is_timed.sum())
-        for stat, shared in stats_of_kinds:
+        for stat, shared in kinds.stats:
             found = position_of(kind, shared["row"])
             self._keep(stat, rows[found >= 0], shared["value"][found[found >= 0]])
-        for stat, own in self._decode_stats(*fields.all_messages("stats"), stats):
+        for stat, own in self._decode_stats(messages, own_stats, stats):
             self._keep(stat, rows[own["row"]], own["value"])
 
     def _keep(self, stat: int, rows: Array, values: Array) -> None:
         self._stats[stat].append(Table({"row": rows, "value": values}).take(rows >= 0))
 
-    def _decode_stats(self, messages: Array, owners: Array, names: "_StatNames") -> Iterator[tuple[int, Table]]:
-        """The wanted stats. Most are the same bytes in many events, and each is decoded once."""
-        firsts: dict[bytes, int] = {}
-        first_equal = np.fromiter(map(firsts.setdefault, messages, itertools.count()), np.int64, len(messages))
-        distinct = np.empty(len(messages), np.int64)
-        distinct[np.fromiter(firsts.values(), np.int64, len(firsts))] = np.arange(len(firsts))
-        which = distinct[first_equal]
+    def _decode_stats(self, messages: Messages, given: Field, names: "_StatNames") -> Iterator[tuple[int, Table]]:
+        """Each wanted stat, with the `row` of each message that has it, and the `value`."""
+        ids, unsigned, signed, references, spelled = messages.fields(
+            given.starts, given.starts + given.values, *_STAT_FIELDS
+        )
+        stats = np.append(names.wanted, -1).astype(np.int8)[names.rows.of(ids.last(len(given.rows)))]
+        values = unsigned.last(len(stats))
+        values[signed.rows] = signed.values
+        is_text = stats >= len(_NUMBER_STATS)
+        values[is_text] = 0
+        which = np.flatnonzero(is_text[references.rows])
+        values[references.rows[which]] = np.append(names.names, 0)[names.rows.of(references.values[which])]
+        which = np.flatnonzero(is_text[spelled.rows])
+        values[spelled.rows[which]] = self._ids_of(messages.texts(spelled.starts[which], spelled.values[which]))
+        for stat in np.flatnonzero(np.bincount(stats + 1)[1:]).tolist():
+            rows = np.flatnonzero(stats == stat)
+            yield stat, Table({"row": given.rows[rows], "value": values[rows]})
 
-        fields = Columns(XStat, list(firsts), "metadata_id", "uint64_value", "int64_value", "str_value", "ref_value")
-        stats = lookup(names.wanted, position_of(fields.numbers("metadata_id"), names.ids), -1)
-        values = fields.numbers("uint64_value") | fields.numbers("int64_value")
-        if len(of_text := np.flatnonzero(stats >= len(_NUMBER_STATS))):
-            references = position_of(fields.numbers("ref_value")[of_text], names.ids)
-            spelled = self._ids_of(fields.texts("str_value")[of_text])
-            values[of_text] = np.where(spelled > 0, spelled, lookup(names.names, references, 0))
-        stat_of_each = stats.astype(np.int8)[which]
-        for stat in np.unique(stats[stats >= 0]).tolist():
-            rows = np.flatnonzero(stat_of_each == stat)
-            yield stat, Table({"row": owners[rows], "value": values[which[rows]]})
-
-    def _ids_of(self, texts: Array) -> Array:
+    def _ids_of(self, texts: Array | list[bytes]) -> Array:
         for text in dict.fromkeys(texts):
             if text not in self._text_ids:
                 self._text_ids[text] = len(self.texts)
@@ -190,11 +199,34 @@ class Space:
             check_times(events[column])
 
 
+class _Rows:
+    """Finds ids in a list of them. Nearly all ids are small, and for those a table is much faster than a search."""
+
+    def __init__(self, ids: Array) -> None:
+        self._ids, self._table = ids, position_of(np.arange(2 * len(ids) + 1), ids)
+
+    def of(self, ids: Array) -> Array:
+        """The row of each, or -1."""
+        rows: Array = self._table.take(ids, mode="clip")
+        others = np.flatnonzero(ids.view(np.uint64) >= len(self._table))
+        rows[others] = position_of(ids[others], self._ids)
+        return rows
+
+
+class _Kinds(NamedTuple):
+    """One plane's event metadata."""
+
+    rows: _Rows
+    names: Array
+    short_names: Array
+    stats: list[tuple[int, Table]]
+
+
 class _StatNames:
     """What the ids of one plane's stats stand for: the name of a stat, or a text that a stat refers to."""
 
     def __init__(self, ids: Array, names: Array, texts: list[str]) -> None:
-        self.ids, self.names = ids, names
+        self.rows, self.names = _Rows(ids), names
         self.wanted = for_distinct(lambda name: _STAT_INDEX.get(texts[name], -1), names)
         self._texts = {number: texts[name] for number, name in zip(ids.tolist(), names.tolist(), strict=True)}
 
@@ -208,8 +240,24 @@ class _StatNames:
             yield self._texts.get(stat.metadata_id, ""), _decoded(value) if field == "str_value" else value
 
 
-def _map_entries(plane: Columns, field: str) -> tuple[Array, Array]:
-    entries = Columns(field_class(XPlane, field), plane.all_messages(field)[0], "key", "value")
+def _batches(lines: list[tuple[int, "XSpaceOutline.Line"]]) -> Iterator[tuple[Messages, Array, Array]]:
+    """Serialized events, each with its lane and that line's timestamp. Short lines share a batch."""
+    messages: list[bytes] = []
+    parts = []
+    for lane, line in lines:
+        for first in range(0, len(line.events), _EVENTS_IN_A_BATCH):
+            part = line.events[first : first + _EVENTS_IN_A_BATCH]
+            messages += part
+            parts.append(np.broadcast_to([[lane], [line.timestamp_ns]], (2, len(part))))
+            if len(messages) >= _EVENTS_IN_A_BATCH:
+                yield Messages(messages), *np.hstack(parts)
+                messages, parts = [], []
+    if messages:
+        yield Messages(messages), *np.hstack(parts)
+
+
+def _map_entries(plane: "XSpaceOutline.Plane", field: str) -> tuple[Array, Array]:
+    entries = Columns(field_class(XPlane, field), getattr(plane, field)[:], "key", "value")
     return entries.numbers("key"), entries.texts("value")
 
 
