@@ -79,6 +79,14 @@ def test_a_range_named_step_that_holds_little_of_the_work_is_a_node(tmp_path):
     assert len(trace.steps) == 1 and span_counts(trace) == {"step": 3}
 
 
+def test_a_loaders_batches_on_another_thread_are_no_steps(tmp_path):
+    capture = training()
+    for number in range(5):
+        capture.range(f"batch {number}", 1000 + 500 * number, 1300 + 500 * number, thread=5)
+    trace, _ = load(capture.write(tmp_path / "report.sqlite"))
+    assert trace.steps["number"].tolist() == [20, 21, 22] and span_counts(trace)["batch 3"] == 1
+
+
 def test_ranges_that_overlap_do_not_nest(tmp_path):
     capture = Capture()
     for start in range(1, 600):

@@ -61,6 +61,15 @@ def test_without_the_program_a_kernel_has_the_scope_that_its_event_gives(read):
     assert list(trace.steps.rows("number", "start", "end")) == [(0, BEGAN + 10 * US, BEGAN + 21 * US)]
 
 
+def test_work_with_no_launch_is_in_the_step_in_which_it_ran_unless_it_is_older_than_the_profile(read):
+    profile = Profile()
+    profile.host("train", 100, 100, step_num=3)
+    profile.host("cuLaunchKernel", 110, 1, correlation_id=50)
+    for name, correlation in (("launched", 50), ("older", 49), ("unlinked", 51)):
+        profile.event("/device:GPU:0", "Stream #1", name, 100 + correlation, 1, correlation_id=correlation)
+    assert kernel_owners(read(profile)) == [("launched", "", 3), ("older", "", NO_STEP), ("unlinked", "", 3)]
+
+
 def test_allocations_give_each_step_its_peak(read):
     trace = read(jax_on_gpu())
     assert trace.steps["device_peak_bytes"].tolist() == [1256, 1257, 1258]
@@ -133,6 +142,7 @@ def test_a_folder_stands_for_its_latest_profile_with_a_rank_for_each_host(tmp_pa
     (tmp_path / "train/events.out.tfevents.1").write_bytes(b"")
     traces = load(tmp_path / below)
     assert [(trace.process.rank, trace.steps["number"].tolist()) for trace in traces] == [(0, [9]), (1, [10])]
+    assert "the profile 2_b, one of 2" in traces[0].bodies("message")[0]
 
 
 def test_a_file_is_known_by_its_contents_whatever_its_name(tmp_path):

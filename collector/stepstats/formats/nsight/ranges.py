@@ -29,6 +29,7 @@ _PHASES = {
     Phase.OPTIMIZER: re.compile(r"Optimizer\.step#|opt(im(izer)?)?([ ._]step(\(\))?)?$", re.IGNORECASE),
 }
 _LAUNCHES_IN_STEPS = 0.5
+_MAX_KINDS_OF_STEP = 16
 
 
 class _Label(NamedTuple):
@@ -91,17 +92,22 @@ class Ranges:
     def _find_steps(self, ranges: Table, launch_times: Array) -> tuple[Table | None, Array]:
         """Also returns which ranges only mark a step."""
         found = [_STEP.fullmatch(label.name) for label in self._labels]
-        is_marker = np.array([bool(each) for each in found], bool)[ranges["label"]]
-        rows = np.flatnonzero(is_marker)
-        is_marker[rows] = enclosing(*(ranges[name][rows] for name in ("lane", "start", "end"))) < 0
-        if len(markers := ranges.take(is_marker)):
-            markers["number"] = np.array([int(each[1] or -1) if each else -1 for each in found])[markers["label"]]
+        numbers = np.array([int(each[1] or -1) if each else -1 for each in found], np.int64)
+        stems = np.array([each[0].rstrip("0123456789") if each else "" for each in found], object)
+        # A range named "step" may be only the optimizer's, and one named "batch" only the loader's.
+        best, choice = (0, 0), None
+        for stem in sorted(set(stems) - {""})[:_MAX_KINDS_OF_STEP]:
+            is_marker = (stems == stem)[ranges["label"]]
+            markers = ranges.take(is_marker)
+            markers["number"] = numbers[markers["label"]]
             steps = marked_steps(markers)
-            # A range named "step" may be only the optimizer's, and one named "batch" only the loader's.
             times = launch_times[(launch_times >= steps["start"].min()) & (launch_times <= steps["end"].max())]
-            inside = np.count_nonzero(open_at(steps, times) >= 0)
-            if inside >= _LAUNCHES_IN_STEPS * len(times) and (inside or not len(launch_times)):
-                return steps, is_marker
+            inside = int(np.count_nonzero(open_at(steps, times) >= 0))
+            is_plausible = inside >= _LAUNCHES_IN_STEPS * len(times) and (inside or not len(launch_times))
+            if is_plausible and (merit := (inside, int((steps["end"] - steps["start"]).sum()))) > best:
+                best, choice = merit, (steps, is_marker)
+        if choice:
+            return choice
 
         # Then a step lasts from one end of PyTorch's optimizer to the next. A model may have several optimizers.
         is_update = np.array([label.name.startswith(_OPTIMIZER_STEP) for label in self._labels], bool)[ranges["label"]]

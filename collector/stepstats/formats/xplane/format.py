@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepstats.formats.format import Format, OnError
-from stepstats.trace.model import Trace
+from stepstats.trace.model import NO_STEP, Note, Trace
 
 _FILE_NAME = re.compile(r".*\.xplane\.pb(\.gz)?$", re.IGNORECASE)
 # The file has no signature. This is its first plane: a length, perhaps an id, and a name.
@@ -59,7 +59,13 @@ def _rank(path: Path) -> int:
 def _read(paths: Sequence[Path], _: OnError) -> Trace:
     from stepstats.formats.xplane.reader import read_xplane
 
-    return read_xplane(paths[0], _rank(paths[0]))
+    trace, folder = read_xplane(paths[0], _rank(paths[0])), paths[0].absolute().parent
+    if folder.parent.name == "profile":
+        profiles = {file.parent for file in folder.parent.glob("*/*") if _is_xplane(file)}
+        if len(profiles) > 1:
+            message = f"This is the profile {folder.name}, one of {len(profiles)}. To read another, name its folder."
+            trace.notes.append(Note("message", NO_STEP, message))
+    return trace
 
 
 XPLANE = Format("an XPlane file", _claims, _in_folder, _read)

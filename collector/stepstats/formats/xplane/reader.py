@@ -63,9 +63,7 @@ class _Reader:
         launches = work.take(work["launch"] > 0)
         steps = Steps(space, host, [work, ops, annotations, Table(dict.fromkeys(("start", "end"), launches["launch"]))])
         ops["step"] = steps.of(ops, ops["asked_at"])
-        # The host's steps can end long before their work runs, so only a launch tells which step that was.
-        asked_at = self._links.origins(work["launch_lane"], work["launch"])
-        work["step"] = steps.of(work, asked_at if len(launches) else work["start"])
+        work["step"] = steps.of(work, self._asked_at(work))
         annotations["step"] = steps_of_ranges(steps.table, annotations)
         annotations["node"] = self._annotation_nodes(annotations)
 
@@ -86,6 +84,16 @@ class _Reader:
     def _thread(self, lane: int) -> ThreadInfo:
         line = self._space.lines[lane]
         return ThreadInfo(re.sub("/-?[0-9]+$", "", line.name), line.id & 0x7FFFFFFF, line.id & 0xFFFFFFFF)
+
+    def _asked_at(self, work: Table) -> Array:
+        """Work with no record of its launch goes by when it ran, unless it was launched before the profile began."""
+        is_launched = work["launch"] > 0
+        if not is_launched.any():
+            return work["start"]
+        ids = work["correlation"]
+        is_older = np.where(ids > 0, ids < ids[is_launched].min(), work["graph_node"] > 0)  # A TPU's ops have no ids.
+        unlinked = np.where(is_older, 0, work["start"])
+        return np.where(is_launched, self._links.origins(work["launch_lane"], work["launch"]), unlinked)
 
     def _host_ops(self, namer: OpNamer) -> Table:
         """The ops that XLA ran on the CPU, and TensorFlow's. A launch has the stats of its kernel, but is no op."""

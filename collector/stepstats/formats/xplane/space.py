@@ -135,7 +135,7 @@ class Space:
         of_kinds = list(self._decode_stats(packed, Field(owners, packed.ends - packed.starts, packed.starts), stats))
         is_used = np.append(~self.matches(names, _UNUSED_EVENT), True)  # The last is for events of no known kind.
         is_python = np.append(self.matches(names, _PYTHON_CALL), False)
-        for messages, lanes, timestamps in _batches(wanted):
+        for messages, (lanes, timestamps) in _batches(wanted):
             kind = kind_rows.of(messages.leading_numbers(_METADATA_ID[0]))
             self.python_lanes.update(np.flatnonzero(np.bincount(lanes[is_python[kind]])).tolist())
             events = Table({"lane": lanes, "timestamp": timestamps, "from": messages.starts, "to": messages.ends})
@@ -240,8 +240,8 @@ class _StatNames:
             yield self._texts.get(stat.metadata_id, ""), _decoded(value) if field == "str_value" else value
 
 
-def _batches(lines: list[tuple[int, "XSpaceOutline.Line"]]) -> Iterator[tuple[Messages, Array, Array]]:
-    """Serialized events, each with its lane and that line's timestamp. Short lines share a batch."""
+def _batches(lines: list[tuple[int, "XSpaceOutline.Line"]]) -> Iterator[tuple[Messages, Array]]:
+    """Serialized events, and two rows: each one's lane, and its line's timestamp. Short lines share a batch."""
     messages: list[bytes] = []
     parts = []
     for lane, line in lines:
@@ -250,10 +250,10 @@ def _batches(lines: list[tuple[int, "XSpaceOutline.Line"]]) -> Iterator[tuple[Me
             messages += part
             parts.append(np.broadcast_to([[lane], [line.timestamp_ns]], (2, len(part))))
             if len(messages) >= _EVENTS_IN_A_BATCH:
-                yield Messages(messages), *np.hstack(parts)
+                yield Messages(messages), np.hstack(parts)
                 messages, parts = [], []
     if messages:
-        yield Messages(messages), *np.hstack(parts)
+        yield Messages(messages), np.hstack(parts)
 
 
 def _map_entries(plane: "XSpaceOutline.Plane", field: str) -> tuple[Array, Array]:
