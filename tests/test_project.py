@@ -29,7 +29,6 @@ LAYERS = [
     "cli",
 ]
 RECORDING = ["cuda", "frameworks", "record"]  # What runs inside the job has no use for the graph tools.
-WITH_CIRCLES = "stepstats.frameworks.pytorch"  # This package still has import circles of its own.
 
 
 def imported_packages(source):
@@ -76,8 +75,7 @@ def import_graph(source_root):
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = import_graph(ROOT / "collector")
-    checked = {module: imported for module, imported in graph.items() if not module.startswith(WITH_CIRCLES)}
-    graphlib.TopologicalSorter(checked).prepare()  # Its error names the modules of the circle.
+    graphlib.TopologicalSorter(graph).prepare()  # Its error names the modules of the circle.
 
 
 def test_a_circle_through_a_function_is_found(tmp_path):

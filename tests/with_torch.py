@@ -7,7 +7,7 @@ import torch
 from torch.autograd import profiler as backend
 
 from stepstats import StepStatsCollector
-from stepstats.torch_private import Profiler
+from stepstats.torch_private_gpu import Profiler
 from stepstats.trace.model import GpuSource
 from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, OtherProfiler

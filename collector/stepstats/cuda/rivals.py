@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from stepstats.patching import CallObserver
-from stepstats.torch_private import Profiler
+from stepstats.torch_private_gpu import Profiler
 
 # Nsight Systems, Nsight Compute and compute-sanitizer enter a process through these.
 _INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NSYS_PROFILING_SESSION_ID")

@@ -4,7 +4,7 @@ import importlib
 from collections import defaultdict
 from typing import Any
 
-from stepstats import torch_private
+from stepstats import torch_private_gpu
 from stepstats.cuda.driver import Driver
 from stepstats.cuda.pools import imported_cupy
 from stepstats.cuda.timers import CupyTimer, Timer, event_owners, has_jax_on_gpu
@@ -110,7 +110,7 @@ class StepTimes:
             self._torch.close()
 
     def _choose(self) -> None:
-        if self._torch is None and (accelerator := torch_private.Accelerator.find()) and accelerator.has_events:
+        if self._torch is None and (accelerator := torch_private_gpu.Accelerator.find()) and accelerator.has_events:
             self._torch = TorchTimer(accelerator)
         if self._torch and self._torch.find_device():
             self.timer = self._torch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
 
-from stepstats import torch_private
+from stepstats import torch_private_gpu
 from stepstats.cuda.timers import Stream
 from stepstats.patching import Patch
 
@@ -17,7 +17,7 @@ _MAIN_DEVICE_SHARE = 0.99  # Of the memory in use. A stray scalar on GPU 0 does 
 class DevicesInUse:
     """The devices on which PyTorch holds memory. The current device need not be among them."""
 
-    def __init__(self, accelerator: torch_private.Accelerator) -> None:
+    def __init__(self, accelerator: torch_private_gpu.Accelerator) -> None:
         self._accelerator = accelerator
         self._scans = self._scan_at = 0
         self.all: list[int] = []
@@ -43,7 +43,7 @@ class DevicesInUse:
 class Peaks:
     """Resetting PyTorch's peak would change what the program reads, so that peak counts only when it has moved."""
 
-    def __init__(self, accelerator: torch_private.Accelerator) -> None:
+    def __init__(self, accelerator: torch_private_gpu.Accelerator) -> None:
         self._accelerator, self._devices = accelerator, DevicesInUse(accelerator)
         self._highest: dict[int, int] = {}  # By device: PyTorch's own peak when we last read it.
         self._has_read = False
@@ -62,7 +62,7 @@ class Peaks:
 
 
 class TorchTimer:
-    def __init__(self, accelerator: torch_private.Accelerator) -> None:
+    def __init__(self, accelerator: torch_private_gpu.Accelerator) -> None:
         self._accelerator, self._module = accelerator, accelerator.module
         self._devices = DevicesInUse(accelerator)
         self._device: int | None = None

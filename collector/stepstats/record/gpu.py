@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from stepstats import torch_private
+from stepstats import torch_private_gpu
 from stepstats.cuda.driver import Driver, initialized_driver
 from stepstats.cuda.options import Options
 from stepstats.formats.runlog.journal import Journal, logger
@@ -72,7 +72,7 @@ class GpuConnection:
 
     def _connect(self) -> None:
         driver = initialized_driver()
-        accelerator = None if driver else torch_private.Accelerator.find()
+        accelerator = None if driver else torch_private_gpu.Accelerator.find()
         if driver or (accelerator and accelerator.has_events and not accelerator.is_nvidia):
             from stepstats.cuda.learning import Learner
             from stepstats.cuda.monitor import GpuMonitor

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_marks
 from stepstats.frameworks.pytorch.ops import MAX_OPS, BackwardNode, Op, Origins, Result
 from stepstats.trace.model import LATEST_TIME
 from stepstats.trace.ops import flops
@@ -54,7 +54,7 @@ class Graph:
 
 
 class GraphReader:
-    def __init__(self, marking: torch_private.Marking, tensors: torch_private.Tensors) -> None:
+    def __init__(self, marking: torch_private_marks.Marking, tensors: torch_private.Tensors) -> None:
         self.graphs: list[Graph] = []
         self._marking, self._tensors = marking, tensors
         self._nodes_left = MAX_OPS

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_marks
 from stepstats.frameworks.pytorch.marks import HEARD_CALL_CODE
 from stepstats.frameworks.pytorch.ops import Op
 from stepstats.frameworks.stacks import MAX_DEPTH, RawStack, Stacks, is_python_or_ours
@@ -57,7 +57,7 @@ class CallLog:
     def __init__(
         self,
         stacks: Stacks,
-        marking: torch_private.Marking,
+        marking: torch_private_marks.Marking,
         tensors: torch_private.Tensors,
         on_too_much: Callable[[], object],
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_marks
 from stepstats.trace.model import LATEST_TIME
 from stepstats.trace.ops.peaks import Kind
 
@@ -32,7 +32,7 @@ class Holding:
 
 
 class Holdings:
-    def __init__(self, marking: torch_private.Marking, tensors: torch_private.Tensors) -> None:
+    def __init__(self, marking: torch_private_marks.Marking, tensors: torch_private.Tensors) -> None:
         self.all: list[Holding] = []
         self._marking, self._tensors = marking, tensors
         self._by_storage: dict[int, Holding] = {}

@@ -21,10 +21,10 @@ from typing import Any, Protocol
 
 import torch
 
-from stepstats import torch_private
+from stepstats import torch_private, torch_private_marks
 from stepstats.frameworks.pytorch.modules import CalledModules
 from stepstats.patching import CallObserver, Patch
-from stepstats.torch_private import Compiler
+from stepstats.torch_private_marks import Compiler
 
 FIELDS = 4
 MAX_MARKS = 250_000
@@ -108,7 +108,7 @@ class Marker:
     """One collector's. It takes marks from start() to stop()."""
 
     def __init__(self) -> None:
-        self.private = private = torch_private.Marking()
+        self.private = private = torch_private_marks.Marking()
         self.marks: list[int] = []
         self.is_on = self.has_overflowed = False
         # On several devices, nodes do not run in the order of their numbers, so each needs a mark of its own.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_marks
 from stepstats.formats.runlog.rows import PACKERS, Section
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.pytorch import events
@@ -51,9 +51,9 @@ class Observations:
         self._tools: Tools | None = None
         self._profiler_watches: list[CallObserver] = []
         try:
-            self._has_been_profiled = torch_private.is_profiling()
+            self._has_been_profiled = torch_private_marks.is_profiling()
             self._tools = Tools(host, models, on_missing)
-            entries = torch_private.profiler_entries()
+            entries = torch_private_marks.profiler_entries()
             self._profiler_watches = [CallObserver(*entry, before=self._yield_to_profiler) for entry in entries]
         except torch_private.MISSING as error:
             self._tools = None
@@ -92,7 +92,7 @@ class Observations:
             self._end(self._current)
         self._stop_stray_observer()
         # With stacks, PyTorch's profiler knows a module's call by the code that we would replace.
-        if (tools := self._tools) is None or self._current or torch_private.is_profiling():
+        if (tools := self._tools) is None or self._current or torch_private_marks.is_profiling():
             return
         if self._has_been_profiled and tools.observer and (with_ops or step is None):
             self._has_been_profiled = False

@@ -5,8 +5,8 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from stepstats import clock, torch_private
-from stepstats.torch_private import Compiler
+from stepstats import clock, torch_private_marks
+from stepstats.torch_private_marks import Compiler
 
 _ERRORS_ONLY = 2
 _MANY_EVENTS = 50_000
@@ -26,7 +26,7 @@ class OpObserver:
     """
 
     def __init__(self) -> None:
-        self.private = torch_private.RecordFunction()
+        self.private = torch_private_marks.RecordFunction()
         self.is_on = False
         self._ident = self._graph_task = self._clock_offset = self._log_level = 0
         self._is_spoilt = False
@@ -35,7 +35,7 @@ class OpObserver:
     def start(self) -> bool:
         """False if it is not free to start."""
         private = self.private
-        if self.is_on or torch_private.is_profiling() or private.would_profile_others():
+        if self.is_on or torch_private_marks.is_profiling() or private.would_profile_others():
             return False
         self._ident, self._graph_task, self._is_spoilt = threading.get_ident(), private.graph_task(), False
         self._clock_offset = min(_clock_difference() for _ in range(3))[1]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_gpu, torch_private_marks
 from stepstats.formats.runlog.journal import Journal
 from stepstats.frameworks.pytorch import op_rows
 from stepstats.frameworks.pytorch.autograd_graph import Graph, GraphReader, link_graphs
@@ -32,7 +32,7 @@ from stepstats.trace.table import Table
 
 
 class OpSession:
-    def __init__(self, marking: torch_private.Marking, tensors: torch_private.Tensors) -> None:
+    def __init__(self, marking: torch_private_marks.Marking, tensors: torch_private.Tensors) -> None:
         self.began = clock.now()
         self.graphs, self.holdings = GraphReader(marking, tensors), Holdings(marking, tensors)
         self.open_graphs: list[Graph] = []
@@ -172,7 +172,7 @@ def _was_abandoned(op: Op) -> bool:
 
 def _gpu_bytes() -> dict[int, int]:
     """Those in use on each GPU that has more than a stray scalar."""
-    if (accelerator := torch_private.Accelerator.find()) is None:
+    if (accelerator := torch_private_gpu.Accelerator.find()) is None:
         return {}
     try:
         sizes = {device: accelerator.memory(device)[0] for device in accelerator.devices}

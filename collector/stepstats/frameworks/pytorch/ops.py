@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstats import torch_private
+from stepstats import torch_private, torch_private_marks
 from stepstats.frameworks.pytorch.observer import Recording
 from stepstats.frameworks.pytorch.places import Place
 from stepstats.trace.ops.names import DDP_REDUCER, EVALUATE, Named, op_type
@@ -109,7 +109,7 @@ class _Role(enum.Enum):
 class OpReader:
     """Reading a field of an event is slow, so this skips all that happens inside an op."""
 
-    def __init__(self, private: torch_private.RecordFunction) -> None:
+    def __init__(self, private: torch_private_marks.RecordFunction) -> None:
         self._private = private
         self._roles: dict[str, tuple[_Role, str]] = {}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepstats import torch_private
+from stepstats import torch_private, torch_private_gpu
 from stepstats.clock import EPOCH_OFFSET_NS
 from stepstats.cuda.torch_gpu import Peaks
 from stepstats.frameworks.host import Host, Step
@@ -191,7 +191,7 @@ class TorchWatcher:
 
     def _read_memory(self, step: Step, *, has_failed: bool = False) -> None:
         if self._peaks is None:
-            if (accelerator := torch_private.Accelerator.find()) is None:
+            if (accelerator := torch_private_gpu.Accelerator.find()) is None:
                 return
             self._peaks = Peaks(accelerator)
         try:
