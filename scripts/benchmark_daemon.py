@@ -20,8 +20,8 @@ from stepstats import StepStatsCollector
 from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads, frame_header, section_parts
 from stepstats.formats.runlog.rows import Section
 
-SECONDS = 30  # One whole round of the sampler's windows.
-EAGER_SECONDS = 9  # A job's first seconds are sampled more often.
+SECONDS = 40  # One whole round of the sampler's windows.
+EAGER_SECONDS = 5  # A job's first seconds are sampled more often.
 
 # Stacks that are 30 deep and seldom the same twice, in the loop and in each worker.
 SAMPLED_JOB = """

@@ -73,6 +73,8 @@ def named(monkeypatch):
     monkeypatch.setattr(board, "yama_scope", lambda: 1)
     monkeypatch.setattr(ptracer, "_set_ptracer", pids.append)
     monkeypatch.setattr(ptracer, "_is_readable_by_all", lambda: False)
+    monkeypatch.setattr(ptracer, "_named", [])
+    monkeypatch.setattr(ptracer.os, "register_at_fork", lambda **_: None)
     return pids
 
 
@@ -96,6 +98,23 @@ def test_the_job_names_its_daemon_once_unless_the_slot_is_in_use(tmp_path, monke
         monkeypatch.setattr(ptracer, "_is_readable_by_all", lambda: True)
         look_and_step(tmp_path)
     assert named == [watcher.pid]
+
+
+def test_a_forked_worker_names_the_daemon_of_the_run_and_no_other_process(tmp_path):
+    code = """if True:
+        import os, sys
+        from stepstats.record import ptracer
+        ptracer.board.yama_scope, ptracer._is_readable_by_all = lambda: 1, lambda: False
+        ptracer._set_ptracer = lambda pid: print(pid, flush=True)
+        for pid in (os.getppid(), sys.argv[1]):
+            os.environ[ptracer.DAEMON_VARIABLE] = str(pid)
+            ptracer.allow_daemon_of_run()
+            os.wait() if os.fork() else os._exit(0)
+    """
+    with python("-m", "stepstats", "daemon", tmp_path, "--port", 0, stderr=subprocess.PIPE) as watcher:
+        watcher.stderr.readline()
+        with python("-c", code, watcher.pid, stdout=subprocess.PIPE) as trainer:
+            assert trainer.stdout.read().split() == [str(watcher.pid)] * 2
 
 
 def test_another_program_that_holds_the_lock_is_not_named(tmp_path, named):

@@ -39,6 +39,7 @@ def run(
     from stepstats.integrations import commands, run_folder, supervisor
     from stepstats.integrations.script import STARTUP_FOLDER
     from stepstats.record.background import start_python
+    from stepstats.record.ptracer import DAEMON_VARIABLE
 
     if is_module:
         command, name = [sys.executable, "-m", script, *arguments], script
@@ -72,7 +73,8 @@ def run(
     if daemon and os.environ.get("LOCAL_RANK", "0") == "0":
         with contextlib.suppress(OSError):  # The job starts one too, and says so if it cannot.
             ahead = "--ahead-of", str(os.getpid())
-            start_python("-m", "stepstats", "daemon", "--while-running", *ahead, str(folder.absolute()))
+            pid = start_python("-m", "stepstats", "daemon", "--while-running", *ahead, str(folder.absolute()))
+            variables[DAEMON_VARIABLE] = str(pid)
     if is_our_python:  # It takes this process's place, so its signals and exit status need no passing on.
         supervisor.become(command, os.environ | variables)
     status = supervisor.supervise(command, os.environ | variables)

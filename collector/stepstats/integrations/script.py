@@ -19,7 +19,9 @@ def start(settings: dict[str, Any]) -> None:
 
     def find_steps() -> None:
         from stepstats.integrations.found_steps import FoundSteps
+        from stepstats.record.ptracer import allow_daemon_of_run
 
+        allow_daemon_of_run()
         found.append(FoundSteps(settings["folder"], settings["options"]))
 
     def is_found() -> bool:

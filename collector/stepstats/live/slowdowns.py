@@ -10,7 +10,7 @@ from stepstats import clock
 from stepstats.analysis.alerts import Alert
 from stepstats.analysis.lines.listing import shown_path
 from stepstats.analysis.lines.work import is_in_collective, is_waiting_for_another, own_depth
-from stepstats.analysis.totals.lines import Frame, Stack
+from stepstats.analysis.totals.lines import Frame, Stack, stack_of
 from stepstats.live.jobs import Job
 from stepstats.trace.calls import PythonSamples, Role
 from stepstats.trace.model import Samples
@@ -108,7 +108,7 @@ class Slowdowns:
                 by_call[call] += time
         times: Counter[Stack] = Counter()
         for call, time in by_call.items():
-            if time and own_depth(stack := tuple(Frame(*each[1:]) for each in self._calls.stack(call))):
+            if time and own_depth(stack := stack_of(self._calls, call)):
                 times[stack] += time
         return times
 

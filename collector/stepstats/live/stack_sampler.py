@@ -21,10 +21,10 @@ from stepstats.live.run import Run
 from stepstats.live.scheduling import Scheduling
 from stepstats.live.stacks import NoStacksError, UnreadableStacksError
 from stepstats.trace.calls import CPU_SAMPLE, STACK_SAMPLE, Role
-from stepstats.trace.model import NO_STEP
+from stepstats.trace.model import NO_STEP, WARM_UP_STEPS
 
 _SECOND = 1_000_000_000
-_EAGER_NS = 7 * _SECOND  # A short job needs many samples at once.
+_EAGER_NS = 3 * _SECOND  # A short job needs many samples at once.
 _EAGER_JOBS = 2
 _EXPLAINED_AFTER_NS = _SECOND  # Under Yama, a job may take that long to allow a daemon that it did not start.
 _QUICK_RETRY_NS, _RETRY_NS = _SECOND // 10, 10 * _SECOND
@@ -42,7 +42,7 @@ class _Pace(NamedTuple):
 
 _EAGER = _Pace(100, 4, 1, 2, 12, 0.05, _SECOND // 4)
 _CLOSE = _EAGER._replace(window_seconds=1)  # For the line of a slowdown.
-_STEADY = _Pace(10, 10, 3, 1, 2, 0.25, 2 * _SECOND)
+_STEADY = _Pace(10, 10, 4, 1, 2, 0.25, 2 * _SECOND)
 
 
 class StackSampler:
@@ -104,7 +104,8 @@ class _SampledJob:
     def __init__(self, job: Job, journal: Journal, calls: CallTree) -> None:
         self._pid, self._journal, self._calls, now = job.process.pid, journal, calls, clock.now()
         self._mark, self._scheduling = SamplingMark(job.path), Scheduling(self._pid, now)
-        self._began = self._counted_at = self._retry_at = now
+        self._job, self._eager_until, self._is_warming_up = job, now + _EAGER_NS, False
+        self._counted_at = self._retry_at = now
         self._own: dict[Mode, Recording] = {}
         self._workers: list[Recording] = []
         self._worker_turns: dict[int, int] = {}  # When each was last chosen.
@@ -127,7 +128,7 @@ class _SampledJob:
     def _pace(self) -> _Pace:
         if clock.now() < self._closely_until:
             return _CLOSE
-        return _EAGER if clock.now() - self._began < _EAGER_NS else _STEADY
+        return _EAGER if clock.now() < self._eager_until else _STEADY
 
     def look_closely(self) -> None:
         """Ends the window at once, and makes the next a short and detailed one."""
@@ -136,6 +137,7 @@ class _SampledJob:
             recording.stop()
 
     def look(self, jobs: Collection[int]) -> None:
+        self._be_eager_after_warm_up()
         now, pace = clock.now(), self._pace
         if len(jobs) > _EAGER_JOBS:  # Ranks do much the same, so their samples add up.
             pace = pace._replace(hertz=max(pace.hertz * _EAGER_JOBS // len(jobs), _STEADY.hertz))
@@ -169,6 +171,15 @@ class _SampledJob:
         for recording in self.recordings:
             recording.close()
         self._mark.close()
+
+    def _be_eager_after_warm_up(self) -> None:
+        """If the first steps took all of the eager time, as when they compile."""
+        if self._job.step_count <= WARM_UP_STEPS:
+            self._is_warming_up = clock.now() > self._eager_until - _SECOND
+        elif self._is_warming_up:
+            self._is_warming_up, self._eager_until = False, clock.now() + _EAGER_NS
+            for recording in self.recordings:
+                recording.stop()
 
     def _begin_window(self, pace: _Pace) -> None:
         is_detailed = self._windows % pace.detailed_every == 0

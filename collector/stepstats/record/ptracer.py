@@ -1,7 +1,8 @@
 """Lets our daemon, and no other process, read this one's stacks where Yama would forbid it.
 
 At Yama's usual setting, only a process's ancestors may read its memory, and the one process that it names with
-PR_SET_PTRACER, with that one's children. The right ends when the named process does.
+PR_SET_PTRACER, with that one's children. The right ends when the named process does. A forked
+worker does not inherit it, so it names the daemon again.
 """
 
 import contextlib
@@ -13,8 +14,20 @@ from pathlib import Path
 from stepstats.formats.runlog import board
 
 SWITCH_VARIABLE = "STEPSTATS_PTRACER"
+DAEMON_VARIABLE = "STEPSTATS_DAEMON_PID"  # That of `stepstats run`, which starts before the job.
 
 _PR_SET_PTRACER = 0x59616D61
+
+_named: list[int] = []  # The latest daemon that this process named.
+
+
+def allow_daemon_of_run() -> bool:
+    """Early in each process of `stepstats run`, since a loader starts its workers before the first step."""
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        if board.yama_scope() == 1 and is_our_daemon(pid := int(os.environ[DAEMON_VARIABLE])):
+            allow_started_daemon(pid)
+            return True
+    return False
 
 
 def allow_lock_holder(pid: int) -> None:
@@ -30,6 +43,16 @@ def allow_started_daemon(pid: int) -> None:
         with contextlib.suppress(OSError):
             if not _is_readable_by_all():
                 _set_ptracer(pid)
+                if not _named:
+                    os.register_at_fork(after_in_child=_allow_again)
+                _named[:] = [pid]
+
+
+def _allow_again() -> None:
+    """The daemon may have ended since, and another process may have its id."""
+    with contextlib.suppress(OSError):
+        if is_our_daemon(_named[0]):
+            _set_ptracer(_named[0])
 
 
 def is_our_daemon(pid: int) -> bool:

@@ -5,7 +5,7 @@ import mmap
 from stepstats.formats.runlog import board, spool
 from stepstats.formats.runlog.journal import Journal
 from stepstats.record.background import start_python
-from stepstats.record.ptracer import allow_lock_holder, allow_started_daemon
+from stepstats.record.ptracer import allow_daemon_of_run, allow_lock_holder, allow_started_daemon
 from stepstats.record.spooled_log import SpooledLog
 from stepstats.trace.model import NO_STEP, Level
 
@@ -31,8 +31,9 @@ class Watched:
         except OSError as error:
             self._journal.report("daemon", f"could not start the daemon: {error}")
         else:
-            self._daemon_pid = pid
-            allow_started_daemon(pid)  # At once, since the job may hang before its next step.
+            if not allow_daemon_of_run():  # At once, since the job may hang before its next step.
+                self._daemon_pid = pid
+                allow_started_daemon(pid)
 
     def check(self) -> None:
         if self._log is None:

@@ -74,4 +74,4 @@ def _print_advice(advice: list[Advice], console: Console) -> None:
 
 def _place(frame: StackFrame) -> str:
     """A file under the working directory gets the short path that an editor there can open."""
-    return str(frame).removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    return str(frame).removeprefix(os.getcwd() + os.sep)

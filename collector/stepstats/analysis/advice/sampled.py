@@ -12,7 +12,7 @@ from stepstats.trace.own_code import StackFrame
 
 _NOTICEABLE_SHARE = 0.1  # Below this, a short run's samples cannot tell a line from the noise.
 _DISK_SHARE = 0.2
-_ITEM_METHOD = re.compile(r"__(getitems?|iter|next)__$|<listcomp>|<genexpr>")
+_ITEM_METHOD = re.compile(r"__(getitems?|iter|next)__$")
 
 
 class InputCause(NamedTuple):

@@ -1,5 +1,6 @@
 """Joins the daemon's samples of stacks and of the CPU to one process's steps, phases and GPU idle time."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from stepstats.analysis.steps.selection import Chosen, MeasuredSteps
 from stepstats.analysis.totals.sums import ByName, OverSteps
-from stepstats.trace.calls import CPU_COUNTS, CPU_TIMES, Role
+from stepstats.trace.calls import CPU_COUNTS, CPU_TIMES, PythonSamples, Role
 from stepstats.trace.intervals import covered_within, innermost
 from stepstats.trace.model import Phase, Samples, Trace
 from stepstats.trace.own_code import StackFrame
@@ -17,6 +18,7 @@ from stepstats.trace.table import Array, Table, lookup
 # Where in a turn of the loop a sample was taken: a phase, by its value, or else between steps.
 PARTS = [*(phase.name.lower() for phase in Phase), "between_steps"]
 
+_COMPREHENSION = re.compile(r"<(listcomp|dictcomp|setcomp|genexpr)>$")
 _MAX_STACKS = 20_000  # In a table of one process. Beyond that, the lighter half is dropped.
 
 
@@ -28,6 +30,17 @@ class Frame(NamedTuple):
 
 
 Stack = tuple[Frame, ...]  # Outermost call first.
+
+
+def stack_of(samples: PythonSamples, call: int) -> Stack:
+    """A comprehension's frame counts as the function around it, so that one line of code is one line here."""
+    frames: list[Frame] = []
+    for each in samples.stack(call):
+        if _COMPREHENSION.search(each.function) and frames and frames[-1].file == each.file:
+            frames[-1] = frames[-1]._replace(line=each.line, callee=each.callee)
+        else:
+            frames.append(Frame(*each[1:]))
+    return tuple(frames)
 
 
 @dataclass
@@ -89,7 +102,7 @@ class LineTotals(OverSteps):
             self.cpu[name] += float(1000 * (cpus[name] * cpus["share"] * cpus["span_us"]).sum())
 
         calls = np.unique(rows["call"]).tolist()
-        stacks = {call: tuple(Frame(*each[1:]) for each in samples.python.stack(call)) for call in calls}
+        stacks = {call: stack_of(samples.python, call) for call in calls}
         timed = rows.take(rows["role"] == Role.TIMED)
         timed["part"], (traced, timed["idle"]) = turns.parts_at(timed["time"]), turns.traced_and_idle(timed)
         self.traced_ns += float(traced.sum())
