@@ -356,7 +356,7 @@ def _batches(job: Job) -> Iterable[Any]:
     if job.item is None:
         return iter(functools.partial(torch.clone, torch.randn(job.batch, WIDTH)), None)
     items, order = Items(job.item), range(1 << 30)
-    loader = torch.utils.data.DataLoader(
+    loader: Iterable[Any] = torch.utils.data.DataLoader(
         items, job.batch, sampler=order, num_workers=job.workers, collate_fn=job.collate
     )
     return iter(loader)

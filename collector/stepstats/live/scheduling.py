@@ -79,7 +79,7 @@ class Quota:
 
     def __init__(self, memberships: str, root: Path) -> None:
         """`memberships` is the text of /proc/PID/cgroup. A container often sees its own group as the root."""
-        limits = []
+        limits: list[tuple[int, Path]] = []
         for controllers, path in (line.split(":", 2)[1:] for line in memberships.splitlines()):
             if not controllers or "cpu" in controllers.split(","):
                 group = Path(path.lstrip("/"))
