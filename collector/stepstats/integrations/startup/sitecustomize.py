@@ -43,7 +43,7 @@ def _record(here: str) -> None:
             sys.path.append(here.rsplit(os.sep, 3)[0])
     elif not _has_stepstats():
         notice = _Notice()
-        sys.meta_path.insert(0, notice)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, notice)
         if settings["pid"] == os.getppid():  # It is the job itself.
             notice.show()
         return
