@@ -41,8 +41,10 @@ class CallObserver(Patch):
 
         def notify(moment: str, args: tuple[Any, ...]) -> None:
             if (callback := callbacks.get(moment)) is not None:
-                with contextlib.suppress(Exception):
+                try:  # noqa: SIM105 - suppress() costs three more calls, and some of these are in every step.
                     callback(*args)
+                except Exception:
+                    pass
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             notify("before", args)

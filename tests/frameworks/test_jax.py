@@ -2,13 +2,16 @@
 
 import re
 import time
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, summarize
+from stepstats.frameworks.jax_watcher import JaxWatcher
 from tests.helpers import node_names, run_code
 
 
@@ -129,6 +132,28 @@ def test_kernels_get_flax_paths_and_named_scopes_from_the_live_program(gpu):
     nodes = {node.name: node for node in summarize(trace).nodes}
     assert nodes["Net/second/Dense_0"].gpu_ns_by_phase.keys() == {"forward", "backward"}
     assert nodes["Net/loss"].gpu_ns
+
+
+def test_most_short_steps_are_light_and_still_show_that_work_was_left(monkeypatch):
+    full_steps = []
+    monkeypatch.setattr(JaxWatcher, "read_peaks", lambda _, step: full_steps.append(step.number))
+    x = work(jnp.ones((200, 200))).block_until_ready()
+    with StepStatsCollector(level="steps") as stats:
+        for _ in range(300):
+            with stats.step():
+                x = work(x)
+    steps = stats.trace().steps
+    light = steps.take(~np.isin(steps["number"], full_steps))
+    assert len(light) > 100 and light["ended_behind"].any() and light["began_behind"].any()
+
+
+def test_the_peak_is_that_of_xlas_allocator(monkeypatch):
+    devices = [SimpleNamespace(memory_stats=lambda peak=peak: {"peak_bytes_in_use": peak}) for peak in (512, 2048)]
+    x = jnp.ones((8, 8))
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)  # The CPU keeps no such statistics.
+    with StepStatsCollector(level="steps") as stats, stats.step():
+        work(x)
+    assert summarize(stats.trace()).device_peak_bytes == 2048
 
 
 def test_changing_shapes_get_advice_about_recompiling():

@@ -86,6 +86,23 @@ LOOPS = {  # The steps, and the calls of each program in a step.
             step(weights, batch, learns=False), step(weights, batch, False)
         """,
     ),
+    "a loader's thread that has jitted calls": (
+        10,
+        {"train": 1},
+        """
+        import threading
+        prepare, is_done = jax.jit(lambda batch: batch * 2), False
+        def load():
+            while not is_done:
+                prepare(batch), time.sleep(0.01)
+        threading.Thread(target=load).start()
+        time.sleep(3.5)
+        step = jax.jit(train)
+        for _ in range(10):
+            weights, _ = step(weights, batch)
+        is_done = True
+        """,
+    ),
     "pmap": (
         7,
         {"train": 1},
@@ -255,6 +272,13 @@ def test_jitted_functions_keep_their_fast_dispatch_and_their_manners(tmp_path):
     result = run(tmp_path, code, check=False)
     assert result.returncode == 1 and "TypeError: dot_general" in result.stderr and "jax_calls" not in result.stderr
     assert summarize(load(tmp_path / "run")).steps_by_error == {"TypeError": 1}
+
+
+def test_a_function_that_is_jitted_anew_in_every_step_is_studied_only_at_first(tmp_path):
+    run(tmp_path, "for _ in range(50): weights, _ = jax.jit(train)(weights, batch)")
+    summary = summarize(load(tmp_path / "run"))
+    assert summary.steps == 50 and len(summary.xla_programs) <= 8
+    assert sum(each.calls for each in summary.xla_programs) == pytest.approx(1, abs=0.05)
 
 
 def test_changing_shapes_get_advice_about_recompiling(tmp_path):

@@ -16,7 +16,7 @@ LAUNCHERS = {  # The command, and its ranks.
     "python": ("python", 1),
     "torchrun": (TORCHRUN, 2),
     "accelerate": ("accelerate launch --cpu --num_processes 1", 1),
-    "deepspeed": ("deepspeed --include localhost:0,1 --master_addr 127.0.0.1 --master_port {port} --no_local_rank", 2),
+    "deepspeed": ("deepspeed --num_gpus 1 --master_addr 127.0.0.1 --master_port {port} --no_local_rank", 1),
     "shell": ("./launch.sh", 2),
 }
 

@@ -12,6 +12,7 @@ from stepstats.trace.notes import XlaNote, XlaProgramNote, XlaScopeNote
 
 _MOST_SEARCHED = 64  # Of the newest programs.
 _MOST_SCOPES = 2000
+_BACKWARD = re.compile(r'transpose\([^/"\n]*jvp\(')
 
 
 class XlaProgram:
@@ -20,7 +21,7 @@ class XlaProgram:
     def __init__(self, name: str, executable: Any) -> None:
         self.name = name
         self._text: str = executable.hlo_modules()[0].to_string()
-        self.has_backward = "transpose(jvp(" in self._text or "transpose(vmap(jvp(" in self._text
+        self.has_backward = bool(_BACKWARD.search(self._text))
         self.devices = len(executable.local_devices())
         try:
             self._analysis, self._memory = executable.cost_analysis(), executable.get_compiled_memory_stats()
@@ -51,12 +52,13 @@ class XlaProgram:
 
 
 def find_executable(function_name: str, *, is_newest: bool) -> Any | None:
-    """A call that compiles does its own program last. Otherwise only the name tells."""
+    """A call that compiles does its own program last, unless another thread compiles too."""
     wanted = re.sub(r"[\W_]", "", f"jit{function_name}")
-    for executable in sys.modules["jax"].local_devices()[0].client.live_executables()[:_MOST_SEARCHED]:
-        if is_newest or re.sub(r"[\W_]", "", executable.hlo_modules()[0].name) == wanted:
+    newest = sys.modules["jax"].local_devices()[0].client.live_executables()[: 4 if is_newest else _MOST_SEARCHED]
+    for executable in newest:
+        if re.sub(r"[\W_]", "", executable.hlo_modules()[0].name) == wanted:
             return executable
-    return None
+    return newest[0] if is_newest and newest else None
 
 
 def xla_note(calls: Mapping[XlaProgram, float]) -> XlaNote:

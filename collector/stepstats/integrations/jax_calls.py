@@ -6,6 +6,7 @@ The function itself is JAX's own, so its dispatch stays in C++. JAX's operations
 import functools
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from threading import get_ident
 from types import MethodType
@@ -15,6 +16,7 @@ from stepstats.integrations.jax_functions import Function
 from stepstats.patching import Patch
 
 _MOST_VARIANTS = 64
+_MOST_COPIES = 8
 
 
 class Listener(Protocol):
@@ -37,13 +39,25 @@ def watch_jitted_calls(listener: Listener) -> None:
     for frames in (private.traceback_util, private.source_info_util):  # Our frames stay out of JAX's messages.
         frames.register_exclusion(__file__)
 
+    copies: defaultdict[object, list[Function]] = defaultdict(list)
+
+    def function_of(jitted: Any) -> Function:
+        """A program may jit the same code anew in every step, which must not cost a new study each time."""
+        code = getattr(getattr(jitted, "__wrapped__", None), "__code__", None)
+        name = getattr(jitted, "__qualname__", None)
+        if name is None:
+            return Function(jitted)
+        if len(known := copies[name, code]) < _MOST_COPIES:
+            known.append(Function(jitted))
+        return known[-1]
+
     def watching(transform: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(transform)
         def watched_transform(*args: Any, **kwargs: Any) -> Any:
             made = transform(*args, **kwargs)
             if not hasattr(made, "lower") and not isinstance(made, jax.stages.Compiled):  # It is a decorator.
                 return watching(made)
-            return _Watched(made, listener, is_outside_traces) if listener.is_listening else made
+            return _Watched(made, function_of(made), listener, is_outside_traces) if listener.is_listening else made
 
         return watched_transform
 
@@ -65,10 +79,12 @@ class _Watched:
         "__weakref__",
     )
 
-    def __init__(self, jitted: Any, listener: Listener, is_outside_traces: Callable[[], bool]) -> None:
+    def __init__(
+        self, jitted: Any, function: Function, listener: Listener, is_outside_traces: Callable[[], bool]
+    ) -> None:
         self.__jitted, self.__listener, self.__is_outside_traces = jitted, listener, is_outside_traces
         self.__dict__ = getattr(jitted, "__dict__", {})
-        self.__function = Function(jitted)
+        self.__function = function
         options = getattr(jitted, "_jit_info", None)
         static = getattr(options, "static_argnums", ()), getattr(options, "static_argnames", ())
         self.__static = static if any(static) else None

@@ -40,6 +40,7 @@ class Function:
         self._runtime_executable = getattr(jitted, "runtime_executable", None)  # If it was compiled ahead of time.
         self._inputs: Counter[tuple[int, ...]] = Counter()
         self._outputs: Counter[tuple[int, ...]] = Counter()
+        self._holds_sample = False
         self._path: list[Callable[[Any], Any]] = []
 
     def study(self, arguments: object, result: object, *, has_compiled: bool) -> None:
@@ -57,7 +58,8 @@ class Function:
         self._inputs, self._outputs = (
             Counter(leaf.shape for leaf in leaves(tree) if getattr(leaf, "ndim", 0)) for tree in (arguments, result)
         )
-        self._path = _path_to_an_array(result)
+        self._path, self._holds_sample = _path_to_an_array(result), True
+        self._holds_sample = getattr(self.sample_of(result)(), "size", 0) <= _LARGEST_HELD_SIZE
 
     @property
     def weights(self) -> Shapes:
@@ -79,7 +81,7 @@ class Function:
                 array = step(array)
             if not hasattr(array, "is_ready"):
                 return no_array
-            if array.size > _LARGEST_HELD_SIZE:
+            if not self._holds_sample:
                 return weakref.ref(array)
         except (LookupError, AttributeError, TypeError):  # It has no array, or this result has another structure.
             return no_array

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections import Counter
 from dataclasses import dataclass
-from threading import get_ident
+from threading import get_ident, main_thread
 from typing import Any
 
 from stepstats import clock
@@ -54,6 +54,8 @@ class Search:
 
     def add(self, call: Call, arguments: object, result: object) -> None:
         function = call.function
+        if self.weights and call.thread != self.calls[0].thread:
+            return
         if function.has_backward and not self.weights:  # All that came before was preparation.
             self.weights = function.weights
             # A function that takes the weights only once may be setting up the optimizer.
@@ -80,7 +82,9 @@ class Search:
         return is_fed_back or 3 * kept < len(given) or not given
 
     def is_out_of_patience(self, function: Function, now: int) -> bool:
-        if (count := self._counts[function]) < _LEAST_CALLS or (self.weights and not function.has_backward):
+        if (count := self._counts[function]) < _LEAST_CALLS:
+            return False
+        if not function.has_backward and (self.weights or get_ident() != main_thread().ident):  # As in a loader.
             return False
         return now - self._repeating_since > _PATIENCE_NS or count >= _MOST_CALLS
 

@@ -4,6 +4,7 @@ A step begins with a call that computes gradients, and holds the calls that upda
 from the step before. Until then it stays open, and its end is dated back to its last call.
 """
 
+import multiprocessing
 from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
@@ -209,6 +210,9 @@ class JaxSteps(Finder):
         search.add(Call(function, get_ident(), self._called_at, now, compile_ns, sample, *behind), arguments, result)
 
     def _record_first_steps(self, search: Search) -> None:
+        if not search.weights and multiprocessing.parent_process():  # A loader's worker.
+            self._stand_down()
+            return
         if not search.give_roles() or (not search.weights and self._yields_to_pytorch()):
             return
         search.close()
