@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from stepstats import StepStatsCollector, load, summarize
-from stepstats.record import recorder
+from stepstats.record import recorder, store
 from stepstats.trace.model import UNKNOWN
 from tests.helpers import MIB, span_counts
 
@@ -81,3 +81,16 @@ def test_a_peak_in_a_light_step_is_not_lost(stats, tmp_path):
         np.ones(size, np.uint8)
     stats.close()
     assert summarize(load(tmp_path)).host_peak_bytes >= before + size - 8 * MIB
+
+
+def test_ctrl_c_while_light_steps_join_the_window_loses_none_of_them(stats, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    for _ in range(100):
+        with stats.step():
+            pass
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "zip", interrupt, raising=False)
+        stats.trace()
+    assert len(stats.trace().steps) == 164

@@ -103,21 +103,27 @@ class Store:
         self._new.append((payload, ends_step, time))
 
     def trim(self) -> None:
-        """Moves the oldest frames out of the window, until it is within its limits."""
-        window, new, self._new = self._window, self._new, []
+        """Moves the oldest frames out of the window, until it is within its limits.
+
+        Ctrl-C can strike after any call, so there is none between moving frames and counting them.
+        """
+        window, new = self._window, self._new
         if not new:
             return
         payloads, step_ends, _ = zip(*new, strict=True)
-        window += new
-        self._frames += len(new)
-        self._steps_in_window += sum(step_ends)
-        self.total_bytes += (size := sum(map(len, payloads)))
-        self._bytes_in_window += size + _FRAME_OVERHEAD_BYTES * len(new)
+        frames, steps, size = len(payloads), sum(step_ends), sum(map(len, payloads))
+        window += new[:frames]
+        del new[:frames]
+        self._frames += frames
+        self._steps_in_window += steps
+        self.total_bytes += size
+        self._bytes_in_window += size + _FRAME_OVERHEAD_BYTES * frames
         limit = _WINDOW_BYTES_BESIDE_LOG if self._logged_frames == math.inf else _WINDOW_BYTES
         while self._steps_in_window > self._window_steps or (self._bytes_in_window > limit and len(window) > 1):
-            payload, ends_step, self._evicted_until = window.popleft()
-            self._steps_in_window -= ends_step
+            payload, ends_step, self._evicted_until = window[0]
             self._bytes_in_window -= len(payload) + _FRAME_OVERHEAD_BYTES
+            self._steps_in_window -= ends_step
+            del window[0]
             self.evicted_frames += 1
             if self.evicted_frames > self._logged_frames:
                 self._unlogged.add((payload,))
