@@ -95,6 +95,14 @@ def test_our_share_is_of_the_mean_turn_where_the_host_runs_ahead_and_then_waits(
     assert summarize(drawing.trace).overhead_share == pytest.approx(20 / 10_000, rel=0.1)
 
 
+@pytest.mark.parametrize(("period", "is_said"), [(100, True), (4000, False)])
+def test_a_host_that_never_waited_for_its_gpu_is_pointed_out(period, is_said):
+    drawing = Drawing()
+    for start in range(0, 20 * period, period):
+        drawing.step(start, start + 50, turn_end=ORIGIN + (start + period) * US, gpu_ns=4 * MS)
+    assert any("ran ahead of the GPU" in message for message in summarize(drawing.trace).messages) == is_said
+
+
 def gpu_job(periods, *, traced, captured=(), kernel="gemm", **columns):
     """Each step launches one kernel of 2 ms at its end. All times are in microseconds."""
     drawing, start = Drawing(), 0

@@ -39,6 +39,7 @@ from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
+_GPU_BEHIND = 2  # In periods. The steps that are timed on the GPU are a sample, and tracing slows some of them.
 _MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
 
 
@@ -148,6 +149,7 @@ def summary_of(totals: Totals) -> Summary:
         steps_of_rank[each.process.rank] += each.steps
     steps, details = totals.steps, totals.details
     period, step_time, overhead = steps.period.spread(), steps.time.spread(), steps.overhead.spread()
+    gpu_time = steps.gpu_time.spread()
     is_inflated = bool(steps.turns.inflated_steps)
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
@@ -176,7 +178,7 @@ def summary_of(totals: Totals) -> Summary:
         step_time_is_upper_bound=step_time is None and bool(steps.time.grade),
         step_time_is_inflated=is_inflated,
         steps_outlasted_by_jax=steps.outlasted_by_jax,
-        gpu_step_time=steps.gpu_time.spread(),
+        gpu_step_time=gpu_time,
         input_wait=steps.input_wait.spread(),
         flops=sum(flops) if flops else xla_flops(xla_programs(xla)),
         mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum(evidence.split.values())),
@@ -204,12 +206,18 @@ def summary_of(totals: Totals) -> Summary:
         kernels=_kernels(totals),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
-        messages=[*details.messages, *sampling_remarks(evidence.sampled)],
+        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(period, gpu_time)],
         memory_reports=details.memory_reports,
         recompilations=details.recompilations,
         graph_breaks=evidence.graph_breaks,
         launches=totals.launches,
     )
+
+
+def _unfinished_gpu_work(period: Spread | None, gpu_time: Spread | None) -> list[str]:
+    if not period or not gpu_time or min(gpu_time.mean_ns, gpu_time.p50_ns) <= period.mean_ns * _GPU_BEHIND:
+        return []
+    return ["the host ran ahead of the GPU and had not waited for it by the end, so the GPU step time is the pace"]
 
 
 def _counts(counts: ByName, names: Sequence[str]) -> dict[str, int]:
