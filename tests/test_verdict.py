@@ -52,6 +52,27 @@ def test_each_part_of_a_step_and_the_advice_in_order():
     ]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "communicates"),
+    [
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(int)", True),
+        ("void vllm::cross_device_reduce_1stage<__nv_bfloat16, 8>(int)", True),
+        ("_ZN4dpsk2ep9internode7combineILb0ELi8EEEvi", True),
+        ("void deep_ep::intranode::dispatch<8>(int)", True),
+        ("nvshmemi_proxy_rma_entrypoint", True),
+        ("oneShotAllReduceKernel", True),
+        ("all-to-all.12", True),
+        ("small_reduce_kernel", False),
+        ("all_gather_matmul_kernel", False),
+        ("triton_poi_fused_all_reduce_add_3", False),
+        ("vectorized_gather_kernel", False),
+    ],
+)
+def test_collectives_are_known_whatever_their_library(kernel, communicates):
+    summary = summarize(timeline(10_000, [(kernel, 0, 0, 10_000)]))
+    assert summary.communication_ns == (10_000 * US if communicates else 0)
+
+
 def test_idle_time_is_a_syncs_fault_only_as_far_as_the_host_was_blocked():
     events = [("work", 0, 0, 2990), ("Memcpy DtoH", 1000, 2990, 3000), ("next", 7990, 8000, 10_000)]
     summary = summarize(timeline(10_000, events))

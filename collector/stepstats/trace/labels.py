@@ -11,7 +11,17 @@ PHASE_LABELS = [phase.name.lower() if phase else "" for phase in Phase]
 
 # Of the program's own nodes.
 COMMUNICATING_NODE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm|collective", re.I)
-_COLLECTIVE_KERNEL = re.compile(r"(?<![a-z])[nr]ccl", re.IGNORECASE)
+_COMMUNICATION_LIBRARY = re.compile(
+    r"(?<![a-z])[nr]ccl|mscclpp|(nv|roc)shmem"
+    r"|deep_?ep|dpsk(::|\d)ep|(inter|intra)node(_ll)?(::|\d)|pplx"  # These send tokens to experts.
+    r"|cross_device_reduce|quick_?reduce|userbuffers|multimem",  # vLLM, Transformer Engine and symmetric memory.
+    re.IGNORECASE,
+)
+_COLLECTIVE = re.compile(
+    r"(?<!sm)all[-_]?(reduce|gather|(to|2)[-_]?all)|reduce[-_]?scatter|^collective-(permute|broadcast)", re.IGNORECASE
+)
+# These can have a collective in their names, but compute beside it, or stay within one GPU.
+_STAYS_LOCAL = re.compile(r"gemm|matmul|^triton_\w+?_fused|copy_(in|out)|(warp|block)_?all", re.IGNORECASE)
 
 
 def device_event_labels(trace: Trace) -> tuple[list[str], Array]:
@@ -30,8 +40,14 @@ def is_collective(trace: Trace) -> Array:
     if not len(trace.device_events):
         return np.zeros(0, bool)
     names, index = np.unique(trace.device_events["name"], return_inverse=True)
-    result: Array = np.array([bool(_COLLECTIVE_KERNEL.search(trace.names.strings[n])) for n in names], bool)[index]
+    result: Array = np.array([_communicates(trace.names.strings[n]) for n in names], bool)[index]
     return result
+
+
+def _communicates(kernel: str) -> bool:
+    return bool(
+        _COMMUNICATION_LIBRARY.search(kernel) or (_COLLECTIVE.search(kernel) and not _STAYS_LOCAL.search(kernel))
+    )
 
 
 def demangled(name: str) -> str:
