@@ -38,7 +38,7 @@ def longer_than_the_step(gpu):
 
 
 def use_api_records(gpu, monkeypatch):
-    monkeypatch.setattr("stepstats.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+    monkeypatch.setattr("stepstats.cuda.other_profilers.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
     earlier = OtherProfiler(gpu)
     earlier.start()
     earlier.stop()

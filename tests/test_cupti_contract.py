@@ -65,7 +65,7 @@ def test_a_buffer_that_another_profiler_took_is_given_up(gpu, monkeypatch):
 
 
 def test_another_clients_kind_of_thread_id_is_set_aside_and_put_back(gpu, monkeypatch):
-    monkeypatch.setattr("stepstats.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+    monkeypatch.setattr("stepstats.cuda.other_profilers.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
     earlier, kind = OtherProfiler(gpu), ctypes.c_int()
     earlier.start()
     earlier.stop()

@@ -86,7 +86,7 @@ def replay(recording, gpu, stats):
 @pytest.mark.parametrize("launches_come_from", ["callbacks", "api_records"])
 def test_a_live_replay_puts_every_record_on_its_node(recording, gpu, tmp_path, monkeypatch, launches_come_from):
     if launches_come_from == "api_records":
-        monkeypatch.setattr("stepstats.cuda.rivals.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
+        monkeypatch.setattr("stepstats.cuda.other_profilers.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)
         earlier = OtherProfiler(gpu)
         earlier.start()
         earlier.stop()

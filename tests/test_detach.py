@@ -64,14 +64,14 @@ def test_a_graph_ends_detaching_for_good(gpu, caplog, when, what):
     assert [step for name, _, step in kernel_owners(stats.trace()) if name == "traced"] == [0, 3]
 
 
-@pytest.mark.parametrize("rival", ["jax", "triton.profiler", "CUDA_INJECTION64_PATH", "subscriber"])
-def test_it_never_detaches_beside_another_client_or_a_framework_that_makes_graphs(gpu, monkeypatch, rival):
-    if rival == "subscriber":
+@pytest.mark.parametrize("other", ["jax", "triton.profiler", "CUDA_INJECTION64_PATH", "subscriber"])
+def test_it_never_detaches_beside_another_client_or_a_framework_that_makes_graphs(gpu, monkeypatch, other):
+    if other == "subscriber":
         OtherProfiler(gpu).start()
-    elif rival.isupper():
-        monkeypatch.setenv(rival, "tool.so")
+    elif other.isupper():
+        monkeypatch.setenv(other, "tool.so")
     else:
-        monkeypatch.setitem(sys.modules, rival, types.ModuleType(rival))
+        monkeypatch.setitem(sys.modules, other, types.ModuleType(other))
     with StepStatsCollector(level="steps", detach=True) as stats:
         cycle(stats, gpu)
     _expect_finalized(gpu, 0)

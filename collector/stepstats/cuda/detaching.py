@@ -6,7 +6,7 @@ would lose its state. So one doubt rules it out for the rest of the process.
 
 import sys
 
-from stepstats.cuda.rivals import other_client
+from stepstats.cuda.other_profilers import other_client
 
 # They put their work into CUDA graphs unasked.
 _GRAPH_USERS = ("jax", "tensorflow")

@@ -15,8 +15,8 @@ from stepstats.cuda.driver import Driver
 from stepstats.cuda.events import NodeTimer
 from stepstats.cuda.learning import Learner
 from stepstats.cuda.options import Options
+from stepstats.cuda.other_profilers import TorchProfilerWatch
 from stepstats.cuda.results import GpuStep, Results
-from stepstats.cuda.rivals import TorchProfilerWatch
 from stepstats.cuda.step_times import StepTimes
 from stepstats.cuda.tracer import CuptiTaken, Tracer
 from stepstats.formats.runlog.journal import Journal
