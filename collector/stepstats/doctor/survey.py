@@ -8,7 +8,8 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from stepstats.cuda import cupti, native, other_profilers
+from stepstats.cuda import cupti, native
+from stepstats.cuda.other_profilers import other_client
 from stepstats.doctor.checking import Skipped
 from stepstats.doctor.spinner import NO_DEVICE, Cuda, CudaError
 
@@ -110,7 +111,7 @@ def frameworks() -> Facts:
 
 
 def other_profilers() -> Facts:
-    attached, installed = other_profilers.other_client(), list(filter(shutil.which, _PROFILER_COMMANDS))
+    attached, installed = other_client(), list(filter(shutil.which, _PROFILER_COMMANDS))
     lines = [f"{attached} is attached, and will hold CUPTI" if attached else "none is attached"]
     if installed:
         lines.append(f"installed: {', '.join(installed)}")
