@@ -152,3 +152,10 @@ def test_what_tracing_adds_to_a_step_is_not_blamed_on_the_job():
 def test_launch_advice_never_suggests_what_the_job_already_does(job, suggested, not_suggested):
     remedies = " ".join(each.remedy for each in gpu_job([9000] * 6, traced=range(6), **job).advice)
     assert not_suggested not in remedies and (suggested is None or suggested in remedies)
+
+
+def test_a_host_that_never_waits_for_the_gpu_has_the_gpus_period():
+    drawing = Drawing()
+    for start in range(0, 400, 40):
+        drawing.step(start, start + 30, turn_end=ORIGIN + (start + 40) * US, gpu_ns=4200 * US)
+    assert summarize(drawing.trace).step_period.mean_ns == 4200 * US

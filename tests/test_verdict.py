@@ -69,7 +69,7 @@ def test_each_part_of_a_step_and_the_advice_in_order():
     ],
 )
 def test_collectives_are_known_whatever_their_library(kernel, communicates):
-    summary = summarize(timeline(10_000, [(kernel, 0, 0, 10_000)]))
+    summary = summarize(timeline(10_000, [(kernel, 0, 0, 10_000)], steps=1))
     assert summary.communication_ns == (10_000 * US if communicates else 0)
 
 

@@ -95,7 +95,7 @@ def _trend(job: Job) -> Trend:
 
 
 def _rank(job: Job, recent: StepTotals, run: Run, now: int) -> RankStatus:
-    period, overhead = recent.period.spread(), recent.overhead.spread()
+    period, overhead = recent.step_period(), recent.overhead.spread()
     last = job.steps[-1] if job.steps else None
     # Recording ops takes memory of its own, so a plain step says more.
     plain = next((step for step in reversed(job.steps) if step.level != "ops"), last)

@@ -29,7 +29,7 @@ from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_desc
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.spreads import Spread
-from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES
+from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES, StepTotals
 from stepstats.analysis.totals.sums import ByName
 from stepstats.formats.reading import Reading
 from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
@@ -39,7 +39,6 @@ from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
-_GPU_BEHIND = 2  # In periods. The steps that are timed on the GPU are a sample, and tracing slows some of them.
 _MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
 
 
@@ -148,7 +147,7 @@ def summary_of(totals: Totals) -> Summary:
     for each in processes:
         steps_of_rank[each.process.rank] += each.steps
     steps, details = totals.steps, totals.details
-    period, step_time, overhead = steps.period.spread(), steps.time.spread(), steps.overhead.spread()
+    period, step_time, overhead = steps.step_period(), steps.time.spread(), steps.overhead.spread()
     gpu_time = steps.gpu_time.spread()
     is_inflated = bool(steps.turns.inflated_steps)
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
@@ -206,7 +205,7 @@ def summary_of(totals: Totals) -> Summary:
         kernels=_kernels(totals),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
-        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(period, gpu_time)],
+        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
         memory_reports=details.memory_reports,
         recompilations=details.recompilations,
         graph_breaks=evidence.graph_breaks,
@@ -214,10 +213,10 @@ def summary_of(totals: Totals) -> Summary:
     )
 
 
-def _unfinished_gpu_work(period: Spread | None, gpu_time: Spread | None) -> list[str]:
-    if not period or not gpu_time or min(gpu_time.mean_ns, gpu_time.p50_ns) <= period.mean_ns * _GPU_BEHIND:
+def _unfinished_gpu_work(steps: StepTotals) -> list[str]:
+    if not steps.is_paced_by_gpu():
         return []
-    return ["the host ran ahead of the GPU and had not waited for it by the end, so the GPU step time is the pace"]
+    return ["the host ran ahead of the GPU and had not waited for it by the end, so the step time is the GPU's"]
 
 
 def _counts(counts: ByName, names: Sequence[str]) -> dict[str, int]:

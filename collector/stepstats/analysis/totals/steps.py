@@ -5,11 +5,13 @@ from typing import Self
 
 from stepstats.analysis.steps.selection import Chosen, MeasuredSteps
 from stepstats.analysis.steps.table import HOST_PARTS
-from stepstats.analysis.totals.spreads import Series
+from stepstats.analysis.totals.spreads import Series, Spread
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
 from stepstats.trace.model import UNKNOWN, GpuSource, Level
 from stepstats.trace.steps import is_inflated
 from stepstats.trace.table import Table
+
+_GPU_BEHIND = 1.04
 
 LEVEL_NAMES = [level.name.lower() for level in Level]
 GPU_SOURCE_NAMES = [source.name.lower() for source in GpuSource]
@@ -23,6 +25,7 @@ class Turns(OverSteps):
     parts: ByName = field(default_factory=ByName)
     inflated_steps: float = 0
     untraced_steps: float = 0
+    gpu_lag_ns: float = 0  # In the turns that have a GPU time: how much longer the GPU took than the host.
 
     @classmethod
     def of(cls, steps: Table, chosen: Chosen) -> Self:
@@ -32,6 +35,8 @@ class Turns(OverSteps):
             turns.parts[part] = int(steps[column][is_counted & (steps[column] > 0)].sum())
         turns.inflated_steps = int((is_inflated(steps) & is_counted).sum())
         turns.untraced_steps = int(((steps["gpu_source"] == GpuSource.NONE) & is_counted).sum())
+        is_timed = is_counted & (steps["gpu_ns"] != UNKNOWN)
+        turns.gpu_lag_ns = int((steps["gpu_ns"] - steps["period_ns"])[is_timed].sum())
         return turns
 
     def split(self) -> dict[str, int]:
@@ -69,6 +74,17 @@ class StepTotals(Additive):
     by_gpu_source: ByName = field(default_factory=ByName)
     incomplete: int = 0
     outlasted_by_jax: int = 0
+
+    def is_paced_by_gpu(self) -> bool:
+        """Whether the host ran ahead of the GPU, and did not wait for it until the last turn was over."""
+        period, gpu = self.period.spread(), self.gpu_time.spread()
+        if period is None or gpu is None or self.turns.gpu_lag_ns <= 0:
+            return False
+        return min(gpu.mean_ns, gpu.p50_ns) > period.mean_ns * _GPU_BEHIND
+
+    def step_period(self) -> Spread | None:
+        """The host's turns, unless they only show how quickly it queued the GPU's work."""
+        return (self.gpu_time if self.is_paced_by_gpu() else self.period).spread()
 
     @classmethod
     def of(cls, steps: Table, measured: MeasuredSteps) -> Self:
