@@ -155,4 +155,6 @@ def _heaviest_nodes(summary: Summary) -> list[HeavyNode]:
         homes[node.depth] = node.name if is_own_row else homes[node.depth - 1]
         own[homes[node.depth]] += (node.self_gpu_ns if has_gpu else node.self_host_ns) or 0
     heaviest = heapq.nlargest(_ROWS, (+own).items(), key=lambda item: item[1])
-    return [HeavyNode(name, time, "GPU" if has_gpu else "host") for name, time in heaviest]
+    counts = summary.steps_measured
+    steps = counts["gpu"] if has_gpu else counts["modules"] or counts["ops"] or counts["host"]
+    return [HeavyNode(name, time, "GPU" if has_gpu else "host", steps) for name, time in heaviest]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stepstats import text
 from stepstats.analysis.advice.registry import Advice
 from stepstats.analysis.alerts import Alert
 from stepstats.analysis.figures import Figure, Unit, figure, figures_of
@@ -79,6 +80,7 @@ class HeavyNode:
     name: str
     time_ns: int  # Its own, in a mean step.
     on: str  # "GPU" or "host".
+    steps: int  # How many the times of its table rest on.
 
 
 @dataclass(kw_only=True)
@@ -116,7 +118,8 @@ class Status:
     def node_table(self) -> Table:
         own_time = Column(f"Own {self.nodes[0].on if self.nodes else 'host'} time", Unit.TIME)
         rows = [(node.name, node.time_ns) for node in self.nodes]
-        return Table("nodes", "Heaviest nodes, in a mean step", [Column("Node"), own_time], rows, has_long_names=True)
+        title = f"Heaviest nodes ({text.counted(self.nodes[0].steps, 'step')})" if self.nodes else "Heaviest nodes"
+        return Table("nodes", title, [Column("Node"), own_time], rows, has_long_names=True)
 
     def kernel_table(self) -> Table:
         return kernel_table(self.kernels, "Heaviest kernels, in recent steps")
