@@ -11,6 +11,7 @@ from torch import nn
 from stepstats import StepStatsCollector, compare, load, summarize
 from stepstats.analysis.profile import Profile
 from stepstats.frameworks.pytorch import calls, marks, observation
+from stepstats.frameworks.pytorch.ops import Op
 from stepstats.trace.model import Level, Phase
 from tests.frameworks.models import Net, ops_of, record, trainer
 from tests.helpers import MS, stepstats
@@ -59,6 +60,11 @@ def test_pythons_time_is_its_modules_in_every_table_and_fits_in_the_step(tmp_pat
     assert "Modules' host times are from 5 steps" in stepstats("summary", tmp_path).stdout
     assert Profile(trace).view("scope")["train/1"].total.host_ns == pytest.approx(nodes["train/1"].host_ns, abs=50)
     assert {each.name for each in compare([run(nn.Linear(16, 16))], [trace]).host_modules[:2]} == {"train", "1"}
+
+
+def test_top_says_how_many_steps_the_times_of_modules_rest_on(tmp_path):
+    run(nn.Linear(16, 16), folder=tmp_path)
+    assert "Heaviest nodes (5 steps)" in stepstats("top", tmp_path, "--once").stdout
 
 
 def test_an_ops_step_that_was_slow_does_not_show_in_a_modules_time():
@@ -117,6 +123,43 @@ def test_a_long_loop_that_calls_no_module_is_not_observed(monkeypatch, caplog):
     x, is_observed = torch.ones((), requires_grad=True), []
     assert Level.OPS in record(work).trace().steps["level"]
     assert not any(is_observed) and "too many ops between calls of modules" in caplog.text
+
+
+def test_a_slow_loop_without_gradients_or_modules_is_not_observed(monkeypatch, caplog):
+    def work():
+        is_observed.append(torch.autograd._profiler_enabled())
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            x.sin()
+
+    monkeypatch.setattr(observation, "_MOST_CPU_NS_FOR_A_MODULE", 10 * MS)
+    x, is_observed = torch.ones(()), []
+    assert Level.OPS in record(work).trace().steps["level"]
+    assert not any(is_observed) and "too many ops between calls of modules" in caplog.text
+
+
+def test_after_a_step_has_run_away_its_like_is_not_observed_but_other_steps_are(monkeypatch):
+    monkeypatch.setattr(observation, "RUNAWAY_EVENTS", 1000)
+    monkeypatch.setattr(observation, "_MOST_SLOWDOWN", 1 << 40)  # So that the machine's load decides nothing.
+    x, layer, is_observed = torch.ones(2), nn.Tanh(), []
+    with StepStatsCollector() as stats:
+        for function, count in [(torch.sin, 1000)] * 3 + [(layer, 10)] * 2:
+            with stats.step("ops"):
+                is_observed.append(torch.autograd._profiler_enabled())
+                for _ in range(count):
+                    function(x)
+    assert is_observed == [True, False, False, False, True]
+
+
+def test_memory_is_given_back_only_once_the_ops_are_freed(monkeypatch):
+    def count_ops():
+        return sum(type(each) is Op for each in gc.get_objects())
+
+    before, alive, x = count_ops(), [], torch.ones(2)
+    monkeypatch.setattr(observation, "_MANY_EVENTS", 100)
+    monkeypatch.setattr(observation, "give_memory_back", lambda: alive.append(count_ops()))
+    record(lambda: [x.sin() for _ in range(200)], 1, level="ops")
+    assert len(alive) == 1 and alive[0] <= before
 
 
 def test_a_prediction_gives_a_module_its_python(tmp_path):

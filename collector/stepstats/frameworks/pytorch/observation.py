@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,10 +22,10 @@ from stepstats.frameworks.pytorch.events import Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.frameworks.pytorch.marks import NUMBERED, SCOPE, TAGS, Code, Marker
 from stepstats.frameworks.pytorch.modules import Models, ModuleIndex, unwrapped
-from stepstats.frameworks.pytorch.observer import OpObserver
+from stepstats.frameworks.pytorch.observer import OpObserver, give_memory_back
 from stepstats.frameworks.pytorch.op_rows import op_table
 from stepstats.frameworks.pytorch.op_session import OpSession
-from stepstats.frameworks.pytorch.ops import OpReader, Origins
+from stepstats.frameworks.pytorch.ops import RUNAWAY_EVENTS, OpReader, Origins
 from stepstats.frameworks.pytorch.paths import Paths
 from stepstats.frameworks.pytorch.places import Place, Places, mark_table, pattern_of
 from stepstats.frameworks.stacks import Stacks
@@ -35,6 +36,10 @@ from stepstats.trace.table import Array, Table
 _CODES = {Phase.INPUT: Code.INPUT, Phase.FORWARD: Code.FORWARD, Phase.OPTIMIZER: Code.OPTIMIZER}
 _MAX_PATTERNS = 16
 _RUNAWAY_NODES, _MOST_NODES_FOR_A_MODULE = 3 * MAX_WORK, 500  # In a step.
+# In this much CPU time, a loop can run half a million ops, whose events would take half a gigabyte.
+_MOST_CPU_NS_FOR_A_MODULE = 1_000_000_000
+_MOST_SLOWDOWN = 20  # Of a step of nothing but small ops, by the observer.
+_MANY_EVENTS = 50_000
 
 
 @contextlib.contextmanager
@@ -67,15 +72,38 @@ class Tools:
         except torch_private.MISSING as error:
             on_missing("naming ops", error)
         self.has_frequent_marks: bool | None = None  # In the latest marked step.
+        self.latest_cpu_ns = deque([0, 0], maxlen=2)  # Of steps that were not observed. One alone may be a warm-up.
+        self._latest_calls = 0  # Of modules, in the latest marked step.
+        self._runaway: tuple[int, int] | None = None  # The marks and the duration of a step that ran away.
         self._counted = self._count()[0], host.steps_begun() + 1  # The step that asks has begun, but has not run.
 
     def could_run_away(self) -> bool:
-        """The observer can be stopped only at a mark. Autograd's counter shows a long loop that may call no module."""
+        """The observer can be stopped only at a mark. Autograd's counter shows a long loop that may call no module.
+
+        Under `no_grad` the counter stands still, which leaves only the time that steps take, and experience.
+        """
         (nodes_before, steps_before), self._counted = self._counted, self._count()
         nodes = (self._counted[0] - nodes_before) / max(self._counted[1] - steps_before, 1)
+        if self._runaway or (nodes < 1 and min(self.latest_cpu_ns) > _MOST_CPU_NS_FOR_A_MODULE * self._most_calls()):
+            return True
         if nodes < _RUNAWAY_NODES or self.has_frequent_marks is not None:
             return nodes >= _RUNAWAY_NODES and not self.has_frequent_marks
-        return nodes > _MOST_NODES_FOR_A_MODULE * sum(len(list(model.modules())) for model, _ in self.models.alive())
+        return nodes > _MOST_NODES_FOR_A_MODULE * self._module_count()
+
+    def learn_from(self, marks: Table, *, has_run_away: bool) -> None:
+        """Steps like one that ran away are not observed, until a marked step is much shorter or has many more marks."""
+        duration = int(marks["time"][-1] - marks["time"][0])
+        self._latest_calls = int((marks["code"] > 0).sum())
+        if has_run_away:
+            self._runaway = len(marks), duration
+        elif self._runaway and (len(marks) > 2 * self._runaway[0] or duration * _MOST_SLOWDOWN < self._runaway[1]):
+            self._runaway = None
+
+    def _most_calls(self) -> int:
+        return max(self._module_count(), self._latest_calls, 1)
+
+    def _module_count(self) -> int:
+        return sum(len(list(model.modules())) for model, _ in self.models.alive())
 
     def _count(self) -> tuple[int, int]:
         return self.marker.private.next_sequence_number(), self.host.steps_begun()
@@ -151,11 +179,14 @@ class Observation:
             self.stop_ops()
 
     def release(self) -> None:
+        is_large = any(session.event_count > _MANY_EVENTS for session in self.sessions)
         while self.sessions:
             self.sessions.pop().release()
-        self._marker.marks = []
+        self._marker.marks, self._places = [], []
         if self.step:
             self._tools.places, self._tools.origins = Places(), Origins()
+        if is_large:
+            give_memory_back()
 
     def is_here(self) -> bool:
         """Whether this thread is the observed one, or is working for it."""
@@ -245,6 +276,7 @@ class Observation:
             return Table.view_of(rows)
         counters = marks["counter"][marks["ident"] == self.ident]
         tools.has_frequent_marks = bool(np.diff(counters).max(initial=0) <= MAX_WORK)
+        tools.learn_from(marks, has_run_away=any(each.event_count > RUNAWAY_EVENTS for each in self.sessions))
         if self._marker.has_overflowed:
             tools.host.journal.report("marks", "a step called too many modules to time them, so it has no marks")
             rows = rows[:0]

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from time import thread_time_ns
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,11 @@ _Replay = tuple[int, int, int, int]  # Start, end, step and thread.
 _pack_replay = PACKERS[Section.REPLAYS]
 
 
+def _cpu_ns() -> int:
+    """This thread's CPU time, less the time of compiling, during which the observer pauses."""
+    return thread_time_ns() - torch_private.compile_ns()
+
+
 class Observations:
     """One at a time. A traced step that overlaps another has only the program's own nodes."""
 
@@ -37,6 +43,7 @@ class Observations:
         self.wants_events = False  # Besides those of compiled graphs, captures and replays.
         self._host, self._on_missing = host, on_missing
         self._current: Observation | None = None
+        self._cpu_at = (NO_STEP, 0), 0  # The latest step and its thread, and that thread's CPU time at its start.
         self._can_name_compiled = True
         self._runs: dict[int, CompiledRun] = {}  # The compiled graph that is running, by thread.
 
@@ -72,9 +79,15 @@ class Observations:
             self._tools.optimizers[id(optimizer)] = optimizer
 
     def begin_step(self, step: Step) -> None:
-        self._begin(step, with_ops=step.level is Level.OPS)
+        """For every step that is not light, as is `end_step()`. A long step is never light."""
+        self._cpu_at = (step.number, threading.get_ident()), _cpu_ns()
+        if step.level:
+            self._begin(step, with_ops=step.level is Level.OPS)
 
     def end_step(self, step: Step) -> None:
+        is_observed = bool(self._current and self._current.sessions)
+        if self._tools and not is_observed and self._cpu_at[0] == (step.number, threading.get_ident()):
+            self._tools.latest_cpu_ns.append(_cpu_ns() - self._cpu_at[1])
         if self._current and self._current.step is step:
             self._end(self._current)
 

@@ -9,7 +9,6 @@ from stepstats import clock, torch_private_marks
 from stepstats.torch_private_marks import Compiler
 
 _ERRORS_ONLY = 2
-_MANY_EVENTS = 50_000
 
 
 class Recording(NamedTuple):
@@ -83,11 +82,9 @@ class OpObserver:
         self.private.switch(True)
 
 
-def discard(recording: Recording) -> None:
+def give_memory_back() -> None:
     """The C library keeps what many small objects have freed, unless it is asked to give that back."""
-    is_large = sum(map(len, recording.threads)) > _MANY_EVENTS
-    recording.threads.clear()
-    if is_large and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 

@@ -18,7 +18,7 @@ from stepstats.frameworks.pytorch.edges import EdgeFinder, Sources, complete_dty
 from stepstats.frameworks.pytorch.holdings import Holdings
 from stepstats.frameworks.pytorch.marks import NUMBERED, SCOPE, TAGS
 from stepstats.frameworks.pytorch.modules import ModuleIndex
-from stepstats.frameworks.pytorch.observer import Recording, discard
+from stepstats.frameworks.pytorch.observer import Recording
 from stepstats.frameworks.pytorch.op_names import LiveNamer
 from stepstats.frameworks.pytorch.ops import Op, OpReader, Origins, ThreadOps
 from stepstats.frameworks.pytorch.paths import Paths
@@ -44,6 +44,7 @@ class OpSession:
         self.gpu_bytes = _gpu_bytes()
         # Once it has been read:
         self.ops: list[Op] = []
+        self.event_count = 0
         self.has_open_range = False
         self._threads: dict[int, ThreadOps] = {}  # By ident.
         self._backend_calls: list[tuple[int, list[list[int]]]] = []
@@ -56,8 +57,9 @@ class OpSession:
         if (recording := self.recording) is None:
             return
         self.recording = None
+        self.event_count = sum(map(len, recording.threads))
         threads = reader.read(recording, origins)
-        discard(recording)
+        recording.threads.clear()
         for thread in threads:
             self._backend_calls += thread.backend_calls
             self.has_open_range |= thread.has_open_range and thread.is_first

@@ -17,7 +17,7 @@ from stepstats.trace.table import Array, position_of
 
 MAX_OPS = 60_000
 # A thread with more events than the first number ran on where the observer could not be stopped. The second are read.
-_RUNAWAY_EVENTS, _EVENTS_OF_RUNAWAY = 700_000, 100_000
+RUNAWAY_EVENTS, _EVENTS_OF_RUNAWAY = 700_000, 100_000
 
 _COMMUNICATING = re.compile(rf"FSDP::|FullyShardedDataParallel\._?p|{re.escape(DDP_REDUCER)}")
 _BACKEND_CALL = re.compile(r"(nccl|rccl|gloo|mpi|ucc|xccl):\w")
@@ -129,7 +129,7 @@ class OpReader:
         first = events[0]
         thread = ThreadOps(is_first=first.kind() == "mark")
         base = round(first.start_us() * 1000) + offset
-        if len(events) > _RUNAWAY_EVENTS:
+        if len(events) > RUNAWAY_EVENTS:
             events = events[:_EVENTS_OF_RUNAWAY]
             thread.cut_at = base + int(elapsed(first, events[-1]) * 1000)
         kinds = np.fromiter(map(_KINDS.get, map(event_class.kind, events), itertools.repeat(0)), np.int8, len(events))

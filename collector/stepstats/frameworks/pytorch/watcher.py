@@ -75,12 +75,10 @@ class TorchWatcher:
             self._steps_to_search = max(self._steps_to_search, 1)
             hooks.search()
             self._find_rank()
-        if step.level:
-            self._observations.begin_step(step)
+        self._observations.begin_step(step)
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
-        if step.level:
-            self._observations.end_step(step)
+        self._observations.end_step(step)
         self._probes.end_step(step, has_failed=has_failed)
         if step.has_run_backward and not step.has_run_forward:  # The model is not one that we are watching.
             self._steps_to_search = 1
