@@ -8,6 +8,7 @@ from torch import nn
 
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.analysis.profile import Profile
+from stepstats.record.schedule import next_chosen
 from stepstats.trace.model import Level, Phase
 from tests import nullgpu
 from tests.helpers import node_names
@@ -49,7 +50,9 @@ def test_a_new_kind_of_step_is_learned_later():
                 torch.cuda.synchronize()
                 time.sleep(0.001)
     trace = stats.trace()
-    assert 2 <= (trace.steps["level"] == Level.OPS).sum() <= 5
+    # The schedule may put one `ops` step into every 32, whatever the steps do. The others are for learning.
+    observed = trace.steps["number"][trace.steps["level"] == Level.OPS].tolist()
+    assert len(observed) >= 2 and len([each for each in observed if each != next_chosen(each, 32)]) <= 3, observed
     assert node_names(trace, trace.device_events)[-2:] == ["Sequential/0/aten.addmm", "(outside model)/aten.sqrt"]
 
 
