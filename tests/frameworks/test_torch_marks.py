@@ -1,7 +1,9 @@
 """The host times of modules, which come from the marks of traced steps."""
 
+import contextlib
 import gc
 import json
+import sys
 import time
 
 import pytest
@@ -160,6 +162,26 @@ def test_memory_is_given_back_only_once_the_ops_are_freed(monkeypatch):
     monkeypatch.setattr(observation, "give_memory_back", lambda: alive.append(count_ops()))
     record(lambda: [x.sin() for _ in range(200)], 1, level="ops")
     assert len(alive) == 1 and alive[0] <= before
+
+
+@pytest.mark.parametrize("function", [marks.Marker.start, marks.Marker.stop])
+def test_an_interrupt_at_any_line_of_starting_or_stopping_leaves_later_steps_their_marks(function, caplog):
+    def interrupt(frame, event, _):
+        if frame.f_code is not function.__code__:
+            return None
+        if event == "line" and frame.f_lineno == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    layer, x, tracer = nn.Linear(2, 2), torch.ones(2), sys.gettrace()
+    for line in {line for _, _, line in function.__code__.co_lines()}:
+        with StepStatsCollector(level="kernels") as stats:
+            sys.settrace(interrupt)
+            with contextlib.suppress(KeyboardInterrupt), stats.step():
+                layer(x)
+            sys.settrace(tracer)
+        assert len(record(lambda: layer(x), 1, level="kernels").trace().marks), line
+    assert "internal error" not in caplog.text
 
 
 def test_a_prediction_gives_a_module_its_python(tmp_path):

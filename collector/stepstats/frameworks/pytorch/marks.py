@@ -11,7 +11,6 @@ torch.compile never sees ours.
 
 import enum
 import sys
-import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from threading import get_ident
@@ -92,7 +91,9 @@ def _heard_call(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 HEARD_CALL_CODE = _heard_call.__code__
-_in_use = threading.Lock()  # There is one Module.__call__ for all collectors and threads.
+# There is one Module.__call__ for all collectors and threads. Unlike a lock, this says who has it, so that stop() can
+# give it up wherever an interrupt came.
+_owners: dict[str, "Marker"] = {}
 
 
 class _Nobody:
@@ -127,7 +128,7 @@ class Marker:
 
     def start(self, modules: CalledModules, listener: CallListener | None) -> bool:
         """False if marks are being taken for another step."""
-        if not _in_use.acquire(blocking=False):
+        if _owners.setdefault("call", self) is not self:
             return False
         self.is_on, self.has_overflowed, self._modules = True, False, modules
         self.marks, self._hooked, self._walked_until, self._visited = [], {}, 0, 0
@@ -145,7 +146,7 @@ class Marker:
 
     def stop(self) -> None:
         """The hooks stay on autograd's nodes, where they do nothing."""
-        if not self.is_on:
+        if _owners.get("call") is not self:
             return
         self._code = self.private.module_call.__code__ = self.private.module_call_code
         self.private.module_call.__globals__["_stepstats_marking"] = [], int, int, int, {}, id, 0, _Nobody()
@@ -155,7 +156,7 @@ class Marker:
             self._patches.pop().remove()
         self.add(Code.LEAVE)
         self.is_on = False
-        _in_use.release()
+        _owners.clear()
 
     def add(self, code: int) -> None:
         if self.is_on:

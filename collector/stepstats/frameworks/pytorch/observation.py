@@ -114,7 +114,7 @@ class Observation:
         self.step, self.ident = step, threading.get_ident()
         self.session: OpSession | None = None  # While the observer is on.
         self.sessions: list[OpSession] = []
-        self.is_interrupted = False
+        self.has_started = self.is_interrupted = False
         self._tools, self._marker = tools, tools.marker
         is_in_backward = self._marker.private.current_node() is not None
         self._first = Place(phase=Phase.BACKWARD if is_in_backward else Phase.OTHER, within=tools.host.open_path())
@@ -140,6 +140,7 @@ class Observation:
             tools.places, tools.origins = Places(), Origins()
         if calls:
             self.start_ops(calls)
+        self.has_started = True
         return True
 
     def start_ops(self, calls: CallLog | None = None) -> None:

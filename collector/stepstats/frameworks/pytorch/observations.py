@@ -118,7 +118,7 @@ class Observations:
         with without_collections():
             try:
                 observation.stop()
-                if not observation.is_interrupted:
+                if observation.has_started and not observation.is_interrupted:
                     self._name_captures(observation.finish())
             finally:
                 observation.stop()  # A second try, if an interrupt came in the first.
