@@ -10,7 +10,7 @@ from stepstats.live.run import Run
 from tests.helpers import environment
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_WITH_GPUS = "from tests.standins import nvml; nvml.install(); from stepstats.cli import main; main()"
+_WITH_GPUS = "from tests.standins import nvml; nvml.install().throttle = {}; from stepstats.cli import main; main()"
 
 
 def until(condition, seconds=30):
@@ -42,8 +42,8 @@ def job(code, *arguments, **options):
 
 
 @contextlib.contextmanager
-def daemon(folder, *options, **variables):
-    arguments = "-c", _WITH_GPUS, "daemon", folder, "--port", 0, *options
+def daemon(folder, *options, throttle=0, **variables):
+    arguments = "-c", _WITH_GPUS.format(throttle), "daemon", folder, "--port", 0, *options
     with python(*arguments, stderr=subprocess.PIPE, env=environment(**variables)) as process:
         process.url = process.stderr.readline().split()[-1]
         process.status = lambda: json.loads(get(process.url + "status.json"))

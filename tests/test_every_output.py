@@ -39,7 +39,9 @@ def test_scenarios_13_and_20_in_every_log_export_page_and_terminal(tmp_path):
     run, options = tmp_path / "run", {"stdin": subprocess.PIPE, "env": environment(API_TOKEN=SECRET)}
     with daemon(run, API_TOKEN=SECRET) as watcher, job(JOB, run, f"--token={SECRET}", **options) as trainer:
         until(lambda: any(rank["steps"] == 6 and rank["host"] for rank in watcher.status()["ranks"]))
-        served = [get(watcher.url + page) for page in ("", "status.json", "metrics")]
+        served = [
+            get(watcher.url + page) for page in ("", "now.json", "run.json", "steps.json", "status.json", "metrics")
+        ]
         trainer.communicate()
     printed = printed_by_every_command(run, tmp_path / "out")
     assert [arguments for arguments, output in printed.items() if output is None] == []

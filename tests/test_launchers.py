@@ -49,7 +49,8 @@ def test_arguments_streams_and_the_exit_status_are_the_jobs(tmp_path, command, f
         [*RUN, *command, "-o", "$a b"], env=environment(), input="typed\n", capture_output=True, text=True, timeout=60
     )
     assert (result.returncode, result.stdout) == (7, "typed|-o|$a b\n")
-    recording, complaint, end = result.stderr.splitlines()
+    recording, address, complaint, end = result.stderr.splitlines()
+    assert "the live page is at http://127.0.0.1:" in address
     assert "runs/job-" in recording and complaint == "complaint" and "no training step was found" in end
 
 

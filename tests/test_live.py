@@ -41,7 +41,7 @@ def test_one_thread_samples_follows_and_serves(tmp_path):
     with daemon(tmp_path) as watcher, job(ENDLESS, tmp_path) as trainer:
         until(lambda: steps_seen(watcher) > 50 and watcher.status()["ranks"][0]["host"].get("cpu_percent") is not None)
         current, metrics = watcher.status(), get(watcher.url + "metrics")
-        assert "<title>stepstats" in get(watcher.url) and get(watcher.url + "live.js")
+        assert "<title>stepstats" in get(watcher.url)
         assert psutil.Process(watcher.pid).num_threads() == 1
         assert stepstats("daemon", tmp_path, check=False).returncode == 2
         watcher.terminate()

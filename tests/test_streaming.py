@@ -12,10 +12,9 @@ from stepstats import Profile, StepStatsCollector, export, load, write_report
 from stepstats.exports import single_files
 from stepstats.formats import reading
 from stepstats.protos import NodeExecStats, PprofProfile
-from stepstats.ui import report_series
 from tests.helpers import DATA
-from tests.test_report import data_of
 from tests.test_scale import record
+from tests.ui.runs import data_of
 
 
 @pytest.fixture
@@ -64,17 +63,11 @@ def test_a_view_keeps_no_batch(run, monkeypatch):
     assert len(profile) == 4 and batches and not any(each() is not None for each in batches)
 
 
-def test_reports(run, tmp_path, monkeypatch):
+def test_reports(run, tmp_path):
     for name, inputs in (("streamed", [run]), ("whole", load(run))):
         write_report(*inputs, output=tmp_path / name)
     streamed, whole = data_of(tmp_path / "streamed"), data_of(tmp_path / "whole")
-    assert all(streamed[part] == whole[part] for part in ("steps", "timelines", "memory", "flame"))
-    monkeypatch.setattr(report_series, "_MAX_BINS", 10)
-    write_report(run, output=tmp_path / "coarse")
-    coarse = data_of(tmp_path / "coarse")["steps"]
-    assert coarse["width"] == 4 and coarse["most"][1:] == [
-        max(filter(None, whole["steps"]["most"][at:][:4])) for at in range(4, 30, 4)
-    ]
+    assert all(streamed[part] == whole[part] for part in ("history", "steps", "trees"))
 
 
 def contents(path, name):

@@ -1,6 +1,7 @@
 """Quantities and names, as people read them."""
 
 import time
+import unicodedata
 
 
 def duration(nanoseconds: float) -> str:
@@ -35,7 +36,14 @@ def time_of_day(nanoseconds: int) -> str:
 
 def printable(text: str) -> str:
     """Control characters are spelt out, so that a name can neither drive the terminal nor start a line."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    if text.isprintable():
+        return text
+    return "".join(char.encode("unicode_escape").decode() if _is_control(char) else char for char in text)
+
+
+def _is_control(char: str) -> bool:
+    """Spaces of other scripts are ordinary text, and so are the joiners that Persian and emoji need."""
+    return unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") and char not in "\u200c\u200d"
 
 
 def _three_digits(value: float) -> str:

@@ -142,9 +142,9 @@ def test_the_report_diff_and_predict_have_the_summarys_figures(run, tmp_path):
     write_report(folder, output=tmp_path / "report.html")
     report = json.loads(re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text(), re.DOTALL)[1])
     assert (report["verdict"], dict(report["split"])) == (summary.verdict, labelled_split(summary.split))
-    assert dict(report["facts"]).items() >= declared_lines(summary).items()
-    assert max(filter(None, report["steps"]["most"])) == summary.step_period.max_ns
-    assert min(filter(None, report["steps"]["least"])) == summary.step_period.p50_ns
+    assert dict(report["step_facts"] + report["run_facts"]).items() >= declared_lines(summary).items()
+    assert max(filter(None, report["history"]["most"])) == summary.step_period.max_ns
+    assert min(filter(None, report["history"]["least"])) == summary.step_period.p50_ns
     assert compare(folder, folder).step.before_ns == summary.step_period.p50_ns
     assert predict_files(folder).measured_ns == pytest.approx(summary.step_period.p50_ns, rel=0.001)
 

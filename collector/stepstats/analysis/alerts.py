@@ -18,6 +18,7 @@ from stepstats.analysis.steps.records import BETWEEN_STEPS, INPUT_WAIT, NODE_PRE
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS
 
 KINDS = "regression", "recovery", "outlier", "leak", "throttling", "late rank", "hang", "dead process"
+_CAN_END = "regression", "throttling", "late rank", "hang"
 _OF_ONE_RANK = "regression", "outlier", "leak"  # The messages of the others name their ranks.
 
 _OUTSIDE_THE_STEP = INPUT_WAIT, BETWEEN_STEPS
@@ -191,24 +192,24 @@ class _OpenRegressions:
 
     def __init__(self) -> None:
         self._limits: dict[Alert, float] = {}
-        self._quick_since: dict[Alert, int] = {}
+        self._quick_since: dict[Alert, StepRecord] = {}
 
     def add(self, alert: Alert, slow_ns: float, growth_ns: float) -> None:
         self._limits[alert] = slow_ns - growth_ns * 0.6
 
     def ended_by(self, block: Sequence[StepRecord], time_ns: float) -> list[Alert]:
         quick = [alert for alert, limit in self._limits.items() if time_ns <= limit]
-        ended = [_recovery(alert, self._quick_since[alert], block[-1]) for alert in quick if alert in self._quick_since]
+        ended = [_recovery(alert, self._quick_since[alert]) for alert in quick if alert in self._quick_since]
         self._limits = {
             each: limit for each, limit in self._limits.items() if each not in self._quick_since or each not in quick
         }
-        self._quick_since = {alert: block[0].number for alert in quick if alert in self._limits}
+        self._quick_since = {alert: block[0] for alert in quick if alert in self._limits}
         return ended
 
 
-def _recovery(regression: Alert, number: int, last: StepRecord) -> Alert:
-    message = f"the slowdown since step {regression.step} ended by step {number}"
-    return Alert("recovery", regression.rank, regression.step, regression.subject, message, last.end)
+def _recovery(regression: Alert, quick: StepRecord) -> Alert:
+    message = f"the slowdown since step {regression.step} ended by step {quick.number}"
+    return Alert("recovery", regression.rank, regression.step, regression.subject, message, quick.end)
 
 
 class _Creep:
@@ -336,13 +337,21 @@ def across_ranks(alerts: Iterable[Alert], rank_count: int) -> list[Alert]:
 
 
 def _with_their_ends(alerts: Collection[Alert]) -> Iterator[Alert]:
-    """A recovery is shown as the end of its regression, and of the alert that blamed a module for that."""
-    ends = {(alert.rank, alert.step): alert for alert in alerts if alert.kind == "recovery"}
+    """A recovery is shown as the end of its alert. That of a regression also ends the one that blamed a module."""
+    ends = {_identity(alert): alert for alert in alerts if alert.kind == "recovery"}
+    regressions = (alert for alert in alerts if alert.kind == "regression")
+    by_onset = {(each.rank, each.step): ends[_identity(each)] for each in regressions if _identity(each) in ends}
     for alert in alerts:
-        if alert.kind == "regression" and (end := ends.get((alert.rank, alert.step))):
+        end = by_onset.get((alert.rank, alert.step)) if alert.kind == "regression" else ends.get(_identity(alert))
+        if end and alert.kind in _CAN_END:
             yield replace(alert, message=f"{alert.message}; {end.message}", ended_at=end.time)
         elif alert.kind != "recovery":
             yield alert
+
+
+def _identity(alert: Alert) -> tuple[object, ...]:
+    """What an alert and its recovery have in common."""
+    return alert.rank, alert.step, alert.subject, alert.occurrence
 
 
 def _rank_names(ranks: set[int], rank_count: int) -> str:

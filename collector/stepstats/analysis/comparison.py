@@ -193,7 +193,7 @@ class _Run(Additive):
             run.host.add("phases", [name], measured.turns, numbers, np.zeros_like(numbers), durations)
         phases = phases.take((phases["phase"] != Phase.INPUT) & (phases["phase"] != Phase.CATCHING_UP))
         run.host.add("phases", PHASE_LABELS, measured.turns, phases["step"], phases["phase"], phases["own_ns"])
-        owners, owner_of = np.unique(np.array(list(map(_owner, trace.names.nodes)), object), return_inverse=True)
+        owners, owner_of = np.unique(np.array(list(map(owner_of_node, trace.names.nodes)), object), return_inverse=True)
         own = spans.take(~trace.names.of_nodes("is_op")[spans["node"]])
         run.host.add("modules", owners.tolist(), measured.turns, own["step"], owner_of[own["node"]], own["self_ns"])
 
@@ -229,7 +229,7 @@ def _estimate_gpu_times(times: Array) -> None:
         stretch[~is_timed, 1] = np.median(np.where(gpu_times > periods * _BEHIND, gpu_times, 0))
 
 
-def _owner(node: NodeInfo) -> str:
+def owner_of_node(node: NodeInfo) -> str:
     """An op's time is its module's."""
     if not node.is_op or node.op == LINE_OP:
         return node.name

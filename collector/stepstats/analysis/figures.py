@@ -85,6 +85,11 @@ class Figure(NamedTuple):
     metric: str  # Its name in /metrics, if that is not to be made from the key and the unit.
     is_listed: bool  # If False, it is only in the JSON and in /metrics.
 
+    @property
+    def is_of_a_step(self) -> bool:
+        """Otherwise it is a total, a peak or a rate of the whole run."""
+        return self.unit is Unit.SPREAD or "a step" in self.note
+
     def show(self, value: Any) -> str:
         return f"{self.unit.show(value)} {self.note}".rstrip()
 

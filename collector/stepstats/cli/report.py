@@ -32,7 +32,10 @@ def report(
     graph: Path | None,
     op_log: Path | None,
 ) -> None:
-    """Write a report of a run, as one HTML page that opens offline."""
+    """Write a report of a run, as one HTML page that opens offline.
+
+    Given two runs, it is the report of the second, with what has changed since the first.
+    """
     from stepstats.text import printable, size
     from stepstats.ui.progress import progress_line
     from stepstats.ui.report import write_report

@@ -1,6 +1,5 @@
 """`stepstats run`."""
 
-import contextlib
 import json
 import os
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import click
 
 from stepstats import text
+from stepstats.cli.listening import LOOPBACK, TOKEN_VARIABLE, address_of, listen, port_option
 from stepstats.errors import InputError
 
 
@@ -20,6 +20,7 @@ from stepstats.errors import InputError
 @click.option("--budget", type=click.FloatRange(0, 1), default=0.01, show_default=True, help="A share of wall time.")
 @click.option("--detach", is_flag=True, help="Unload CUPTI between raised steps, where that is safe.")
 @click.option("--daemon/--no-daemon", default=True, show_default=True, help="Sample, alert and serve the live page.")
+@port_option
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -29,6 +30,7 @@ def run(
     budget: float,
     detach: bool,
     daemon: bool,
+    port: int | None,
     script: str,
     arguments: tuple[str, ...],
 ) -> None:
@@ -38,8 +40,6 @@ def run(
     """
     from stepstats.integrations import commands, run_folder, supervisor
     from stepstats.integrations.script import STARTUP_FOLDER
-    from stepstats.record.background import start_python
-    from stepstats.record.ptracer import DAEMON_VARIABLE
 
     if is_module:
         command, name = [sys.executable, "-m", script, *arguments], script
@@ -48,6 +48,9 @@ def run(
     folder = (output or Path("runs", f"{name}-{_start_time()}")).expanduser()
     if run_folder.is_a_file(str(folder.absolute())):
         raise InputError(f"{folder}: not a folder")
+
+    if port is not None and not daemon:
+        raise InputError("--port is for the live page, which --no-daemon turns off")
 
     is_our_python = commands.starts_our_python(command)
     is_first_rank = os.environ.get("RANK", "0") == "0"
@@ -71,16 +74,35 @@ def run(
             f"stepstats: recording to {text.printable(str(folder))}; `stepstats top` on it shows the run", err=True
         )
     if daemon and os.environ.get("LOCAL_RANK", "0") == "0":
-        with contextlib.suppress(OSError):  # The job starts one too, and says so if it cannot.
-            ahead = "--ahead-of", str(os.getpid())
-            pid = start_python("-m", "stepstats", "daemon", "--while-running", *ahead, str(folder.absolute()))
-            variables[DAEMON_VARIABLE] = str(pid)
+        variables |= _start_daemon(folder, port)
     if is_our_python:  # It takes this process's place, so its signals and exit status need no passing on.
         supervisor.become(command, os.environ | variables)
     status = supervisor.supervise(command, os.environ | variables)
     if is_first_rank:
         run_folder.show_summary(settings)
     sys.exit(status)
+
+
+def _start_daemon(folder: Path, port: int | None) -> dict[str, str]:
+    """Returns what the job's environment must say of it.
+
+    The socket is opened here, so that the page's address can be shown before the job prints anything.
+    """
+    from stepstats.record.background import start_python
+    from stepstats.record.ptracer import DAEMON_VARIABLE
+
+    try:
+        with listen(LOOPBACK, port) as listener:
+            descriptor, address = listener.fileno(), address_of(listener, LOOPBACK)
+            options = "--while-running", "--ahead-of", str(os.getpid()), "--listener", str(descriptor)
+            pid = start_python("-m", "stepstats", "daemon", *options, str(folder.absolute()), descriptors=[descriptor])
+    except (InputError, OSError) as error:
+        if port is not None and isinstance(error, InputError):
+            raise
+        return {}  # The job starts a daemon too, and says so if it cannot.
+    fragment = f"#<your {TOKEN_VARIABLE}>" if os.environ.get(TOKEN_VARIABLE) else ""
+    click.echo(f"stepstats: the live page is at {address}{fragment}", err=True)
+    return {DAEMON_VARIABLE: str(pid)}
 
 
 def _start_time() -> str:

@@ -69,7 +69,7 @@ class StepDriver:
             self.end(error)
         self._is_recording = False
         if self.collector is not None:
-            self.collector.close()
+            self.collector.__exit__(None if error is None else type(error))
         self.end()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anyio
 
+from stepstats.live.page import LivePage
 from stepstats.live.run import Run
 from stepstats.live.server import serve
 from stepstats.live.tasks import watch
@@ -23,10 +24,11 @@ def run_daemon(
     launch: LaunchChoice = None,
 ) -> None:
     run = Run(folder, launch)
+    page = LivePage(run)
 
     def is_done() -> bool:
         is_wanted = any(job.state == "running" and (job.is_local or not job.process.level) for job in run.jobs.values())
-        return while_running and not is_wanted
+        return while_running and page.lets_daemon_leave(has_work=is_wanted)
 
     async def stop_on_signal(scope: anyio.CancelScope) -> None:
         hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # As under nohup.
@@ -37,7 +39,8 @@ def run_daemon(
     async def main() -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(stop_on_signal, tasks.cancel_scope)
-            tasks.start_soon(serve, run, listener, token)
+            tasks.start_soon(serve, run, page, listener, token)
+            tasks.start_soon(page.history.keep_reading)
             await watch(run, hertz=hertz, hang_seconds=hang_seconds, is_done=is_done)
             tasks.cancel_scope.cancel()
 

@@ -29,12 +29,17 @@ class Hangs:
         self._progress: dict[Job, tuple[object, int]] = {}  # What we last saw of each process, and since when.
         self._excused_at = 0  # When a process was last found to have other work.
         self._is_reported = False
+        self._hung: Job | None = None  # The one that the alert names, until it moves or ends.
 
     async def check(self) -> None:
-        now, processes = clock.now(), self._run.local_processes()
+        now, processes, earlier = clock.now(), self._run.local_processes(), self._progress
         self._progress = {jobs[0]: self._latest_progress(jobs, now) for jobs in processes}
         still_ns = {job: now - since for job, (_, since) in self._progress.items()}
         stuck = [job for job, time in still_ns.items() if min(time, now - self._excused_at) > self._patience(job)]
+        if (hung := self._hung) and self._progress.get(hung) != earlier[hung]:
+            self._hung = None
+            if hung in self._progress or hung.state == "finished":
+                self._run.end_alerts("hang", f"process {hung.process.pid}", now, "the job has gone on")
         if not stuck or self._is_reported:
             self._is_reported = bool(stuck)
             return
@@ -43,6 +48,7 @@ class Hangs:
             self._excused_at = now  # The other ranks may be waiting for that one.
             return
         self._is_reported, first = True, stuck[0]
+        self._hung = first
         places = "; ".join(_where(jobs[0]) for jobs in processes)
         message = f"no progress for {text.duration(still_ns[first])}: {places}"
         details = "\n".join(f"Rank {job.process.rank}\n{sighting.text}" for job, sighting in sightings.items())

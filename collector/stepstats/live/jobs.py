@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.analysis.alerts import Alert, StepAlerts
+from stepstats.analysis.endings import Ending
 from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
@@ -44,6 +45,7 @@ class Job:
         self.is_running: bool | None = True  # None if the file system has no locks to tell by.
         self.is_behind = False  # There is more in the log than has been read.
         self.error: str | None = None
+        self.ending = Ending()
         self.seen_before: set[tuple[str, str]] = (
             set()
         )  # The kinds and subjects of alerts that were left out as repeats.
@@ -56,8 +58,10 @@ class Job:
 
     @property
     def state(self) -> str:
-        if self.error or self._log.is_closed:
-            return "unreadable" if self.error else "finished"
+        if self.error:
+            return "unreadable"
+        if self._log.is_closed:
+            return "failed" if self.ending.failure else "finished"
         if self.is_running is not False or self.is_behind:
             return "running"
         return "dead" if self.process.machine else "finished"  # Release 0.1 did not note that it had closed.
@@ -148,6 +152,7 @@ class Job:
         trace = self._log.read(most_frames=most_frames, has_ended=self.is_running is False)
         self.process, self.names, self.is_behind = self._log.process, self._log.names, self._log.is_behind
         self.notes |= {note.kind: note.body for note in trace.notes}
+        self.ending.add(trace)
         return trace
 
     def _keep(self, trace: Trace, steps: list[StepRecord]) -> None:

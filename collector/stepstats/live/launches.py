@@ -49,7 +49,7 @@ class ShownLaunch:
 
     def remarks(self, jobs: Iterable[Job]) -> list[str]:
         """Which logs say nothing of themselves, and then which launch is shown."""
-        ended = (self._heads.get(job.path) for job in jobs if job.state in ("finished", "dead"))
+        ended = (self._heads.get(job.path) for job in jobs if job.state in ("finished", "failed", "dead"))
         blank = sorted(head.path.name for head in ended if head and head.is_blank)
         remarks = [f"left out {name}: empty, damaged at its start, or not a stepstats run log" for name in blank]
         if self.error:

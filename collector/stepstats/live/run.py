@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _REPLAYED_STEPS = 10_000  # Of all logs.
 _SAME_ONSET_STEPS = 200
 _LATE_STEPS = 40
 _LATE_PERIOD_NS = 2_000_000_000
+_OVER_AFTER_NS = 60_000_000_000  # Lateness and throttling come and go, so only this long without them is an end.
 _THROTTLED_SAMPLES = 10
 _THROTTLING_QUIET_NS = 600_000_000_000
 _SAMPLE_FRAMES_AT_ONCE = 2000
@@ -53,7 +55,9 @@ class Run:
         self._samples: dict[str, SamplesReader | None] = {}
         self._are_samples_behind = False
         self._late_check_at = 0
+        self._late_at: dict[str, int] = {}  # By the subject of an alert: when that rank was last late.
         self._throttling: dict[str, tuple[int, int]] = {}  # By UUID: samples in a row, and the time of the last alert.
+        self._throttled_at: dict[str, int] = {}  # By UUID: the latest sample that was throttled.
 
     @property
     def is_behind(self) -> bool:
@@ -120,7 +124,7 @@ class Run:
             recent = {
                 job.process.rank: [*itertools.islice(reversed(job.steps), _LATE_STEPS)][::-1] for job in self.ranks()
             }
-            self.raise_alerts(filter(None, [late_rank(recent)]))
+            self._follow_lateness(late_rank(recent), now)
         return finished
 
     def _is_tabled(self, job: Job) -> bool:
@@ -137,6 +141,20 @@ class Run:
                     self._logged_alerts.setdefault((alert.kind, alert.rank, alert.subject), []).append(alert)
                 else:
                     self.unlogged_alerts.append(alert)
+
+    def end_alerts(self, kind: str, subject: str, time: int, message: str) -> None:
+        """Raises a recovery for each alert of that kind and subject that has none yet."""
+        over = [each for each in self.alerts if (each.kind, each.subject) == (kind, subject) and each.time <= time]
+        self.raise_alerts(replace(each, kind="recovery", message=message, time=time, details="") for each in over)
+
+    def _follow_lateness(self, alert: Alert | None, now: int) -> None:
+        if alert:
+            self._late_at[alert.subject] = now
+            recoveries = sum((each.kind, each.subject) == ("recovery", alert.subject) for each in self.alerts)
+            self.raise_alerts([replace(alert, occurrence=recoveries)])
+        for subject, late_at in list(self._late_at.items()):
+            if now > late_at + _OVER_AFTER_NS:
+                self.end_alerts("late rank", subject, self._late_at.pop(subject), f"{subject} is on time again")
 
     def _repeats(self, alert: Alert, job: Job) -> bool:
         """The rules have not seen the skipped steps, so they can find an earlier daemon's alert at another step."""
@@ -189,7 +207,10 @@ class Run:
         in_a_row, alerted_at = self._throttling.get(uuid, (0, 0))
         if not is_throttled(samples).any():  # The usual case, and a restarted daemon goes through days of samples.
             self._throttling[uuid] = 0, alerted_at
+            if (time := int(samples["time"][-1])) > self._throttled_at.get(uuid, time) + _OVER_AFTER_NS:
+                self.end_alerts("throttling", uuid, self._throttled_at.pop(uuid), f"{uuid} is at full speed again")
             return
+        self._throttled_at[uuid] = int(samples["time"][is_throttled(samples)][-1])
         rows = zip(is_throttled(samples).tolist(), samples.rows("time", "throttle", "megahertz"), strict=True)
         for throttled, (time, bits, megahertz) in rows:
             in_a_row = in_a_row + 1 if throttled else 0

@@ -5,8 +5,7 @@ import contextlib
 import re
 import secrets
 import socket
-from collections.abc import Iterator
-from importlib import resources
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import anyio
@@ -20,10 +19,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stepstats import clock
+from stepstats.errors import InputError
 from stepstats.live.addresses import is_loopback
 from stepstats.live.metrics import metrics_text
+from stepstats.live.page import LivePage
 from stepstats.live.run import Run
 from stepstats.live.status import status
+from stepstats.text import printable
+from stepstats.ui.page.document import live_page, live_policy
 from stepstats.ui.status import Status
 
 _STATUS_LIFETIME_NS = 400_000_000
@@ -31,17 +34,12 @@ _REQUEST_SECONDS = 5
 # Together these keep us far below the usual limit of 1,024 open files.
 _MAX_CONNECTIONS, _ACCEPTED_AT_ONCE = 128, 16
 _HOST = re.compile(rb"(?:([a-z0-9_.-]+)|\[([0-9a-f.]*:[0-9a-f:.]+)\])(?::([0-9]{1,5}))?", re.IGNORECASE)
+_JSON = "application/json"
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
-}
-_ASSETS = {
-    "/": ("live.html", "text/html"),
-    "/live.js": ("live.js", "text/javascript"),
-    "/live.css": ("live.css", "text/css"),
 }
 
 
@@ -99,9 +97,9 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve(run: Run, listener: socket.socket, token: str | None) -> None:
+async def serve(run: Run, page: LivePage, listener: socket.socket, token: str | None) -> None:
     config = uvicorn.Config(
-        _checking_hosts(_application(run, token), is_local_only=token is None),
+        _checking_hosts(_application(run, page, token), is_local_only=token is None),
         http=_Connection,
         backlog=_ACCEPTED_AT_ONCE,
         ws="none",
@@ -127,7 +125,7 @@ def _checking_hosts(application: ASGIApp, *, is_local_only: bool) -> ASGIApp:
     return check
 
 
-def _application(run: Run, token: str | None) -> Starlette:
+def _application(run: Run, page: LivePage, token: str | None) -> Starlette:
     cached: tuple[int, Status] | None = None
 
     def current_status() -> Status:
@@ -136,24 +134,62 @@ def _application(run: Run, token: str | None) -> Starlette:
             cached = clock.now() + _STATUS_LIFETIME_NS, status(run)
         return cached[1]
 
-    async def answer(request: Request) -> Response:
-        """It is async, since Starlette would give a plain function a thread."""
-        path = request.scope["path"]
-        if path in _ASSETS:  # They hold nothing of the run.
-            name, media_type = _ASSETS[path]
-            return Response(resources.files("stepstats.ui").joinpath(name).read_bytes(), 200, _HEADERS, media_type)
-        given = request.headers.get("authorization", "").encode()
-        if token is not None and not secrets.compare_digest(given, f"Bearer {token}".encode()):
-            return PlainTextResponse("The token is missing or wrong.\n", 401, _HEADERS | {"WWW-Authenticate": "Bearer"})
-        if path == "/metrics":
-            body = metrics_text(status(run), run.alert_counts)
-            return Response(body, 200, _HEADERS, "text/plain; version=0.0.4")
-        return JSONResponse(_page_data(current_status()), 200, _HEADERS)
+    def route(path: str, body: Callable[[Request], bytes], media_type: str = _JSON, method: str = "GET") -> Route:
+        async def answer(request: Request) -> Response:
+            """It is async, since Starlette would give a plain function a thread."""
+            given = request.headers.get("authorization", "").encode()
+            if token is not None and not secrets.compare_digest(given, f"Bearer {token}".encode()):
+                headers = _HEADERS | {"WWW-Authenticate": "Bearer"}
+                return PlainTextResponse("The token is missing or wrong.\n", 401, headers)
+            if method != "GET" and not _is_from_our_page(request):
+                return PlainTextResponse("Only this daemon's own page may ask for that.\n", 403, _HEADERS)
+            try:
+                return Response(body(request), 200, _HEADERS, media_type)
+            except InputError as error:
+                return PlainTextResponse(f"{printable(str(error))}\n", 400, _HEADERS)
 
-    return Starlette(routes=[Route(path, answer) for path in (*_ASSETS, "/metrics", "/status.json")])
+        return Route(path, answer, methods=[method])
+
+    async def document(_: Request) -> Response:
+        """It needs no token, since it holds nothing of the run."""
+        policy = {"Content-Security-Policy": f"{live_policy()}; frame-ancestors 'none'"}
+        return Response(live_page(), 200, _HEADERS | policy, "text/html")
+
+    routes = [
+        Route("/", document),
+        route("/metrics", lambda _: metrics_text(status(run), run.alert_counts), "text/plain; version=0.0.4"),
+        route("/status.json", lambda _: _status_json(current_status())),
+        route("/now.json", lambda _: page.now(current_status())),
+        route("/run.json", lambda _: page.whole_run()),
+        route("/steps.json", lambda request: page.steps(_step_number(request))),
+        route("/trace", lambda _: page.request_trace(), method="POST"),
+    ]
+    return Starlette(routes=routes)
 
 
-def _page_data(current: Status) -> dict[str, object]:
-    """The status, and its lines and tables as text, so that the page shows a figure just as the terminal does."""
-    tables = [table.to_text_json() for table in current.tables()]
-    return {**msgspec.to_builtins(current), "facts": current.facts(), "tables": tables}
+def _is_from_our_page(request: Request) -> bool:
+    """Before another site's page may send a header of its own, the browser asks us, and we never agree."""
+    is_same_origin = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    return is_same_origin and request.headers.get("x-stepstats") == "trace"
+
+
+def _step_number(request: Request) -> int | None:
+    if (number := request.query_params.get("number")) is None:
+        return None
+    if not re.fullmatch("[0-9]{1,12}", number):
+        raise InputError("the number of a step is a whole number from 0")
+    return int(number)
+
+
+def _status_json(current: Status) -> bytes:
+    """The status, and its lines and tables as the terminal words them."""
+    tables = [
+        {
+            "id": table.key,
+            "title": table.title,
+            "columns": [each.label for each in table.columns],
+            "rows": table.cells(),
+        }
+        for table in current.tables()
+    ]
+    return bytes(JSONResponse({**msgspec.to_builtins(current), "facts": current.facts(), "tables": tables}).body)

@@ -5,8 +5,10 @@ import heapq
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from stepstats import clock
-from stepstats.analysis.alerts import across_ranks
+from stepstats.analysis.alerts import Alert, across_ranks
 from stepstats.analysis.figures import measured_figures
 from stepstats.analysis.steps.selection import choose_steps, measured_steps
 from stepstats.analysis.summary.build import Summary, summary_of
@@ -17,7 +19,7 @@ from stepstats.analysis.totals.steps import Communication, StepTotals
 from stepstats.live.addresses import daemon_address
 from stepstats.live.jobs import Job
 from stepstats.live.run import Run
-from stepstats.trace.model import LINE_OP, NO_STEP, Note, if_known
+from stepstats.trace.model import LINE_OP, NO_STEP, Note, Trace, if_known
 from stepstats.trace.steps import is_inflated
 from stepstats.ui.status import GpuStatus, HeavyNode, RankStatus, Status, Trend
 from stepstats.ui.summary_facts import labelled_split
@@ -40,12 +42,12 @@ def status(run: Run) -> Status:
         ranks.append(_rank(job, own.steps, run, now))
         if job.steps and job.steps[-1].end >= since:
             totals.merge(own)
-    traces = jobs[0].traces(RECENT_STEPS) if jobs else []
+    alerts = across_ranks([each for each in run.alerts if run.shown.has_alert(each.time, each.subject)], len(jobs))
+    traces = _current_traces(jobs[0], alerts) if jobs else []
     for trace in traces:
         totals.details.merge(Details.of(trace, measured_steps(trace), dict(activities_by_device(trace)).values()))
     summary, gpus = summary_of(totals), [_gpu(sample, jobs, now) for sample in run.gpus.values()]
     bound, verdict = _verdict(summary, [gpu for gpu in gpus if jobs and gpu.uuid == ranks[0].gpu])
-    alerts = [alert for alert in run.alerts if run.shown.has_alert(alert.time, alert.subject)]
     return Status(
         folder=run.folder.absolute().name,
         time=now,
@@ -64,7 +66,7 @@ def status(run: Run) -> Status:
         trend=_trend(jobs[0]) if jobs else Trend([], [], [], []),
         ranks=ranks,
         gpus=gpus,
-        alerts=across_ranks(alerts, len(jobs))[-_ALERTS:],
+        alerts=alerts[-_ALERTS:],
         messages=[
             *run.messages,
             *(job.error for job in run.jobs.values() if job.error),
@@ -72,6 +74,19 @@ def status(run: Run) -> Status:
         ],
         launches=run.shown.launches,
     )
+
+
+def _current_traces(job: Job, alerts: list[Alert]) -> list[Trace]:
+    """Few steps are detailed, so old ones count too, but not those from a slowdown that is over."""
+    over = [(each.step, each.ended_at) for each in alerts if each.kind == "regression" and each.ended_at]
+    traces = []
+    for trace in job.traces(RECENT_STEPS):
+        numbers, is_stale = trace.steps["number"], np.zeros(len(trace.steps), bool)
+        for first, ended in over:
+            is_stale |= (numbers >= (first or 0)) & (trace.steps["start"] < ended)
+        if not is_stale.all():
+            traces.append(trace.select_steps(numbers[~is_stale]) if is_stale.any() else trace)
+    return traces
 
 
 def _recent_totals(job: Job) -> Totals:
@@ -107,6 +122,7 @@ def _rank(job: Job, recent: StepTotals, run: Run, now: int) -> RankStatus:
         rank=job.process.rank,
         pid=job.process.pid,
         state=job.state,
+        error=job.ending.failure.error if job.ending.failure and job.state == "failed" else None,
         is_running=job.state == "running",
         gpu=job.notes.get("gpu"),
         split=labelled_split(recent.turns.split()),

@@ -84,7 +84,8 @@ class StepStatsCollector:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._recorder.error_at_exit = kind
         self.close()
 
     # Recording
@@ -154,6 +155,7 @@ class StepStatsCollector:
     def close(self) -> None:
         """Stop recording, wait for the GPU's last records, and close the log. The results stay available."""
         self._finalizer.detach()
+        self._recorder.error_at_exit = self._recorder.error_at_exit or sys.exc_info()[0]  # As in a `finally` clause.
         self._recorder.close()
 
     # Results

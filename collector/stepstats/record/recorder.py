@@ -42,7 +42,7 @@ from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
 from stepstats.record.framework_host import FrameworkHost
 from stepstats.record.schedule import FULL_STEP_PERIOD_NS, Abilities, Schedule, Usage
 from stepstats.record.settings import Settings
-from stepstats.trace.model import UNKNOWN, Level, Phase
+from stepstats.trace.model import NO_STEP, UNKNOWN, Level, Phase
 
 _FIRST_FULL_STEPS = 64  # So that a short run has every figure for every step.
 _MOST_LIGHT_STEPS = 1024  # In a row. Their frames wait until the next full step.
@@ -61,6 +61,8 @@ open_recorders: set[int] = set()  # The ids of those that are not closed.
 
 
 class Recorder(RecorderCore):
+    error_at_exit: type[BaseException] | None = None  # The exception that left the collector's `with` block.
+
     def __init__(self, folder: Path | None, settings: Settings, model: object = None) -> None:
         self._least_level = settings.level or Level.STEPS
         is_scheduled = settings.level is None or (settings.level is Level.KERNELS and settings.frameworks)
@@ -354,6 +356,7 @@ class Recorder(RecorderCore):
                     self._open_steps[-1].flags |= INCOMPLETE
                     self._end_full_step(self._open_steps[-1], open_frame(self.current), clock.now(), None)
                 self._note_last_peaks()
+                self._note_failure()
                 self.memory.close(open_frame(self.current))
             except Exception as error:
                 self.report_failure(error)
@@ -368,6 +371,14 @@ class Recorder(RecorderCore):
                     self.store.close()
                 except Exception as error:
                     self.report_failure(error)
+
+    def _note_failure(self) -> None:
+        """The error may have left the collector's block, be in hand where it is closed, or have ended the program."""
+        kind = self.error_at_exit
+        if not (kind or threading.main_thread().is_alive() or hasattr(sys, "ps1")):
+            kind = getattr(sys, "last_type", None)  # In an interactive session, that error ended nothing.
+        if kind and not issubclass(kind, SystemExit | GeneratorExit):
+            self.journal.note("failed", NO_STEP, kind.__name__)
 
     def _note_last_peaks(self) -> None:
         """No later step will read the gauges for the light steps at the end of the run."""

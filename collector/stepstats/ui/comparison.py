@@ -1,4 +1,6 @@
-"""A Comparison in the terminal."""
+"""A Comparison in words and tables, and those in the terminal."""
+
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
@@ -19,6 +21,17 @@ _COLUMNS = (
 
 
 def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> None:
+    step, (outcome, times) = comparison.step, step_outcome(comparison)
+    style = _color(step) if comparison.is_significant else ""
+    console.print(Text.assemble((f"{step.name.capitalize()}  ", "bold"), (outcome, style), f": {times}"))
+    for table, changes in comparison_tables(comparison, rows):
+        console.print()
+        print_table(table, console, styles=list(map(_color, changes)))
+    print_notes(comparison.notes, console)
+
+
+def step_outcome(comparison: Comparison) -> tuple[str, str]:
+    """What became of the step, and its times."""
     step = comparison.step
     outcome = "no change beyond noise"
     if comparison.is_significant:
@@ -26,30 +39,29 @@ def print_comparison(comparison: Comparison, console: Console, *, rows: int) -> 
         amount = f"{ratio:.1f} times" if ratio >= 2 else f"{abs(comparison.change):.1%}"
         outcome = f"{amount} {'slower' if step.change_ns > 0 else 'faster'}"
     noise = "" if step.noise_ns is None else f", noise {text.duration(step.noise_ns)}"
-    times = f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
-    style = _color(step) if comparison.is_significant else ""
-    console.print(Text.assemble((f"{step.name.capitalize()}  ", "bold"), (outcome, style), f": {times}"))
-    for heading, changes in (
-        ("Phase, on the host", comparison.host_phases),
-        ("Phase, on the GPU", comparison.gpu_phases),
-        ("Module or node, own ops and Python", comparison.host_modules),
-        ("Module or node, own GPU time", comparison.gpu_modules),
-        ("Kernel", comparison.kernels),
+    return outcome, f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
+
+
+def comparison_tables(comparison: Comparison, rows: int) -> Iterator[tuple[Table, list[Change]]]:
+    """Each table, with the changes that are its rows."""
+    for key, heading, changes in (
+        ("host_phases", "Phase, on the host", comparison.host_phases),
+        ("gpu_phases", "Phase, on the GPU", comparison.gpu_phases),
+        ("host_modules", "Module or node, own ops and Python", comparison.host_modules),
+        ("gpu_modules", "Module or node, own GPU time", comparison.gpu_modules),
+        ("kernels", "Kernel", comparison.kernels),
     ):
-        if changes:
-            shown = changes[:rows]
+        if shown := changes[:rows]:
             values = [
                 (each.name.removeprefix("void "), each.before_ns, each.after_ns, each.change_ns, each.noise_ns)
                 for each in shown
             ]
-            table = Table("changes", heading, _COLUMNS, values, has_long_names=changes is comparison.kernels)
-            if len(changes) > rows:
-                table.notes.append(f"{len(changes) - rows:,} more: see --rows.")
+            table = Table(key, heading, _COLUMNS, values, len(changes) - len(shown), has_long_names=key == "kernels")
+            if table.left_out:
+                table.notes.append(f"{table.left_out:,} more: see --rows.")
             if any(each.noise_ns is None for each in shown):
                 table.notes.append("A change with no noise beside it was timed in a single step, so it may be chance.")
-            console.print()
-            print_table(table, console, styles=list(map(_color, shown)))
-    print_notes(comparison.notes, console)
+            yield table, shown
 
 
 def _color(change: Change) -> str:

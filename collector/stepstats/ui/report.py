@@ -1,39 +1,29 @@
-"""One HTML page that holds its own data, script and style, and whose policy lets it ask for nothing else."""
+"""Saves the page of a run as one file, which holds its own data and asks for nothing else."""
 
-import base64
-import hashlib
-import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
-from importlib import resources
 from pathlib import Path
-from string import Template
 from typing import Any
 
-from stepstats.analysis.summary.build import Summary, summary_of_reading
-from stepstats.analysis.totals.run import Totals
+import numpy as np
+
+from stepstats.analysis.comparison import compare
+from stepstats.analysis.summary.build import summary_of_reading
 from stepstats.errors import InputError
 from stepstats.formats.files import write_bytes
-from stepstats.formats.inputs import AnyPath
+from stepstats.formats.inputs import AnyPath, Source
 from stepstats.formats.outputs import spare_inputs
 from stepstats.formats.reading import Progress, Reading
-from stepstats.text import printable
 from stepstats.trace.launches import LaunchChoice
-from stepstats.trace.memory_report import MemoryReport
-from stepstats.trace.model import Trace
-from stepstats.ui import summary_tables
-from stepstats.ui.report_flame import flame_nodes
-from stepstats.ui.report_series import StepSeries
-from stepstats.ui.report_steps import Candidates, memory_over_step, step_timeline
-from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
-from stepstats.ui.tables import Table
+from stepstats.trace.model import NO_STEP, Process, Trace
+from stepstats.ui.page.candidates import ChosenStep
+from stepstats.ui.page.contents import comparison_to_json
+from stepstats.ui.page.document import saved_page
+from stepstats.ui.page.outline import Outline
+from stepstats.ui.page.timelines import step_to_json
 
-_SCRIPTS = "report_parts.js", "report_flame.js", "report_timeline.js", "report.js"
-_MAX_TEXT = 1000  # Templates make some kernels' names many times as long.
 _NAMED_INPUTS = 3
-_ALERTS = 20
-_MAX_ROWS, _MAX_RANKS = 1000, 16_384
+_PROCESSES_WITHOUT_STEPS = 3
 
 
 def write_report(
@@ -50,15 +40,43 @@ def write_report(
     """Writes the page for some files, folders or traces, and returns its size in bytes.
 
     `steps` and `ranks` choose whose timelines it has. The figures are always those of the whole input.
+    Given the paths of two runs, it is the page of the second, with what has changed since the first.
     """
     paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
     if not inputs:
         raise InputError("a report needs at least one input")
+    before = None
+    if len(inputs) == len(paths) == 2 and _are_two_runs(*paths):
+        before, paths, inputs = paths[0], paths[1:], inputs[1:]
+        spare_inputs(output, Reading([before]).files)
     reading = Reading(inputs, launch=launch, graph=graph, op_log=op_log, progress=progress)
     spare_inputs(output, reading.files)
-    page = _page(_contents(reading, _title(paths) if title is None else title, steps, ranks)).encode()
-    write_bytes(output, page)
+    contents = _contents(reading, steps, ranks) | {"title": _title(paths) if title is None else title}
+    if before is not None:
+        comparison = compare(before, paths[0], launch=launch, progress=progress)
+        contents["comparison"] = comparison_to_json(comparison, _title([before]))
+    write_bytes(output, page := saved_page(contents))
     return len(page)
+
+
+def _are_two_runs(first: Path, second: Path) -> bool:
+    """Two paths can also be parts of one run: its ranks, its restarts, or the files of one process."""
+    (one, is_log), (other, _) = _first_process(first), _first_process(second)
+    if one is None or other is None or one.rank != other.rank or first.resolve() == second.resolve():
+        return False
+    if first.is_dir() and second.is_dir():
+        return True
+    return one.pid != other.pid and not (is_log and first.resolve().parent == second.resolve().parent)
+
+
+def _first_process(path: Path) -> tuple[Process | None, bool]:
+    """Also whether it is from a run log. The process is None if the path has no step, so that it cannot be a run."""
+    reading = Reading([path], with_samples=False)
+    for index, source in enumerate(reading.sources):
+        for batch in reading.batches(index):
+            if len(batch.steps):
+                return batch.process, isinstance(source, Source) and source.is_run_log
+    return None, False
 
 
 def _title(paths: list[Path]) -> str:
@@ -69,63 +87,20 @@ def _title(paths: list[Path]) -> str:
     return ", ".join(names)
 
 
-def _contents(reading: Reading, title: str, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
-    totals, series, candidates = Totals(), StepSeries(), Candidates(steps)
+def _contents(reading: Reading, steps: Sequence[int], ranks: Sequence[int]) -> dict[str, Any]:
+    outline = Outline()
     for process, batch in reading:
-        totals.merge(Totals.of(batch, process))
-        series.add(process, batch)
-        candidates.add(process, batch)
-    summary, reading.progress = summary_of_reading(totals, reading), None
-    chosen = candidates.chosen(reading, ranks, summary.late_rank.rank if summary.late_rank else None)
-    reports = [str(MemoryReport.from_json(dict(each))).replace("\n", ";") for each in summary.memory_reports[-1:]]
-    alerts = [f"Alert, {alert['kind']}: {alert['message']}" for alert in summary.alerts[-_ALERTS:]]
-    return {
-        "title": title,
-        "verdict": summary.verdict,
-        "split": list(labelled_split(summary.split).items()),
-        "split_of": summary.split_of,
-        "advice": list(map(asdict, summary.advice)),
-        "facts": list(summary_facts(summary)),
-        "notes": [*reports, *alerts, *summary_caveats(summary)],
-        "steps": series.points(),
-        "flame": flame_nodes(summary),
-        "timelines": [step_timeline(each) for each in chosen],
-        "memory": [view for each in chosen for view in memory_over_step(each)],
-        "tables": [table.to_json() for table in _tables(summary) if table.rows],
-    }
+        outline.add(process, batch)
+    summary, reading.progress = summary_of_reading(outline.totals, reading), None
+    drawn = outline.candidates.drawn_ranks(ranks, summary.late_rank.rank if summary.late_rank else None)
+    if steps:
+        chosen = outline.candidates.numbered_steps(steps, drawn, reading.steps)
+    else:
+        chosen = outline.candidates.telling_steps(drawn, reading.steps) or _outside_steps(reading)
+    return outline.to_json(summary) | {"steps": list(map(step_to_json, chosen))}
 
 
-def _tables(summary: Summary) -> list[Table]:
-    return [
-        summary_tables.rank_table(summary, _MAX_RANKS),
-        *summary_tables.node_tables(summary, _MAX_ROWS, as_tree=False),
-        *summary_tables.xla_tables(summary, _MAX_ROWS),
-        summary_tables.op_table(summary, _MAX_ROWS),
-        summary_tables.kernel_table(summary.kernels),
-        summary_tables.phase_table(summary),
-        summary_tables.collective_table(summary, _MAX_ROWS),
-    ]
-
-
-def _page(contents: dict[str, Any]) -> str:
-    folder = resources.files(__package__)
-    script = "".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
-    style = (folder / "report.css").read_text("utf-8")
-    # With no "<" in it, nothing in the data can end its element or open a comment.
-    data = json.dumps(_as_shown(contents), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    return Template((folder / "report.html").read_text("utf-8")).substitute(
-        script=script, script_hash=_hash(script), style=style, style_hash=_hash(style), data=data
-    )
-
-
-def _hash(text: str) -> str:
-    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-
-
-def _as_shown(value: Any) -> Any:
-    if isinstance(value, str):
-        short = value if len(value) <= _MAX_TEXT else f"{value[: _MAX_TEXT // 2]}...{value[-_MAX_TEXT // 2 :]}"
-        return short if short.isprintable() else printable(short)
-    if isinstance(value, dict):
-        return {key: _as_shown(each) for key, each in value.items()}
-    return list(map(_as_shown, value)) if isinstance(value, list | tuple) else value
+def _outside_steps(reading: Reading) -> list[ChosenStep]:
+    processes = range(len(reading.sources))[:_PROCESSES_WITHOUT_STEPS]
+    traces = (reading.reduced(process, lambda _: np.array([NO_STEP])) for process in processes)
+    return [ChosenStep("outside steps", [trace for trace in traces if trace])]

@@ -20,6 +20,7 @@ class RankStatus:
     rank: int
     pid: int
     state: str
+    error: str | None = None  # The type of the exception with which it failed.
     gpu: str | None  # The UUID.
     split: dict[str, int]  # Of a recent mean step on the host, by label.
     host: dict[str, int | None]  # The daemon's whole latest sample of the process. Empty if that is too old.
@@ -43,6 +44,10 @@ class RankStatus:
         "GPU memory", Unit.BYTES, "as the driver counts it", metric="process_gpu_memory_bytes", is_listed=False
     )
     is_running: bool = figure("1", Unit.COUNT, "until the process ends", metric="running", is_listed=False)
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.state} with {self.error}" if self.error else self.state
 
 
 @dataclass(kw_only=True)
@@ -125,7 +130,7 @@ class Status:
         return kernel_table(self.kernels, "Heaviest kernels, in recent steps")
 
     def tables(self) -> list[Table]:
-        ranks = [(each.rank, each.state, *figure_values(each)) for each in self.ranks]
+        ranks = [(each.rank, each.outcome, *figure_values(each)) for each in self.ranks]
         gpus = [
             (
                 f"{each.name or 'GPU'} {each.uuid[:8]}",
@@ -140,6 +145,6 @@ class Status:
         return [
             self.node_table(),
             self.kernel_table(),
-            Table("ranks", "Ranks", rank_columns, ranks),
-            Table("gpus", "GPUs", gpu_columns, gpus),
+            Table("ranks", "Ranks, now", rank_columns, ranks),
+            Table("gpus", "GPUs, now", gpu_columns, gpus),
         ]

@@ -12,15 +12,7 @@ from stepstats.analysis.summary.build import Summary
 from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.own_code import StackFrame
 from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
-from stepstats.ui.summary_tables import (
-    kernel_table,
-    line_table,
-    node_tables,
-    op_table,
-    peak_table,
-    rank_table,
-    xla_tables,
-)
+from stepstats.ui.summary_tables import summary_tables
 from stepstats.ui.terminal import empty_table, plain, print_facts, print_notes, print_tables
 
 _ROWS = 8  # Of each table but the nodes, and of alerts.
@@ -32,21 +24,14 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
     print_facts([("Verdict", summary.verdict), *_split_line(summary), *summary_facts(summary)], console)
     if summary.advice:
         _print_advice(summary.advice, console)
-    tables = [
-        rank_table(summary, _ROWS),
-        line_table(summary, _ROWS),
-        *node_tables(summary, node_rows, as_tree=True),
-        *xla_tables(summary, node_rows),
-        op_table(summary, _ROWS),
-        *map(peak_table, summary.memory_at_peak[:1]),
-        kernel_table(summary.kernels[:_ROWS]),
-    ]
-    print_tables(tables, console)
+    print_tables(summary_tables(summary, rows=_ROWS, rank_rows=_ROWS, node_rows=node_rows, as_tree=True), console)
     for report in summary.memory_reports[-1:]:
         console.print(Text(f"\nMemory when step {report['step']} of rank {report['rank']} ran out of it", "bold red"))
         console.print(Text(str(MemoryReport.from_json(dict(report)))))
     for alert in summary.alerts[-_ROWS:]:
-        console.print(plain(f"Alert, {alert['kind']}: {alert['message']}", "red"))
+        console.print(
+            plain(f"Alert, {alert['kind']}: {alert['message']}", "green" if alert["kind"] == "recovery" else "red")
+        )
     print_notes(summary_caveats(summary), console)
 
 

@@ -32,6 +32,19 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     for figure, value in measured_figures(summary):
         if value and figure.is_listed:
             yield figure.label, figure.show(value)
+    yield from _parts_of_a_step(summary)
+    yield from _gpu_facts(summary)
+
+
+def step_facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Those of `summary_facts` that are about one step. The others are about the whole run."""
+    for figure, value in measured_figures(summary):
+        if value and figure.is_listed and figure.is_of_a_step:
+            yield figure.label, figure.show(value)
+    yield from _parts_of_a_step(summary)
+
+
+def _parts_of_a_step(summary: Summary) -> Iterator[tuple[str, str]]:
     for label, times in (
         ("Phases, host", {phase.name: phase.host_ns for phase in summary.phases}),
         ("Phases, GPU", {phase.name: phase.gpu_ns for phase in summary.phases}),
@@ -41,7 +54,6 @@ def summary_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     if own := [each for each in summary.collectives if each["rank"] == summary.collectives[0]["rank"]]:
         kinds = ", ".join(sorted({each["op"].rpartition(".")[2].strip("_") for each in own}))
         yield "Collectives", f"{len(own):,} a step, of {text.size(sum(each['bytes'] for each in own))} in all ({kinds})"
-    yield from _gpu_facts(summary)
 
 
 def _steps(summary: Summary) -> str:

@@ -23,6 +23,19 @@ _LEAST_LINE_SHARE = 0.01
 _DEEPEST_INDENT = 12
 
 
+def summary_tables(summary: Summary, *, rows: int, rank_rows: int, node_rows: int, as_tree: bool) -> list[Table]:
+    """A table that is listed here is in the terminal and in the page."""
+    return [
+        rank_table(summary, rank_rows),
+        line_table(summary, rows),
+        *node_tables(summary, node_rows, as_tree=as_tree),
+        *xla_tables(summary, node_rows),
+        op_table(summary, rows),
+        *map(peak_table, summary.memory_at_peak[:1]),
+        kernel_table(summary.kernels[:rows]),
+    ]
+
+
 def rank_table(summary: Summary, limit: int) -> Table:
     """The late rank comes first. A run of one rank has no rows."""
     late, has_ranks = summary.late_rank, len({each.rank for each in summary.processes}) > 1

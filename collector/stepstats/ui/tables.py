@@ -1,4 +1,4 @@
-"""One model of a table. `terminal.py` draws it in the terminal, and the pages draw its JSON."""
+"""One model of a table. `terminal.py` draws it in the terminal, and the page draws its JSON."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from stepstats import text
 from stepstats.analysis.figures import Unit, figures_of
+from stepstats.analysis.totals.spreads import Spread
 
 
 class Column(NamedTuple):
@@ -45,14 +46,20 @@ class Table:
         ]
 
     def to_json(self) -> dict[str, object]:
-        """For the report, which formats the values itself so that it can also sort them."""
-        columns = [(column.label, column.unit) for column in self.columns]
-        return {"id": self.key, "title": self.title, "columns": columns, "rows": self.rows, "left_out": self.left_out}
+        """For the page, which shows the `cells` and sorts them by the values in `rows`."""
+        return {
+            "id": self.key,
+            "title": self.title,
+            "columns": [(column.label, column.unit) for column in self.columns],
+            "rows": [list(map(_sort_value, row)) for row in self.rows],
+            "cells": self.cells(),
+            "left_out": self.left_out,
+            "notes": [note for note in self.notes if "see --" not in note],  # The page has no options to point to.
+        }
 
-    def to_text_json(self) -> dict[str, object]:
-        """For the live page, which shows the cells as they are."""
-        columns = [column.label for column in self.columns]
-        return {"id": self.key, "title": self.title, "columns": columns, "rows": self.cells()}
+
+def _sort_value(value: Any) -> Any:
+    return value.p50_ns if isinstance(value, Spread) else value
 
 
 def figure_columns(record_type: type, *, unknown: str = "") -> list[Column]:

@@ -36,7 +36,7 @@ def screen(status: Status, width: int, height: int) -> Group:
 
     # Alerts come first, and the tables get the lines that are left.
     share = max((height - len(lines)) // 5, 1)
-    lines += [_line("Alert", alert_line(alert), "red") for alert in status.alerts[-share:]]
+    lines += [_line("Alert", alert_line(alert), "dim" if alert.ended_at else "red") for alert in status.alerts[-share:]]
     used = [gpu for gpu in status.gpus if gpu.ranks] or status.gpus
     lines += _limited([_line("GPU", _gpu(gpu)) for gpu in used], share, "GPUs")
     in_trouble_first = sorted(status.ranks, key=lambda rank: rank.is_running)
@@ -55,11 +55,14 @@ def progress_line(status: Status) -> str:
     if not status.ranks:
         return "waiting for a job"
     rank = status.ranks[0]
-    return f"steps {rank.steps}, median {Unit.TIME.show(rank.step_ns)}, {rank.state}; {status.verdict}"
+    return (
+        f"steps {rank.steps}, median {Unit.TIME.show(rank.step_ns)}, {text.printable(rank.outcome)}; {status.verdict}"
+    )
 
 
 def alert_line(alert: Alert) -> str:
-    return text.printable(f"{text.time_of_day(alert.time)} {alert.kind}: {alert.message}")
+    over = f" (over since {text.time_of_day(alert.ended_at)})" if alert.ended_at else ""
+    return text.printable(f"{text.time_of_day(alert.time)} {alert.kind}{over}: {alert.message}")
 
 
 def _line(label: str, value: str | Text, style: str = "") -> Text:
@@ -109,7 +112,7 @@ def _gpu(gpu: GpuStatus) -> str:
 
 
 def _rank(rank: RankStatus) -> str:
-    figures = [rank.state, Unit.TIME.show(rank.step_ns), f"host {Unit.BYTES.show(rank.host_peak_bytes)}"]
+    figures = [rank.outcome, Unit.TIME.show(rank.step_ns), f"host {Unit.BYTES.show(rank.host_peak_bytes)}"]
     if rank.device_peak_bytes is not None:
         figures.append(f"GPU {text.size(rank.device_peak_bytes)}")
     if rank.cpu_percent is not None:

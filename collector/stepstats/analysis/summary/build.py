@@ -202,7 +202,7 @@ def summary_of(totals: Totals) -> Summary:
         collectives=_of_last_ops_step(processes, "collectives"),
         gpus=gpus,
         alerts=[alert for alerts in totals.alerts.values() for alert in alerts],
-        kernels=_kernels(totals),
+        kernels=heaviest_kernels(totals, _TOP_KERNELS),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
         messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
@@ -291,7 +291,7 @@ def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> floa
     return (flops - totals.details.ops.ops.mean().recomputed_flops) / (step_ns / 1e9 * peak * gpus)
 
 
-def _kernels(totals: Totals) -> list[KernelSummary]:
+def heaviest_kernels(totals: Totals, count: int) -> list[KernelSummary]:
     calls, times = totals.details.kernel_calls, totals.details.kernel_ns
-    heaviest = heapq.nlargest(_TOP_KERNELS, times, key=times.__getitem__)
+    heaviest = heapq.nlargest(count, times, key=times.__getitem__)
     return [KernelSummary(demangled(name), int(calls[name]), int(times[name])) for name in heaviest]

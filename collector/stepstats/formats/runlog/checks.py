@@ -87,7 +87,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 _Peak = Annotated[int, msgspec.Meta(ge=UNKNOWN, le=(1 << 63) - 1)]
 _BODIES: dict[str, Any] = {
-    **dict.fromkeys(("message", "model", "gpu", "gpu_name"), str),
+    **dict.fromkeys(("message", "failed", "model", "gpu", "gpu_name"), str),
     **dict.fromkeys(("world_size", "loader_workers", "compiling", "board"), Count),
     **CAUSE_BODIES,
     "loader": LoaderNote,

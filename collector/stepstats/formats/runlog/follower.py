@@ -112,9 +112,10 @@ class LogFollower:
             trace.steps["incomplete"][0] = True
         return trace
 
-    def read_old_step(self, number: int, offset: int) -> Trace | None:
-        """One of `skipped.raised`. None if its records are not all in the next BATCH_BYTES."""
+    def read_old_step(self, number: int, offset: int | None) -> Trace | None:
+        """A step that begins after `offset`. None if its records are not all in the next BATCH_BYTES."""
         other = LogFollower(self.path, waits_for_turn_ends=True)
+        offset = other.offset if offset is None else offset  # None is the start of the log.
         other.start_at(offset, self.process, self.names)
         other._may_start_inside_a_step = False
         other._batches.start_after(number - 1)

@@ -1,0 +1,45 @@
+// Numbers and names, as people read them. The cells of tables come from Python as text already.
+
+const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const isAnyKnown = (values) => values.some((value) => value != null);
+
+function quantile(values, share) {
+  const known = values.filter((value) => value != null).sort((a, b) => a - b);
+  return known[Math.floor(share * (known.length - 1))] ?? 0;
+}
+
+// The index of the last of the sorted `values` that is at most `wanted`, or else 0.
+function indexAt(values, wanted) {
+  return Math.max(values.findLastIndex((value) => value <= wanted), 0);
+}
+
+const inUnits = (units) => (value) => {
+  const [unit, size] = units.find(([, size]) => Math.abs(value) >= size) ?? units.at(-1);
+  const scaled = value / size;
+  return value ? `${Math.abs(scaled) >= 1000 ? Math.round(scaled) : Number(scaled.toPrecision(3))} ${unit}` : "0";
+};
+const duration = inUnits([["h", 3600e9], ["min", 60e9], ["s", 1e9], ["ms", 1e6], ["us", 1e3], ["ns", 1]]);
+const bytes = inUnits([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]]);
+const count = (value) => value.toLocaleString("en");
+const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+const spaced = (name) => name.replaceAll("_", " ");
+
+// Clock times are in milliseconds.
+const timeOfDay = (time) => new Date(time).toTimeString().slice(0, 8);
+const dayOf = (time) => new Date(time).toDateString().slice(4, 10);
+const clockTime = (time) => `${dayOf(time)} ${timeOfDay(time)}`;
+
+// The children of an element for a sentence, in which no line breaks between a number and its unit.
+function prose(text) {
+  const pieces = text.split(/(\d[\d.,]* (?:[mun]?s|min|h|[KMG]iB|[BJWkMGTP]|MHz)\b)/);
+  return pieces.map((piece, index) => (index % 2 ? element("span", { className: "quantity" }, piece) : piece));
+}
+
+// People type a module's path with dots, as in their code, and it may be shown with slashes.
+function matcher(query) {
+  const plain = (text) => text.normalize("NFKC").toLowerCase().replaceAll("/", ".");
+  const wanted = plain(query).trim();
+  return (name) => plain(name).includes(wanted);
+}

@@ -1,0 +1,59 @@
+"""Looking back over a run, in Chromium."""
+
+import numpy as np
+import pytest
+
+from tests.ui.pages import drag_over_history, reading, rows
+from tests.ui.runs import late_ranks, paced
+
+pytestmark = pytest.mark.extras
+
+
+def test_one_long_step_gets_a_mark_and_flattens_nothing(show):
+    page = show(paced({"work": np.where(np.arange(50) == 20, 2200, 400)}))
+    assert "off the scale; the slowest took 2.2 s" in page.inner_text("#history")
+    area = page.locator("#times .u-over")
+    area.hover(position={"x": area.bounding_box()["width"] * 9 / 21.8, "y": 50})
+    first, second = page.text_content("#tip").split("\n")[:2]
+    assert (first.partition(",")[0], second) == ("step 20", "step time 2.2 s")
+    page.select_option("#history > .heading select", "Fit every step")
+    assert "off the scale" not in page.inner_text("#history")
+
+
+def test_a_point_has_its_clock_time_and_its_step(show):
+    page = show(paced({"work": [1000] * 100}), timezone_id="UTC")
+    for _ in range(3):
+        page.press("#times", "ArrowRight")
+    assert reading(page, "history")[:2] == ["step 2, Sep 21 14:13:22", "step time 1 s"]
+
+
+def test_a_stretch_is_shown_beside_the_usual(show):
+    is_slow = (np.arange(20_000) >= 10_000) & (np.arange(20_000) < 14_000)
+    page = show(paced({"attention": np.where(is_slow, 17, 2), "mlp": [3] * 20_000}, wait_ms=5))
+    assert page.is_hidden("#stretch")
+    drag_over_history(page, 100.5 / 260, 199.5 / 260)
+    split, nodes = rows(page, "stretch-split"), rows(page, "stretch-breakdown-0")
+    assert (split["whole step"][1], split["input wait"]) == ("25 ms", ["5 ms", "5 ms", "0"])
+    assert list(nodes) == ["attention", "mlp"] and nodes["attention"][1] == "17 ms"
+    assert float(nodes["attention"][0].split()[0]) == pytest.approx(2, abs=0.1)
+    page.press("#times", "Escape")
+    assert page.is_hidden("#stretch")
+
+
+def test_a_restart_is_marked_and_its_button_goes_there(show):
+    page = show(paced({"a": [10] * 100}), paced({"a": [10] * 100}, start_ms=3000, restart=1))
+    page.locator("#times .u-over").hover()
+    assert page.text_content("#tip").endswith("restart, 2 s")
+    page.get_by_role("button", name="restart (1)").click()
+    assert page.inner_text("#stretch > h2") == "Steps 97 to 3"
+
+
+@pytest.mark.parametrize("count", [4, 400])
+def test_ranks_are_one_heat_map_with_the_late_one_marked(show, count):
+    page = show(*late_ranks(count, late=2))
+    assert "Rank 2 is late" in page.inner_text("#heat-map")
+    assert page.locator("#heat-map canvas").bounding_box()["height"] <= 320
+    page.press("#heat-map canvas", "ArrowRight")
+    assert reading(page, "heat-map") == ["rank 2 (late), steps 2 to 2", "30 ms a step"]
+    page.press("#heat-map canvas", "ArrowDown")
+    assert reading(page, "heat-map") == ["rank 3, steps 2 to 2", "10 ms a step"]
