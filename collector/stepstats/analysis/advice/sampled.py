@@ -11,7 +11,8 @@ from stepstats.analysis.lines.work import Work
 from stepstats.trace.own_code import StackFrame
 
 _NOTICEABLE_SHARE = 0.1  # Below this, a short run's samples cannot tell a line from the noise.
-_DISK_SHARE = 0.2
+DISK_SHARE = 0.15  # Of some time, for the disk to be its cause.
+_CROWDED_CORES = 0.2  # So many workers wait for a core at a mean moment.
 _ITEM_METHOD = re.compile(r"__(getitems?|iter|next)__$")
 
 
@@ -66,10 +67,10 @@ def input_cause(run: Evidence) -> InputCause | None:
     cpu, more_workers = process.cpu, "give the loader more workers"
     if found.line.work is not Work.INPUT:
         more_workers = "make the batches in a DataLoader's workers"
-    if cpu and process.count("busy_workers") >= process.count("cores") and cpu["workers_waiting"] > _DISK_SHARE:
+    if cpu and process.count("busy_workers") >= process.count("cores") and cpu["workers_waiting"] > _CROWDED_CORES:
         more_workers = f"give the job more than its {text.counted(process.count('cores'), 'core')}, which are all busy"
     evidence = f", and {spends(found)}"
-    if cpu and cpu["workers_disk" if found.thread else "disk"] >= _DISK_SHARE * found.time_ns / process.step_ns:
+    if cpu and cpu["workers_disk" if found.thread else "disk"] >= DISK_SHARE * found.time_ns / process.step_ns:
         remedy = f"Keep the data on a faster disk or in memory, read it in larger pieces, or {more_workers}."
         return InputCause(f"{evidence}, much of it blocked on the disk", remedy, stack)
     if found.is_blocked:

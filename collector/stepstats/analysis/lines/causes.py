@@ -11,6 +11,7 @@ from stepstats.analysis.lines.work import Work, calls_a_library, is_in_collectiv
 # user's that is the waste. Elsewhere it is the price of any op.
 _PYTHON_SHARE, _PYTHON_SHARE_IN_LOOP = 0.75, 0.25
 _HOGGING_SHARE = 0.15
+_WAITS = "sleep", "fsync"
 
 
 class Culprit(NamedTuple):
@@ -30,7 +31,7 @@ class Culprit(NamedTuple):
 
     @property
     def is_blocked(self) -> bool:
-        return self.line.frame.callee == "sleep" or bool(self.line.blocked_share)
+        return self.line.frame.callee in _WAITS or bool(self.line.blocked_share)
 
 
 def heaviest_function(process: ProcessLines, lines: Iterable[LineCost], thread: str = "") -> Culprit | None:
@@ -70,7 +71,7 @@ def slow_lines(process: ProcessLines) -> list[LineCost]:
         for line in lines:
             judged = together if line.python_share is None else line
             least = _PYTHON_SHARE_IN_LOOP if line.frame.callee == "loop" else _PYTHON_SHARE
-            is_blocked = line.frame.callee == "sleep" or (judged.blocked_share and not has_hog)
+            is_blocked = line.frame.callee in _WAITS or (judged.blocked_share and not has_hog)
             if is_blocked or (judged.python_share or 0) >= least or calls_a_library(line.heaviest_stack):
                 found.append(line)
     return sorted(found, key=lambda line: -line.time_ns)

@@ -52,7 +52,7 @@ def blocked_on_disk(run: Evidence) -> Advice | None:
     """The rules for input and for saving say so themselves where it is their line that waits."""
     counted = [(each.cpu["disk"], each) for each in run.sampled if each.cpu]
     share, process = max(counted, key=lambda each: each[0], default=(0, None))
-    if process is None or share < _LEAST_SHARE:
+    if process is None or share < sampled.DISK_SHARE:
         return None
     time = share * process.step_ns
     lines = [each for each in process.main if each.time_ns >= time / 2 and each.frame.callee != "sleep"]
@@ -62,6 +62,6 @@ def blocked_on_disk(run: Evidence) -> Advice | None:
     evidence = f"the loop{sampled.on_rank(run, process)} is blocked on a disk for {share:.0%} of its time"
     remedy = "Read or write less often, in a background thread, or on a local disk."
     if line and line.frame.callee == "fsync":
-        remedy = "Call fsync less often, or in a background thread."
+        time, remedy = line.time_ns, "Call fsync less often, or in a background thread."
     stack = line.own_stack if line else []
     return Advice("disk", "Blocked on the disk", run.saved_on_host(time), evidence, remedy, stack)

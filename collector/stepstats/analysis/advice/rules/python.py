@@ -28,7 +28,7 @@ def slow_python(run: Evidence) -> Advice | None:
     elif found.is_blocked:
         title, evidence = f"Waiting {place}", f"{evidence}, in which it is blocked and computes nothing"
         remedy = "Remove the wait, do it less often, or hand it to a background thread."
-        if (cpu := found.process.cpu) and cpu["disk"] * found.process.step_ns >= time / 2:
+        if (cpu := found.process.cpu) and cpu["disk"] >= max(time / 2 / found.process.step_ns, sampled.DISK_SHARE):
             return None  # The rule for the disk has the better remedy.
     else:
         time -= _automatic_collections_ns(run, found)
