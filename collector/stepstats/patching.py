@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -61,3 +64,43 @@ class CallObserver(Patch):
     def remove(self) -> None:
         self._callbacks.clear()
         super().remove()
+
+
+class ImportWatch:
+    """Calls a function for each of some modules: now if it has been imported, and else as soon as it has."""
+
+    def __init__(self, wanted: Mapping[str, Callable[[], None]], on_error: Callable[[Exception], None]) -> None:
+        self._wanted, self._on_error = dict(wanted), on_error
+        sys.meta_path.insert(0, self)
+        for name in wanted:
+            if name in sys.modules:
+                self._notify(name)
+
+    def remove(self) -> None:
+        self._wanted.clear()
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # An import may be going through it.
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._wanted:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        found = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, found), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                patch.remove()
+                execute(module)
+                if module.__name__ == name:
+                    self._notify(name)
+
+            patch = Patch(spec.loader, "exec_module", exec_module)
+        return spec
+
+    def _notify(self, name: str) -> None:
+        try:
+            if then := self._wanted.pop(name, None):
+                then()
+        except Exception as error:
+            self._on_error(error)

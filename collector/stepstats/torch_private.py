@@ -5,6 +5,7 @@ it is made. If a release lacks one, that raises one of MISSING, and the caller t
 """
 
 import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
@@ -67,6 +68,29 @@ class Dynamo:
     @staticmethod
     def compiled_module_class() -> type | None:
         return getattr(imported("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+SAVING_MODULE = "torch.serialization"
+# What torch.save() calls to open the file, to write it and to close it.
+SAVING_CALLS = "_open_zipfile_writer_file.__init__", "_save", "_open_zipfile_writer_file.__exit__", "_legacy_save"
+SHARDED_SAVING_MODULE = "torch.distributed.checkpoint.logger"
+COMPILER_CALLBACKS_MODULE = "torch._dynamo.callback"
+
+
+def sharded_saving_logger() -> logging.Logger:
+    logger: logging.Logger = sys.modules[SHARDED_SAVING_MODULE]._dcp_logger
+    return logger
+
+
+def compiler_callbacks() -> tuple[type, str, str]:
+    """A class, and its methods that are called at the start and at the end of each compilation."""
+    return sys.modules[COMPILER_CALLBACKS_MODULE].CompilationCallbackHandler, "run_start_callbacks", "run_end_callbacks"
+
+
+def without_grad_mode(function: Any) -> Any:
+    """The function inside a decorator such as `@torch.no_grad()`, or else the function itself."""
+    is_decorated = function.__code__.co_name == "decorate_context"
+    return getattr(function, "__wrapped__", function) if is_decorated else function
 
 
 def compile_ns() -> int:

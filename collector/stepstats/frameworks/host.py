@@ -18,11 +18,11 @@ class Step(PhaseTimer):
     is_open = False
     is_light = False  # Most short steps are. Only JAX's watcher then hears of their start and their end.
     ident = 0  # Its thread's, if it is light.
-    thread = task = flags = 0
+    start = thread = task = flags = 0
     device_peak_bytes = UNKNOWN
     kind = ""  # Empty for a training step.
     samples = tokens = 0  # 0 if unknown.
-    counted_model: type | None = None  # The class of the model whose batches are counted in those.
+    counted_model = 0  # The id of the model whose batches are counted in those.
     counted_fields = 0  # The length of `fields` when the last batch was counted.
     other_rows = 0  # What a watcher has recorded besides SPANS rows, for the model of a detailed step's cost.
 

@@ -33,6 +33,16 @@ class PhaseTimer:
     def has_run_backward(self) -> bool:
         return _BACKWARD in self.fields[4::PHASE_FIELDS]
 
+    @property
+    def has_run_optimizer(self) -> bool:
+        return _OPTIMIZER in self.fields[4::PHASE_FIELDS]
+
+    @property
+    def training_ns(self) -> int:
+        """The time so far in backward and in the optimizer."""
+        phases = zip(self.fields[2::PHASE_FIELDS], self.fields[4::PHASE_FIELDS], strict=True)
+        return sum(time for time, phase in phases if phase in (_BACKWARD, _OPTIMIZER))
+
     def enter(self, phase: Phase | None, now: int, is_waiting: bool = False) -> None:
         """None goes on with the current one. An optimizer `is_waiting` if its closure has yet to run."""
         if phase is _FORWARD and self.current in (_BACKWARD, _INPUT):

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from stepstats import clock
-from stepstats.formats.runlog.rows import WITHDRAWN
-from stepstats.record.collector import StepStatsCollector, check_options
+from stepstats.formats.runlog.rows import SAMPLED, WITHDRAWN
+from stepstats.record.collector import LevelName, StepStatsCollector, check_options
 from stepstats.record.step import Step
 
 _exit_step = Step.__exit__  # Looking it up on a step would make a guard, which only a `with` statement needs.
@@ -52,6 +52,25 @@ class StepDriver:
         step, self._step, self.is_in_step = self._step, None, False
         if step is not None:
             _exit_step(step, None if error is None else type(error), error, None)
+
+    def begin_sampled(self, kind: str, level: LevelName | None) -> None:
+        """For one of the passes of inference, which are all counted elsewhere."""
+        self._step, self.is_in_step = self.start().step(level).__enter__(), True
+        if (state := self._step._step).is_open:
+            state.kind, state.flags = kind, state.flags | SAMPLED
+
+    def end_sampled(self, samples: int, tokens: int) -> str:
+        """Returns the level at which it was recorded."""
+        if (step := self._step) is None:
+            return "steps"
+        if step._step.is_open:
+            step._step.samples, step._step.tokens = samples, tokens
+        self.end()
+        return step.level
+
+    @property
+    def step_start(self) -> int:
+        return self._step._step.start if self._step else 0
 
     def end_turn(self, *, only_if_overdue: bool = False) -> None:
         if self.collector is not None and self.collector._recorder.unfinished_turn:

@@ -17,12 +17,15 @@ import torch
 
 from stepstats import clock, torch_private
 from stepstats.formats.runlog.journal import logger
+from stepstats.frameworks import activities
 from stepstats.frameworks.pytorch import events
 from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.integrations.driver import StepDriver
+from stepstats.integrations.sampled_passes import SampledPasses
 from stepstats.patching import CallObserver
 from stepstats.record.recorder import open_recorders
+from stepstats.trace.activities import EVALUATION, INPUT
 
 
 class FoundSteps:
@@ -34,9 +37,12 @@ class FoundSteps:
         hooks.search()
         self._scaler_watch = CallObserver(torch.amp.GradScaler, "update", after=self._on_scaler_update)
         os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._close_without_training)
 
     def _reset(self) -> None:
         self._driver = StepDriver(self._folder, self._options, follows_turns=True)
+        self._sampled = hooks.sampler = SampledPasses(self._folder, self._options, self._close_without_training)
+        self._early_wait_ns = self._early_wait_since = 0  # For the batches that come before there is a collector.
         self._trainer: int | None = None  # The first thread to run backward.
         self._opener: int | None = None  # The thread that began the step.
         self._graphs: weakref.WeakKeyDictionary[Any, set[Event]] = weakref.WeakKeyDictionary()  # What each captured.
@@ -68,12 +74,16 @@ class FoundSteps:
                 self._end()
             self._batch_came_at = None
             self._driver.end_turn()
+            if self._driver.collector is None:
+                self._early_wait_since = clock.now()
             if event is events.LOADER:  # A new pass, which may be for evaluation.
+                self._early_wait_ns = 0
                 self._training_sources, self._sources = set(), set()
                 if not self._has_trained:
                     self._withdraw()
         elif event is events.CAPTURE_BEGIN:
             self._capture = self._graphs[subject] = set()
+            self._sampled.is_held = True
         elif _is_training(event, subject) or (
             event is events.REPLAY and events.BACKWARD in self._graphs.get(subject, ())
         ):
@@ -102,10 +112,12 @@ class FoundSteps:
         if depth > 1:
             return
         was_in_backward, self._is_in_backward = self._is_in_backward, False
+        if self._early_wait_since:
+            self._early_wait_ns, self._early_wait_since = self._early_wait_ns + clock.now() - self._early_wait_since, 0
         if event is events.BATCH:
             self._leave_batch(id(subject), has_run_out=result is FAILED)
         elif event is events.CAPTURE_END:
-            self._capture = None
+            self._capture, self._sampled.is_held = None, False
         elif result is FAILED:
             return
         elif event is events.OPTIMIZER:
@@ -132,6 +144,9 @@ class FoundSteps:
         is_first = self._driver.collector is None
         if is_first and torch.utils.data.get_worker_info() is not None:
             return
+        if is_first:
+            self._sampled.stop()  # Training gets a log of its own, so that its steps count from 0.
+            hooks.sampler = None
         if len(open_recorders) > (not is_first):
             logger.warning("stepstats: the script has a collector of its own, so `stepstats run` leaves it to that")
             self.leaves_no_summary = True
@@ -140,6 +155,8 @@ class FoundSteps:
         self._opener = ident
         self._driver.begin(since=self._batch_came_at)
         if is_first:
+            if self._batch_came_at:
+                activities.record(INPUT, self._batch_came_at - self._early_wait_ns, self._batch_came_at)
             atexit.register(self._close)  # After the collector's own, and so before it.
 
     def _end(self) -> None:
@@ -161,7 +178,9 @@ class FoundSteps:
             if source in self._training_sources:
                 self._begin()  # Now, so that the batch's upload is traced with the step.
         elif not self._has_run_backward:
-            self._withdraw()  # It was evaluation, without no_grad.
+            if self._has_trained:  # It was evaluation, without no_grad.
+                activities.record(EVALUATION, self._driver.step_start)
+            self._withdraw()
 
     def _on_scaler_update(self, *_: object) -> None:
         """If the gradients overflowed, the scaler has skipped the optimizer."""
@@ -192,7 +211,15 @@ class FoundSteps:
         self._stand_down(error)
         self.leaves_no_summary |= self._driver.has_unsaved_records
 
+    def _close_without_training(self) -> None:
+        if self._driver.collector is None:
+            self._sampled.save_unrecorded_passes()
+            self._stand_down()
+            self.leaves_no_summary |= self._sampled.has_yielded or self._sampled.driver.has_unsaved_records
+
     def _stand_down(self, error: BaseException | None = None) -> None:
+        self._sampled.stop()
+        hooks.sampler = None
         hooks.remove(self)
         self._scaler_watch.remove()
         self._driver.stop(error)

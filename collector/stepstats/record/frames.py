@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class StepState(Step):
-    start = overhead_ns = 0
+    overhead_ns = 0
     input_wait_ns = host_peak_bytes = UNKNOWN
     first_span_byte = 0  # How many bytes of SPANS the journal had given when a detailed step began.
     gpu: "GpuStep | None" = None

@@ -14,6 +14,7 @@ from time import monotonic_ns
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from stepstats import torch_private
 from stepstats.clock import EPOCH_OFFSET_NS
@@ -21,7 +22,11 @@ from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.frameworks.pytorch import events
 from stepstats.frameworks.pytorch.events import FAILED, Event, Listener
+from stepstats.frameworks.pytorch.library_calls import LibraryCalls
 from stepstats.frameworks.pytorch.modules import has_parameters, live_modules, outermost
+from stepstats.frameworks.pytorch.passes import Passes, Sampler
+from stepstats.frameworks.pytorch.sizes import batch_size, count_batch, main_input
+from stepstats.frameworks.pytorch.threads import close_passes, forget_passes, open_passes, this_thread
 from stepstats.patching import CallObserver, Patch
 from stepstats.torch_private import compiled_as
 from stepstats.trace.model import Phase
@@ -31,10 +36,6 @@ _OTHER, _OPTIMIZER = Phase.OTHER, Phase.OPTIMIZER
 _UNKNOWN_OPTIMIZER: tuple[Any, bool] = None, False
 _MOST_NESTED_CALLS = 12
 _PLAIN_CALL = torch_private.ModuleCalls.plain_call
-
-
-class _ThreadState(threading.local):
-    depth = 0  # How many calls of watched modules are open.
 
 
 class _NoHost:
@@ -48,6 +49,8 @@ class _Hooks:
         self.host: Host | _NoHost = _NoHost()
         self.other_listeners: tuple[Listener, ...] = ()
         self.has_seen_closure = False  # An optimizer that takes one is more than a stretch of time.
+        self.sampler: Sampler | None = None  # It makes steps of some passes of inference.
+        self._library_calls: LibraryCalls | None = None
         self._hosts: dict[Listener, Host] = {}
         self._lock = threading.RLock()
         self._patches: list[Patch] = []
@@ -79,6 +82,9 @@ class _Hooks:
             self._choose_host()
             if not self.listeners:
                 self.stop_searching()
+                if self._library_calls:
+                    self._library_calls.remove()
+                    self._library_calls = None
                 while self._patches:
                     self._patches.pop().remove()
                 while self._watched_classes:
@@ -92,6 +98,22 @@ class _Hooks:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        forget_passes()
+
+    def open_steps(self) -> list[Step]:
+        """In this thread or task, one for each collector that has one."""
+        return [step for host in list(self._hosts.values()) if (step := host.open_step())]
+
+    def steps_begun(self) -> int:
+        return sum([host.steps_begun() for host in list(self._hosts.values())])
+
+    def report_failure(self, error: Exception) -> None:
+        for listener in self.listeners[-1:]:
+            listener.on_error(error)
+
+    def _on_generate(self, model: Any) -> None:
+        self.watch(model)
+        open_passes(self.steps_begun(), model)
 
     # Modules
 
@@ -175,13 +197,15 @@ class _Hooks:
             return
         self.switch_compiler = self._dynamo.switch
         self._dynamo.never_compile(_call_module, _call_deep_module, _run, _notify, PhaseTimer.switch)
+        self._dynamo.never_compile(_call_without_gradients, _guarded, count_batch, batch_size, main_input)
+        self._library_calls = LibraryCalls(self._dynamo, self._on_generate, self.report_failure)
         with self._feature("timing forward"):
             self._module_calls = torch_private.ModuleCalls()
         with self._feature("timing backward"):
             self._surround(*torch_private.backward_function(), events.BACKWARD)
         with self._feature("timing DataLoaders"):
-            self._surround(torch_private.loader_iterator_class(), "__next__", events.BATCH)
-            self._surround(torch.utils.data.DataLoader, "__iter__", events.LOADER)
+            self._surround_loader(torch_private.loader_iterator_class(), "__next__", events.BATCH)
+            self._surround_loader(torch.utils.data.DataLoader, "__iter__", events.LOADER)
         self._watch_optimizers()
         for name, event in (
             ("capture_begin", events.CAPTURE_BEGIN),
@@ -208,6 +232,28 @@ class _Hooks:
             return _run(event, subject_of(*args), original, args, kwargs)
 
         self._dynamo.never_compile(surrounded, subject_of)
+        self._patches.append(Patch(owner, name, compiled_as(original)(functools.wraps(original)(surrounded))))
+
+    def _surround_loader(self, owner: Any, name: str, event: Event) -> None:
+        original = getattr(owner, name)
+
+        def surrounded(loader: Any) -> Any:
+            thread = this_thread
+            was_loading, thread.is_loading = thread.is_loading, True
+            try:
+                if was_loading:
+                    thread.loader_calls += 1
+                elif thread.passes or event is events.LOADER:
+                    _guarded(_begin_loading, event)
+                return _run(event, loader, original, (loader,), {})
+            except StopIteration:
+                if thread.passes:
+                    _guarded(thread.passes.run_out_of_batches)
+                raise
+            finally:
+                thread.is_loading = was_loading
+
+        self._dynamo.never_compile(surrounded)
         self._patches.append(Patch(owner, name, compiled_as(original)(functools.wraps(original)(surrounded))))
 
     def _watch_optimizers(self) -> None:
@@ -255,17 +301,98 @@ def _call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 @compiled_as(_call_plainly)
 def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """This becomes a method of the program's classes. It is no closure, so that they can still be pickled by value."""
-    thread = _thread
+    thread = this_thread
     depth = thread.depth
     thread.depth = depth + 1
     try:
         if not depth:
-            return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+            if not is_grad_enabled():
+                return _call_without_gradients(module, args, kwargs)
+            result = _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+            step = hooks.host.light_step
+            if step is None or thread.passes or thread.is_loading or step.ident != get_ident():
+                _guarded(_count_call, module, args, kwargs)
+            else:
+                count_batch(step, module, args, kwargs)
+            return result
         if depth == _MOST_NESTED_CALLS:
             return _call_deep_module(module, args, kwargs)
         return getattr(module, _PLAIN_CALL)(*args, **kwargs)
     finally:
         thread.depth = depth
+
+
+def _call_without_gradients(module: Any, args: Any, kwargs: Any) -> Any:
+    passes, is_reported = _guarded(_begin_pass, module, args, kwargs) or (None, True)
+    try:
+        if not is_reported:
+            return getattr(module, _PLAIN_CALL)(*args, **kwargs)
+        return _run(events.FORWARD, module, getattr(module, _PLAIN_CALL), args, kwargs)
+    finally:
+        if passes is None:
+            _guarded(_count_call, module, args, kwargs)
+        else:
+            _guarded(_end_pass, passes)
+
+
+def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs our own code where torch.compile does not see it, and keeps its failure from the program."""
+    compiler = hooks.switch_compiler(None)
+    try:
+        return function(*args)
+    except Exception as error:
+        hooks.report_failure(error)
+        return None
+    finally:
+        if compiler is not None:
+            hooks.switch_compiler(compiler)
+
+
+def _current_passes() -> Passes:
+    passes, steps_begun = this_thread.passes, hooks.steps_begun()
+    return passes if passes and passes.steps_begun == steps_begun else open_passes(steps_begun)
+
+
+def _begin_loading(event: Event) -> None:
+    if event is events.LOADER:
+        _current_passes().start_loader()
+    elif (passes := this_thread.passes) and passes.steps_begun == hooks.steps_begun():
+        passes.wait_for_batch()
+    else:
+        close_passes()
+
+
+def _begin_pass(module: Any, args: Any, kwargs: Any) -> tuple[Passes, bool] | None:
+    """None if the call is part of a step, as a teacher's is, or of making a batch."""
+    if this_thread.is_loading or not hooks.listeners:
+        return None
+    for step in hooks.open_steps():
+        is_evaluating = step.has_run_optimizer and not module.training
+        if step.kind or step.current or not (this_thread.stretch or is_evaluating):
+            return None
+    passes = _current_passes()
+    if not passes.has_begun and has_parameters(module):
+        hooks.watch(module)
+    return passes, passes.begin(module, args, kwargs, hooks.sampler)
+
+
+def _end_pass(passes: Passes) -> None:
+    if passes.end():
+        passes.steps_begun = hooks.steps_begun()
+
+
+def _count_call(module: Any, args: Any, kwargs: Any) -> None:
+    if this_thread.is_loading:
+        return
+    steps = hooks.open_steps()
+    if (passes := this_thread.passes) and is_grad_enabled() and has_parameters(module):
+        passes.close_for_training(module, args, kwargs, steps[0] if steps else None)
+        close_passes()
+    for step in steps:
+        if step.kind and not is_grad_enabled():  # No backward parts its batches.
+            step.counted_fields = 0
+        if not step.current:
+            count_batch(step, module, args, kwargs)
 
 
 def _call_deep_module(module: Any, args: Any, kwargs: Any) -> Any:
@@ -326,5 +453,4 @@ def _notify(event: Event, subject: Any, result: Any, only_others: bool = False) 
             hooks.switch_compiler(compiler)
 
 
-_thread = _ThreadState()
 hooks = _Hooks()

@@ -18,6 +18,8 @@ from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.frameworks.pytorch.modules import Models
 from stepstats.frameworks.pytorch.observations import Observations
+from stepstats.frameworks.pytorch.own_functions import OwnFunctions
+from stepstats.frameworks.pytorch.threads import close_all_passes
 from stepstats.trace.model import NO_STEP, Level, Phase
 
 _OPS, _INPUT = Level.OPS, Phase.INPUT
@@ -30,6 +32,7 @@ class TorchWatcher:
         self._host = host
         self._models = Models(model)
         self._observations = Observations(host, self._models, self.on_missing)
+        self._own_functions = OwnFunctions(host)
         self._waiting_since: dict[int, int] = {}  # For a DataLoader, by thread.
         self._worker_counts: set[int | None] = {None}  # Of those that have been noted.
         # The thread that has run a model since its last batch, outside steps, and how many steps had begun then.
@@ -63,6 +66,9 @@ class TorchWatcher:
 
     def close(self, *, may_wait: bool) -> None:
         self._probes.close()
+        if may_wait:
+            close_all_passes()
+        self._own_functions.remove()
         hooks.remove(self)
         self._observations.close()
 
@@ -75,6 +81,7 @@ class TorchWatcher:
             self._steps_to_search = max(self._steps_to_search, 1)
             hooks.search()
             self._find_rank()
+            self._find_own_functions(step)
         self._observations.begin_step(step)
 
     def end_step(self, step: Step, end: int, *, has_failed: bool) -> None:
@@ -158,6 +165,11 @@ class TorchWatcher:
             self._has_seen_model = True
             hooks.watch(module)
             self._models.add(module)
+            self._find_own_functions(timer)
+
+    def _find_own_functions(self, step: PhaseTimer) -> None:
+        if step.number < _SEARCHED_STEPS and not torch.compiler.is_compiling():
+            self._own_functions.search()
 
     def _begin_waiting(self, event: Event, subject: Any, step: Step | None) -> None:
         self._waiting_since.setdefault(ident := threading.get_ident(), monotonic_ns() + EPOCH_OFFSET_NS)

@@ -1,0 +1,174 @@
+"""Times the program's own functions that make a batch, save, evaluate, roll out or give rewards.
+
+They are found among the names that the training loop uses, and wrapped where the loop looks them up: in a module or a
+class. A name only suggests what a function does, so each call is judged by what happened in it.
+"""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from stepstats import clock, torch_private
+from stepstats.frameworks.host import Host
+from stepstats.frameworks.pytorch.sizes import main_input
+from stepstats.frameworks.pytorch.threads import Stretch, this_thread
+from stepstats.patching import Patch
+from stepstats.torch_private import compiled_as
+from stepstats.trace.activities import CHECKPOINT, EVALUATION, GENERATION, INPUT, REWARD
+from stepstats.trace.model import Phase
+from stepstats.trace.own_code import is_own_file
+
+# The first that matches counts.
+_ACTIVITY_OF_NAME = {
+    CHECKPOINT: re.compile(r"save|ckpt|checkpoint", re.IGNORECASE),
+    EVALUATION: re.compile(r"eval|valid|estimate_loss", re.IGNORECASE),
+    GENERATION: re.compile(r"rollout|generate(?!_?(batch|data))", re.IGNORECASE),
+    REWARD: re.compile(r"reward", re.IGNORECASE),
+    INPUT: re.compile(r"batch|sample|example|data|input|load|fetch|read|next|draw", re.IGNORECASE),
+}
+_HOLDERS = dict, list, tuple
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class OwnFunctions:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._patches: dict[tuple[int, str], Patch] = {}
+        self._searched: set[CodeType] = set()
+        self._is_on = True
+
+    def search(self) -> None:
+        """Among the names that the calls on this thread's stack use."""
+        frames = list(_own_frames())
+        running = {frame.f_code for frame in frames}
+        for frame in frames:
+            if frame.f_code not in self._searched:
+                self._searched.add(frame.f_code)
+                for owner, name, function in _functions_named_in(frame):
+                    activity = next((each for each, words in _ACTIVITY_OF_NAME.items() if words.search(name)), None)
+                    is_running = torch_private.without_grad_mode(function).__code__ in running
+                    if activity and not is_running:
+                        self._wrap(owner, name, function, activity)
+
+    def remove(self) -> None:
+        self._is_on = False
+        while self._patches:
+            self._patches.popitem()[1].remove()
+
+    def _wrap(self, owner: Any, name: str, function: Callable[..., Any], activity: str) -> None:
+        key, dynamo = (id(owner), name), torch_private.Dynamo()
+        switch_compiler = dynamo.switch
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_on or this_thread.depth or this_thread.is_loading:
+                return function(*args, **kwargs)
+            compiler, result = switch_compiler(None), None
+            call = _Call(self._host, activity)
+            switch_compiler(compiler)
+            try:
+                result = function(*args, **kwargs)
+                return result
+            finally:
+                compiler = switch_compiler(None)
+                try:
+                    if not call.end(args, result) and (patch := self._patches.pop(key, None)):
+                        patch.remove()
+                except Exception as error:
+                    self._host.report_failure(error)
+                switch_compiler(compiler)
+
+        dynamo.never_compile(timed)
+        self._patches[key] = Patch(owner, name, compiled_as(function)(functools.wraps(function)(timed)))
+
+
+class _Call:
+    __slots__ = ("_host", "_loader_calls", "_start", "_stretch", "_training")
+
+    def __init__(self, host: Host, activity: str) -> None:
+        self._host, self._training = host, _training_so_far(host)
+        self._stretch = None if activity == INPUT else Stretch(activity)
+        if self._stretch is None:
+            this_thread.is_loading = True
+            if passes := this_thread.passes:
+                passes.wait_for_batch()
+                if passes.has_begun:  # The last batch was for evaluation.
+                    host.forget_input_wait()
+        self._loader_calls, self._start = this_thread.loader_calls, clock.now()
+
+    def end(self, args: tuple[Any, ...], result: Any) -> bool:
+        """Returns whether the function is worth timing again."""
+        end, has_trained = clock.now(), _training_so_far(self._host) != self._training
+        if stretch := self._stretch:
+            stretch.end(is_recorded=not has_trained and _has_done_its_work(stretch))
+            return not has_trained
+        this_thread.is_loading = False
+        if this_thread.loader_calls != self._loader_calls:  # The DataLoader that it calls is timed already.
+            return False
+        if has_trained or _needs_gradients(args) or _needs_gradients(result) or not _holds_array(result):
+            return sys.exception() is not None  # As when an iterator has run out.
+        if (step := self._host.open_step()) and not step.current:
+            step.switch(Phase.INPUT, self._start)
+            step.switch(Phase.OTHER, end)
+        if not this_thread.stretch:
+            self._host.loader_waited(end - self._start)
+        return True
+
+
+def _has_done_its_work(stretch: Stretch) -> bool:
+    if stretch.name == CHECKPOINT:
+        return stretch.has_saved
+    has_open_passes = this_thread.passes is not None and this_thread.passes.has_begun
+    return stretch.name == REWARD or stretch.has_run_model or has_open_passes
+
+
+def _training_so_far(host: Host) -> tuple[int, int]:
+    """It changes when a step begins, or runs backward or the optimizer."""
+    step = host.open_step()
+    return host.steps_begun(), step.training_ns if step else 0
+
+
+def _needs_gradients(batch: Any) -> bool:
+    return (tensor := main_input(batch)) is not None and tensor.grad_fn is not None
+
+
+def _holds_array(batch: Any) -> bool:
+    if (tensor := main_input(batch)) is not None:
+        return bool(tensor.dim())
+    first = next(iter(batch.values() if isinstance(batch, dict) else batch), None) if type(batch) in _HOLDERS else batch
+    return isinstance(first, np.ndarray)
+
+
+def _own_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if is_own_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _functions_named_in(frame: FrameType) -> Iterator[tuple[Any, str, FunctionType]]:
+    """The owner, the name and the function, for each of the user's plain functions that the frame's code may call."""
+    names, global_values = (*frame.f_code.co_names, "__next__"), frame.f_globals
+    # Reading a function's local variables would keep their tensors alive, so objects there are found by their class.
+    owners: list[Any] = [value for value in list(global_values.values()) if issubclass(type(value), type)]
+    for value in (global_values[name] for name in names if name in global_values):
+        owners.append(value if issubclass(type(value), ModuleType) else type(value))
+    module = sys.modules.get(global_values.get("__name__", ""))
+    if module is not None and vars(module) is global_values:
+        owners.append(module)
+    for owner in {id(each): each for each in owners}.values():
+        for name in names:
+            function = vars(owner).get(name)
+            if type(function) is FunctionType and _is_own_and_plain(function):
+                yield owner, name, function
+
+
+def _is_own_and_plain(function: Any) -> bool:
+    code = getattr(torch_private.without_grad_mode(function), "__code__", None)
+    return code is not None and is_own_file(code.co_filename) and not code.co_flags & _NOT_PLAIN

@@ -1,0 +1,79 @@
+"""Records a few passes of inference as steps, in a script that does not train, for their modules and kernels.
+
+Every pass is counted and timed anyway (frameworks/pytorch/passes.py). A step costs much more than that, and a pass of
+decoding takes only milliseconds, so the cost stays within the budget only if few are steps.
+"""
+
+import atexit
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepstats import clock, torch_private
+from stepstats.integrations.driver import StepDriver
+from stepstats.record.recorder import open_recorders
+from stepstats.trace.activities import DECODE, PREFILL
+
+_FIRST_SAMPLES = 4  # Of each kind, one after another.
+_SAMPLE_PERIOD_NS = 500_000_000
+_PASSES_OF_A_TRIAL = 2  # A training script may well try its model out before it makes an optimizer.
+
+
+class SampledPasses:
+    def __init__(self, folder: str, options: dict[str, Any], at_exit: Callable[[], None]) -> None:
+        self.driver = StepDriver(folder, options)
+        self.has_yielded = False  # To a collector of the script's own.
+        self.is_held = False  # During the capture of a CUDA graph.
+        self._level, self._at_exit = options.get("level", "auto"), at_exit
+        self._is_on, self._is_stopped, self._passes = True, False, 0
+        self._turn = threading.Lock()  # Held while a pass is being recorded, in whichever thread.
+        self._samples: Counter[str] = Counter()
+        self._sample_at: dict[str, int] = {}
+
+    def begin(self, kind: str) -> bool:
+        self._passes += 1
+        if not self._is_on or (now := clock.now()) < self._sample_at.get(kind, 0):
+            return False
+        if self.is_held or not self._may_record(kind) or not self._turn.acquire(blocking=False):
+            return False
+        self._samples[kind] += 1
+        count, is_first = self._samples[kind], self.driver.collector is None
+        if count >= _FIRST_SAMPLES and self._level in ("auto", "steps"):
+            self._sample_at[kind] = now + _SAMPLE_PERIOD_NS
+        # The schedule knows nothing of kinds, so this makes sure that each gets its modules.
+        is_raised = self._level == "auto" and count.bit_count() == 1
+        self.driver.begin_sampled(kind, "kernels" if is_raised else None)
+        if is_first:
+            atexit.register(self._at_exit)  # After the collector's own, and so before it.
+        return True
+
+    def end(self, samples: int, tokens: int) -> bool:
+        level = self.driver.end_sampled(samples, tokens)
+        self._turn.release()
+        return level == "ops"
+
+    def stop(self) -> None:
+        self._is_on, self._is_stopped = False, True
+        self.driver.stop()
+
+    def save_unrecorded_passes(self) -> None:
+        """For a script that has ended with no collector, though it ran a model."""
+        is_unrecorded = self._passes > _PASSES_OF_A_TRIAL and self.driver.collector is None
+        if is_unrecorded and not (open_recorders or self._is_stopped or _is_worker()):
+            self.driver.start()
+
+    def _may_record(self, kind: str) -> bool:
+        has_collector = self.driver.collector is not None
+        if len(open_recorders) > has_collector:  # The script has its own.
+            self.has_yielded = True
+            self.stop()
+        elif not has_collector and (torch_private.any_optimizer_exists() or _is_worker()):
+            self._is_on = False
+        return self._is_on and (has_collector or kind in (PREFILL, DECODE) or self._passes > _PASSES_OF_A_TRIAL)
+
+
+def _is_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
