@@ -32,13 +32,23 @@ class Evidence:
 
     @property
     def between_steps_ns(self) -> int:
-        """The time between steps, without any in which the host may only have been waiting for the GPU."""
-        between = self.split["between_steps"]
+        """The time between steps, without activities, and without any in which the host may be waiting for the GPU."""
+        activities = [each.activities.mean() for each in self.processes if each.activities.steps]
+        explained = sum(each.between_steps_ns + sum(each.beside_ns.values()) for each in activities)
+        explained = round(explained / max(len(activities), 1))
+        between = max(self.split["between_steps"] - explained, 0)
         if self.split_of == "gpu" or not self.has_gpu:
             return between
         if self._gpu_time is None:
             return 0
-        return max(min(between, self.step_ns - self.split["input"] - self._gpu_time.mean_ns), 0)
+        return max(min(between, self.step_ns - self.split["input"] - explained - self._gpu_time.mean_ns), 0)
+
+    def busiest_in(self, part: str) -> ProcessTotals:
+        """The process that spends the most on this activity. The others wait for it."""
+        return max(self.processes, key=lambda each: each.activities.mean().with_all_beside(part))
+
+    def activity_ns(self, part: str) -> int:
+        return min(self.busiest_in(part).activities.mean().with_all_beside(part), self.step_ns)
 
     @property
     def late_ns(self) -> int:

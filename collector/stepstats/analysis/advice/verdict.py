@@ -68,6 +68,7 @@ def _wastes(run: Evidence) -> dict[str, tuple[int, str]]:
         "communication": spent(max(split.get("exposed_communication", 0), run.late_ns), communicating),
         "copy": spent(split.get("copies", 0), "in copies alone"),
     }
+    wastes |= {part: spent(run.activity_ns(part), doing) for part, doing in _ACTIVITIES.items()}
     # The GPU waits for the host while the host compiles, so compiling takes the place of the vaguer cause.
     if run.recompiling_ns >= max((launching + between) / 2, BOUND_SHARE * run.step_ns):
         del wastes["host"]

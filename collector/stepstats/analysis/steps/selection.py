@@ -1,13 +1,18 @@
 """Which steps a figure is taken from. Every command chooses them here, so that all commands agree."""
 
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from stepstats.trace.activities import DECODE, EVAL, PREFILL, TRAIN
 from stepstats.trace.model import MOST_WARM_UP_STEPS, WARM_UP_STEPS, DeviceKind, GpuSource, NodeInfo, Phase, Trace
 from stepstats.trace.steps import is_inflated
 from stepstats.trace.table import Array, Table
+
+_KIND_ORDER = {EVAL: 0, PREFILL: 1, DECODE: 3, TRAIN: 4}  # Any other kind has 2.
+_GRADES_OF_ONE_KIND = 1 << 10
 
 
 class Chosen(NamedTuple):
@@ -42,13 +47,21 @@ def steps_with_contents(trace: Trace) -> Table:
     numbers, events = trace.steps["number"], trace.device_events
     has_ops = _is_among(numbers, spans_of(trace, lambda node: node.is_op)["step"])
     has_framework = has_ops.any() or (trace.phases["phase"] == Phase.FORWARD).any() or bool(trace.bodies("compiling"))
+    kinds, kind_of_step = np.unique(trace.steps["kind"], return_inverse=True)
+    ranks = np.array([kind_rank(trace.names.strings[kind] or TRAIN) for kind in kinds.tolist()], np.int64)
     contents = {
+        "kind_rank": ranks[kind_of_step],
         "has_ops": has_ops,
         "has_marks": _is_among(numbers, trace.marks["step"]),
         "has_kernels": _is_among(numbers, events["step"][events["kind"] != DeviceKind.INTERVAL]),
         "has_framework": np.full(len(numbers), has_framework),
     }
     return Table(trace.steps.columns | contents)
+
+
+def kind_rank(kind: str) -> int:
+    """A run's figures are those of its main kind of step, which is the one with the highest rank."""
+    return _KIND_ORDER.get(kind, 2) << 16 | zlib.crc32(kind.encode()) & 0xFFFF
 
 
 def spans_of(trace: Trace, is_wanted: Callable[[NodeInfo], object]) -> Table:
@@ -64,6 +77,16 @@ def measured_steps(trace: Trace) -> MeasuredSteps:
 
 
 def choose_steps(steps: Table) -> MeasuredSteps:
+    """Among those of the main kind."""
+    rank = int(steps["kind_rank"].max(initial=0))
+    is_main = steps["kind_rank"] == rank
+    measured = _choose_in_one_kind(steps if is_main.all() else steps.take(is_main))
+    return MeasuredSteps(
+        *(Chosen(each.numbers, each.grade and each.grade + rank * _GRADES_OF_ONE_KIND) for each in measured)
+    )
+
+
+def _choose_in_one_kind(steps: Table) -> MeasuredSteps:
     numbers, captures = steps["number"], steps["captured_graph"]
     # A step that captures a CUDA graph runs only part of its kernels, and the steps before it run other kernels.
     first_after_captures = int(numbers[captures & (numbers < MOST_WARM_UP_STEPS)].max(initial=-1)) + 1

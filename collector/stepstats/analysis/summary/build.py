@@ -25,14 +25,17 @@ from stepstats.analysis.summary.peak_flops import peak_flops
 from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary, estimated_scopes, xla_flops, xla_programs
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
 from stepstats.analysis.totals.gpus import GpuSummary, GpuUse
+from stepstats.analysis.totals.kinds import KindSummary, kind_summaries
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_descendants
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.spreads import Spread
 from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES, StepTotals
 from stepstats.analysis.totals.sums import ByName
+from stepstats.analysis.totals.wall import whole_run
 from stepstats.formats.reading import Reading
 from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
+from stepstats.trace.activities import DECODE, PREFILL, TRAIN
 from stepstats.trace.labels import demangled
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
@@ -68,6 +71,9 @@ class ProcessSummary:
 class Summary(DeviceFigures):
     """`dataclasses.asdict` of this is the JSON of `stepstats summary`. None means "not measured"."""
 
+    wall_ns: int | None
+    wall: dict[str, int | None] | None
+    useful_share: float | None
     bound: str
     verdict: str
     split: dict[str, int] | None
@@ -82,6 +88,11 @@ class Summary(DeviceFigures):
     steps_by_gpu_source: dict[str, int]
     steps_by_error: dict[str, int]
     step_period: Spread | None = figure("Step time", Unit.SPREAD)
+    step_kinds: dict[str, KindSummary]  # The first is the main one, which the other figures describe.
+    time_to_first_token: Spread | None = figure("First token", Unit.SPREAD)
+    time_per_token: Spread | None = figure("Each further token", Unit.SPREAD)
+    samples_per_second: float | None = figure("Samples a second", Unit.COUNT)
+    tokens_per_second: float | None = figure("Tokens a second", Unit.COUNT)
     step_time: Spread | None
     step_time_is_upper_bound: bool
     step_time_is_inflated: bool
@@ -144,11 +155,17 @@ def summary_of(totals: Totals) -> Summary:
     processes = _in_order(totals)
     devices = [device for process in processes for device in process.devices.values()]
     steps_of_rank: Counter[int] = Counter()
+    is_training = any(each.training_steps for each in processes)
     for each in processes:
-        steps_of_rank[each.process.rank] += each.steps
+        steps_of_rank[each.process.rank] += each.training_steps if is_training else each.steps
     steps, details = totals.steps, totals.details
     period, step_time, overhead = steps.step_period(), steps.time.spread(), steps.overhead.spread()
     gpu_time = steps.gpu_time.spread()
+    wall, kinds = whole_run((each.process, each.wall) for each in processes), kind_summaries(totals.kinds)
+    step_count, rates = max(steps_of_rank.values(), default=0), steps.throughput.rates(len(+steps_of_rank))
+    if kinds and TRAIN not in kinds:  # Only a sample of the passes of inference are numbered steps.
+        main = next(iter(kinds.values()))
+        step_count, period, rates = main.steps, main.step_period, (main.samples_per_second, main.tokens_per_second)
     is_inflated = bool(steps.turns.inflated_steps)
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
@@ -159,13 +176,16 @@ def summary_of(totals: Totals) -> Summary:
     xla = next((each.note("xla") for each in reversed(processes) if each.note("xla")), None)
     return Summary(
         **{name: sum(getattr(device, name) for device in devices) for name in DeviceFigures.__annotations__},
+        wall_ns=wall.total_ns if wall else None,
+        wall=wall.parts if wall else None,
+        useful_share=wall.useful_share if wall else None,
         bound=bound,
         verdict=sentence,
         split=evidence.split or None,
         split_of=evidence.split_of if evidence.split else None,
         advice=advice,
         late_rank=evidence.late_rank,
-        steps=max(steps_of_rank.values(), default=0),
+        steps=step_count,
         dropped_records=details.dropped_records,
         damaged_bytes=details.damaged_bytes,
         incomplete_steps=steps.incomplete,
@@ -173,6 +193,11 @@ def summary_of(totals: Totals) -> Summary:
         steps_by_gpu_source=_counts(steps.by_gpu_source, GPU_SOURCE_NAMES[1:]),
         steps_by_error=_counts(details.steps_by_error, list(details.steps_by_error)),
         step_period=period,
+        step_kinds=kinds,
+        time_to_first_token=kinds[PREFILL].step_period if PREFILL in kinds else None,
+        time_per_token=kinds[DECODE].step_period if DECODE in kinds else None,
+        samples_per_second=rates[0],
+        tokens_per_second=rates[1],
         step_time=step_time or steps.longest_time.spread(),
         step_time_is_upper_bound=step_time is None and bool(steps.time.grade),
         step_time_is_inflated=is_inflated,
@@ -249,7 +274,7 @@ def _process(totals: ProcessTotals) -> ProcessSummary:
         model=totals.note("model"),
         world_size=totals.note("world_size"),
         gpu_name=totals.note("gpu_name"),
-        steps=totals.steps,
+        steps=totals.training_steps or totals.steps,
         step_ns=round(turn.period_ns) if turn.steps else None,
         input_wait_ns=round(turn.parts["input"]) or None,
         communication_ns=round(communication.time_ns) if communication.steps else None,

@@ -10,10 +10,12 @@ import numpy as np
 
 from stepstats.analysis.steps.issuing import issued_collectives
 from stepstats.analysis.steps.lateness import gpu_work, lateness_signs, sampled_signs
+from stepstats.analysis.steps.parts import Parts
 from stepstats.analysis.steps.selection import MeasuredSteps, choose_steps
 from stepstats.analysis.steps.table import step_table
 from stepstats.analysis.totals.devices import DeviceSummary, activities_by_device, device_summary
 from stepstats.analysis.totals.gpus import GpuUse, gpu_uses
+from stepstats.analysis.totals.kinds import KindTotals, kind_totals
 from stepstats.analysis.totals.lines import LineTotals
 from stepstats.analysis.totals.nodes import NodeTotals
 from stepstats.analysis.totals.ops import OpTotals
@@ -21,6 +23,7 @@ from stepstats.analysis.totals.split import GpuTimeline
 from stepstats.analysis.totals.steps import Communication, StepTotals, Turns
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
 from stepstats.trace.cause_notes import LATEST_CAUSES, RankRecompile
+from stepstats.analysis.totals.wall import TurnActivities, WallTotals
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, Note, Process, Trace
 from stepstats.trace.notes import AlertNote, RankMemoryReport
@@ -35,6 +38,7 @@ class ProcessTotals:
     process: Process
     start: int
     steps: int
+    training_steps: int
     numbers: range  # From its first step to its last.
     host_peak_bytes: int
     device_peak_bytes: int
@@ -47,6 +51,8 @@ class ProcessTotals:
     flops: int = 0  # Of its latest `ops` step.
     devices: dict[str, DeviceSummary] = field(default_factory=dict)
     gpus: dict[str, GpuUse] = field(default_factory=dict)
+    wall: WallTotals = field(default_factory=WallTotals)
+    activities: TurnActivities = field(default_factory=TurnActivities)
     lines: LineTotals = field(default_factory=LineTotals)
 
     @classmethod
@@ -57,6 +63,7 @@ class ProcessTotals:
             process=process,
             start=int(steps["start"][:1].sum()),
             steps=len(numbers),
+            training_steps=int((steps["kind"] == 0).sum()),
             numbers=range(numbers[0], numbers[-1] + 1) if len(numbers) else range(0),
             host_peak_bytes=int(steps["host_peak_bytes"].max(initial=UNKNOWN)),
             device_peak_bytes=int(steps["device_peak_bytes"].max(initial=UNKNOWN)),
@@ -77,7 +84,10 @@ class ProcessTotals:
         self.signs = sampled_signs(self.signs.followed_by(later.signs))
         self.gpu_work = sampled_signs(self.gpu_work.followed_by(later.gpu_work))
         self.issued, self.flops = later.issued if len(later.issued) else self.issued, later.flops or self.flops
+        self.training_steps += later.training_steps
         self.turns.merge(later.turns)
+        self.wall.merge(later.wall)
+        self.activities.merge(later.activities)
         self.lines.merge(later.lines)
         self.communication.merge(later.communication)
         for name, device in later.devices.items():
@@ -159,6 +169,7 @@ class Totals:
     parameters: dict[str, int] = field(default_factory=dict)  # By module.
     alerts: dict[Process, list[AlertNote]] = field(default_factory=dict)  # By daemon.
     launches: list[Launch] = field(default_factory=list)
+    kinds: dict[str, KindTotals] = field(default_factory=dict)
 
     @classmethod
     def of(cls, trace: Trace, source: Hashable) -> Self:
@@ -167,12 +178,13 @@ class Totals:
         measured, devices = choose_steps(steps), dict(activities_by_device(trace))
         process = ProcessTotals.of(trace.process, trace.notes, steps, measured)
         process.devices = {name: device_summary(name, events) for name, events in devices.items()}
-        process.gpus = gpu_uses(trace)
         for number in measured.ops.numbers[-1:]:
             process.flops = int(trace.spans["flops"][trace.spans["step"] == number].clip(0).sum())
+        process.gpus, parts = gpu_uses(trace), Parts(trace)
+        process.wall, process.activities = WallTotals.of(trace, parts), TurnActivities.of(trace, parts, measured.turns)
         process.lines = LineTotals.of(trace, steps, measured)
         totals = cls({source: process}, StepTotals.of(steps, measured), Details.of(trace, measured, devices.values()))
-        totals.launches = trace.launches
+        totals.launches, totals.kinds = trace.launches, kind_totals(trace, steps)
         for parameters in trace.bodies("parameters"):
             totals.parameters = dict(parameters)
         for samples in trace.samples:
@@ -185,6 +197,8 @@ class Totals:
                 self.processes[source].merge(process)
         self.steps.merge(later.steps)
         self.details.merge(later.details)
+        for name, kind in later.kinds.items():
+            self.kinds.setdefault(name, KindTotals()).merge(kind)
         self.parameters |= later.parameters
         self.alerts |= later.alerts
         self.launches = self.launches or later.launches

@@ -61,6 +61,24 @@ class Communication(OverSteps):
 
 
 @dataclass
+class Throughput(OverSteps):
+    period_ns: int = 0
+    samples: int = 0
+    tokens: int = 0
+
+    @classmethod
+    def of(cls, steps: Table, chosen: Chosen) -> Self:
+        is_counted = chosen.includes(steps["number"]) & ((steps["samples"] > 0) | (steps["tokens"] > 0))
+        sums = (int(steps[column][is_counted].sum()) for column in ("period_ns", "samples", "tokens"))
+        return cls(chosen.grade, int(is_counted.sum()), *sums)
+
+    def rates(self, ranks: int) -> tuple[float | None, float | None]:
+        """Samples and tokens a second, of that many ranks together."""
+        scale = ranks * 1e9 / self.period_ns if self.period_ns > 0 else 0
+        return self.samples * scale or None, self.tokens * scale or None
+
+
+@dataclass
 class StepTotals(Additive):
     turns: Turns = field(default_factory=Turns)
     period: Series = field(default_factory=Series)
@@ -69,6 +87,7 @@ class StepTotals(Additive):
     longest_time: Series = field(default_factory=Series)
     gpu_time: Series = field(default_factory=Series)
     overhead: Series = field(default_factory=Series)
+    throughput: Throughput = field(default_factory=Throughput)
     # The rest count every step.
     by_level: ByName = field(default_factory=ByName)
     by_gpu_source: ByName = field(default_factory=ByName)
@@ -96,6 +115,7 @@ class StepTotals(Additive):
             longest_time=Series.of(steps, "longest_time_ns", measured.finished),
             gpu_time=Series.of(steps, "gpu_ns", measured.host),
             overhead=Series.of(steps, "overhead_ns", measured.finished),
+            throughput=Throughput.of(steps, measured.turns),
             # Only our own steps have an overhead. The level of an imported step is no more than a guess.
             by_level=ByName.of(LEVEL_NAMES, steps["level"][steps["overhead_ns"] != UNKNOWN]),
             by_gpu_source=ByName.of(GPU_SOURCE_NAMES, steps["gpu_source"]),
