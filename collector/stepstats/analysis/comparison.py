@@ -10,20 +10,25 @@ from typing import Literal, Self
 import numpy as np
 
 from stepstats import text
+from stepstats.analysis.steps.parts import ACTIVITY_PARTS, PAUSES, Parts
 from stepstats.analysis.steps.records import module_host_times
 from stepstats.analysis.steps.selection import Chosen, measured_steps
+from stepstats.analysis.totals.kinds import passes_by_kind
 from stepstats.analysis.totals.modules import MODEL_ITSELF
 from stepstats.analysis.totals.run import compiling_times
 from stepstats.analysis.totals.split import gpu_step_times
+from stepstats.analysis.totals.steps import Throughput
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
+from stepstats.analysis.totals.wall import WallTotals, whole_run
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
 from stepstats.formats.reading import Progress, Reading
+from stepstats.trace.activities import COMPILE
 from stepstats.trace.labels import PHASE_LABELS, device_event_labels
 from stepstats.trace.launches import Launch, LaunchChoice
-from stepstats.trace.model import LINE_OP, NodeInfo, Phase, Trace
+from stepstats.trace.model import LINE_OP, NodeInfo, Phase, Process, Trace
 from stepstats.trace.steps import is_inflated, step_periods, times_between_steps
-from stepstats.trace.table import Array, Groups, position_of
+from stepstats.trace.table import Array, Groups, Table, position_of
 
 _STRETCHES = 8  # Neighbouring steps share their noise, so more of them would prove no more.
 _LEAST_STRETCHES_OF_MEANS = 4
@@ -32,6 +37,9 @@ _SKEW_MARGIN = 1.5
 _BEHIND = 1.25  # A GPU that takes more than this many periods over a step is falling behind the host.
 _LEAST_SHARE_OF_STEP, _LEAST_SHARE = 0.005, 0.02
 _LEAST_SHARE_WITHOUT_NOISE = 0.2
+_LEAST_CHANGE_OF_SIZE = 0.02
+_NOISE_OF_PAUSES = 0.25
+_NAMED_PARTS = [part for part in ACTIVITY_PARTS if part != COMPILE]
 _MARKED = 1 << 10  # Above the grade of any steps without marks.
 
 
@@ -59,6 +67,10 @@ class Comparison:
     notes: list[str]
     launches_before: list[Launch] = field(default_factory=list)
     launches_after: list[Launch] = field(default_factory=list)
+    # If the batch size changed: "token" or "sample". The second run's times are then scaled to the first's batch.
+    scaled_by: str | None = None
+    step_kinds: list[Change] = field(default_factory=list)  # The median step of each kind of inference.
+    wall: list[Change] = field(default_factory=list)  # In the whole run: its wall time, and then the parts of that.
 
     def is_slower_by(self, share: float) -> bool:
         return self.is_significant and self.change > share
@@ -85,9 +97,12 @@ def compare(
     first, second = launch if isinstance(launch, tuple) else (launch, launch)
     old, old_reading = _measure(before, "the first", first, progress and (lambda share: progress(share / 2)))
     new, new_reading = _measure(after, "the second", second, progress and (lambda share: progress((1 + share) / 2)))
+    scaled_by, scaling = _scale_to_same_batch(old, new)
     step = _step_change(old.periods, new.periods)
+    if step.noise_ns is not None:  # The stretches do not show how much one pause differs from another.
+        step.noise_ns += round(_NOISE_OF_PAUSES * min(run.periods.mean().pause_ns for run in (old, new)))
 
-    notes = [
+    notes = scaling + [
         f"only one run has {what}, so they are not compared"
         for what, ours, theirs in (("ops", old.ops, new.ops), ("GPU records", old.gpu, new.gpu))
         if bool(ours.steps) != bool(theirs.steps)
@@ -112,6 +127,9 @@ def compare(
         notes,
         old_reading.launches,
         new_reading.launches,
+        scaled_by,
+        _kind_changes(old.passes, new.passes),
+        _wall_changes(old.walls, new.walls),
     )
 
 
@@ -125,6 +143,7 @@ class _Periods(OverSteps):
     medians: list[tuple[float, int]] = field(default_factory=list)
     means: list[tuple[float, int]] = field(default_factory=list)
     inflated_steps: int = 0
+    pause_ns: float = 0
 
 
 @dataclass
@@ -166,6 +185,9 @@ class _Run(Additive):
     host: _Stretches = field(default_factory=_Stretches)
     ops: _Stretches = field(default_factory=_Stretches)
     gpu: _Stretches = field(default_factory=_Stretches)
+    throughput: Throughput = field(default_factory=Throughput)
+    passes: dict[str, _Periods] = field(default_factory=dict)  # By kind.
+    walls: list[tuple[Process, WallTotals]] = field(default_factory=list)  # One for each batch.
 
     @classmethod
     def of(cls, trace: Trace) -> Self:
@@ -180,6 +202,19 @@ class _Run(Additive):
         # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.
         times = np.stack((step_periods(trace), gpu_step_times(trace)), axis=1)[is_timed]
         _estimate_gpu_times(times)
+        parts = Parts(trace)
+        in_turns = parts.within(parts.turn_starts, parts.turn_ends)
+        activities = {part: in_turns[part] * (steps["kind"] == 0) for part in _NAMED_PARTS if part in in_turns}
+        is_paused = sum((activities.get(part, 0) for part in PAUSES), np.zeros(len(steps)))[is_timed] > 0
+        times, run.periods.pause_ns = _with_pauses_shared(times, is_paused)
+        run.throughput = Throughput.of(Table(steps.columns | {"period_ns": step_periods(trace)}), measured.turns)
+        run.walls = [(trace.process, WallTotals.of(trace, parts))]
+        for kind, rows in passes_by_kind(trace):
+            medians = [
+                (float(np.median(each)), len(each))
+                for each in _stretches((rows["end"] - rows["start"]) / rows["passes"])
+            ]
+            run.passes[kind] = _Periods(1, len(rows), medians)
         run.periods.medians = [(float(np.median(each.max(axis=1))), len(each)) for each in _stretches(times)]
         run.periods.means = [(float(each.mean(axis=0).max()), len(each)) for each in _stretches(times, shortest=2)]
         run.periods.inflated_steps = int(is_inflated(steps)[is_timed].sum())
@@ -187,7 +222,8 @@ class _Run(Additive):
         compiling = np.array(list(compiling_times(trace).items()), np.int64).reshape(-1, 2).T
         for name, numbers, durations in (
             ("input", steps["number"], steps["input_wait_ns"].clip(0)),
-            ("between steps", steps["number"], times_between_steps(trace)),
+            ("between steps", steps["number"], (times_between_steps(trace) - sum(activities.values())).clip(0)),
+            *((part, steps["number"], time) for part, time in activities.items()),
             ("compiling", compiling[0], compiling[1]),
         ):
             run.host.add("phases", [name], measured.turns, numbers, np.zeros_like(numbers), durations)
@@ -208,6 +244,54 @@ class _Run(Additive):
         run.gpu.add("modules", owners.tolist(), measured.gpu, events["step"], owner_of[events["node"]], durations)
         run.gpu.add("kernels", kernels, measured.gpu, events["step"], kernel_of, durations)
         return run
+
+
+def _with_pauses_shared(times: Array, is_paused: Array) -> tuple[Array, float]:
+    """Checkpoints and evaluations that recur are a cost of every step, however rare. Also returns their total."""
+    if is_paused.sum() < 2 or is_paused.all():
+        return times, 0
+    excess = (times[:, 0] - np.median(times[~is_paused, 0])).clip(0) * is_paused
+    without = np.where(is_paused[:, None], np.minimum(times, (times[:, 0] - excess)[:, None]), times)
+    return without + excess.mean(), float(excess.sum())
+
+
+def _scale_to_same_batch(old: _Run, new: _Run) -> tuple[str | None, list[str]]:
+    """Scales the new run's times if its steps have another size. Returns the unit of that size, and a note."""
+    before, after = old.throughput.mean(), new.throughput.mean()
+    sizes = ("token", before.tokens, after.tokens), ("sample", before.samples, after.samples)
+    unit, old_size, new_size = next((each for each in sizes if each[1] and each[2]), ("", 1, 1))
+    if abs((factor := old_size / new_size) - 1) < _LEAST_CHANGE_OF_SIZE:
+        return None, []
+    periods = new.periods
+    periods.medians, periods.means = (
+        [(time * factor, count) for time, count in each] for each in (periods.medians, periods.means)
+    )
+    periods.pause_ns *= factor
+    for stretches in (new.host, new.ops, new.gpu):
+        for totals, scale in ((stretches.sums, factor), (stretches.squares, factor**2)):
+            for kind, by_name in totals.items():
+                totals[kind] = ByName({name: total * scale for name, total in by_name.items()})
+    sizes_said = f"a step has {old_size:,.0f} {unit}s before and {new_size:,.0f} after"
+    return unit, [f"compared by {unit}: {sizes_said}, so all times are for {old_size:,.0f}"]
+
+
+def _kind_changes(old: dict[str, _Periods], new: dict[str, _Periods]) -> list[Change]:
+    both = (kind for kind in old if kind in new)
+    changes = (_change_of_stretches(kind, old[kind].medians, new[kind].medians, is_skewed=False) for kind in both)
+    return _largest_first(list(filter(_is_significant, changes)))
+
+
+def _wall_changes(old: list[tuple[Process, WallTotals]], new: list[tuple[Process, WallTotals]]) -> list[Change]:
+    """Each run gives one figure, so the noise is not known. Only parts that both runs know are compared."""
+    before, after = whole_run(old), whole_run(new)
+    if before is None or after is None or None in (before.useful_share, after.useful_share):
+        return []
+    pairs = ((part, time, after.parts[part]) for part, time in before.parts.items())
+    changes = [
+        _change(part, time, later, None) for part, time, later in pairs if time is not None and later is not None
+    ]
+    large = [each for each in changes if abs(each.change_ns) >= _LEAST_SHARE * before.total_ns]
+    return [_change("wall time", before.total_ns, after.total_ns, None), *_largest_first(large)]
 
 
 def _stretches(steps: Array, shortest: int = 1) -> list[Array]:

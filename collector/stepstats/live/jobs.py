@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepstats.analysis.alerts import Alert, StepAlerts
+from stepstats.analysis.alerts import Alert
+from stepstats.analysis.kind_alerts import KindAlerts
 from stepstats.analysis.endings import Ending
 from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
@@ -52,7 +53,7 @@ class Job:
         self._traces: deque[Trace] = deque(maxlen=_KEPT_TRACES)
         self._raised: dict[int, Trace] = {}  # The latest that has a step of each level.
         self._log = LogFollower(path)
-        self._alerts = StepAlerts()
+        self._alerts = KindAlerts()
         self._size = 0
         self._replayed_steps = replayed_steps  # None once the older ones have been passed over.
 
@@ -118,7 +119,7 @@ class Job:
         news = self.recent.add(trace, self._log.turn_starts, is_last=self.state != "running")
         self._keep(trace, news.finished)
         self.total_ns += sum(max(step.period_ns - step.time_ns, 0) for step in news.with_periods)
-        return news.finished, [alert for step in news.with_periods for alert in self._alerts.add(step)]
+        return news.finished, list(self._alerts.add(news.with_periods, trace))
 
     def _skip_old_steps(self) -> bool:
         """Returns whether there are more to skip."""

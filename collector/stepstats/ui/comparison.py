@@ -8,8 +8,9 @@ from rich.text import Text
 from stepstats import text
 from stepstats.analysis.comparison import Change, Comparison
 from stepstats.analysis.figures import Unit
+from stepstats.ui.summary_wall import WALL_LABELS
 from stepstats.ui.tables import Column, Table
-from stepstats.ui.terminal import print_notes, print_table
+from stepstats.ui.terminal import print_notes, print_table, print_tables
 
 _COLUMNS = (
     Column("Name"),
@@ -38,6 +39,8 @@ def step_outcome(comparison: Comparison) -> tuple[str, str]:
         ratio = max(step.before_ns, step.after_ns) / max(min(step.before_ns, step.after_ns), 1)
         amount = f"{ratio:.1f} times" if ratio >= 2 else f"{abs(comparison.change):.1%}"
         outcome = f"{amount} {'slower' if step.change_ns > 0 else 'faster'}"
+    if comparison.scaled_by:
+        outcome += f" by {comparison.scaled_by}"
     noise = "" if step.noise_ns is None else f", noise {text.duration(step.noise_ns)}"
     return outcome, f"{text.duration(step.before_ns)} to {text.duration(step.after_ns)}{noise}"
 
@@ -45,6 +48,7 @@ def step_outcome(comparison: Comparison) -> tuple[str, str]:
 def comparison_tables(comparison: Comparison, rows: int) -> Iterator[tuple[Table, list[Change]]]:
     """Each table, with the changes that are its rows."""
     for key, heading, changes in (
+        ("step_kinds", "Kind of step, median", comparison.step_kinds),
         ("host_phases", "Phase, on the host", comparison.host_phases),
         ("gpu_phases", "Phase, on the GPU", comparison.gpu_phases),
         ("host_modules", "Module or node, own ops and Python", comparison.host_modules),
@@ -62,6 +66,11 @@ def comparison_tables(comparison: Comparison, rows: int) -> Iterator[tuple[Table
             if any(each.noise_ns is None for each in shown):
                 table.notes.append("A change with no noise beside it was timed in a single step, so it may be chance.")
             yield table, shown
+    if len(wall := comparison.wall) > 1:
+        values = [
+            (WALL_LABELS.get(each.name, each.name), each.before_ns, each.after_ns, each.change_ns, None) for each in wall
+        ]
+        yield Table("wall", "The whole run", _COLUMNS, values), wall
 
 
 def _color(change: Change) -> str:

@@ -13,6 +13,7 @@ from stepstats.trace.memory_report import MemoryReport
 from stepstats.trace.own_code import StackFrame
 from stepstats.ui.summary_facts import labelled_split, summary_caveats, summary_facts
 from stepstats.ui.summary_tables import summary_tables
+from stepstats.ui.summary_wall import wall_facts
 from stepstats.ui.terminal import empty_table, plain, print_facts, print_notes, print_tables
 
 _ROWS = 8  # Of each table but the nodes, and of alerts.
@@ -21,7 +22,8 @@ _FRAMES_SHOWN = 3
 
 
 def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None:
-    print_facts([("Verdict", summary.verdict), *_split_line(summary), *summary_facts(summary)], console)
+    headlines = *wall_facts(summary), ("Verdict", summary.verdict), *_split_line(summary)
+    print_facts([*headlines, *summary_facts(summary)], console)
     if summary.advice:
         _print_advice(summary.advice, console)
     print_tables(summary_tables(summary, rows=_ROWS, rank_rows=_ROWS, node_rows=node_rows, as_tree=True), console)

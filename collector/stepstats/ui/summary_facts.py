@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from stepstats import text
 from stepstats.analysis.figures import measured_figures
 from stepstats.analysis.summary.build import Summary
+from stepstats.trace.activities import TRAIN
 
 _PART_LABELS = {
     "input": "input wait",
@@ -57,7 +58,9 @@ def _parts_of_a_step(summary: Summary) -> Iterator[tuple[str, str]]:
 
 
 def _steps(summary: Summary) -> str:
-    said = text.counted(summary.steps, "step")
+    said, kind = text.counted(summary.steps, "step"), next(iter(summary.step_kinds), TRAIN)
+    if kind != TRAIN:
+        return f"{said} of {kind}"
     if (ranks := len({process.rank for process in summary.processes})) > 1:
         said += f" on {ranks:,} ranks, {sum(process.steps for process in summary.processes):,} in all"
     if detailed := sum(count for level, count in summary.steps_by_level.items() if level != "steps"):

@@ -12,8 +12,10 @@ from stepstats.analysis.summary.build import KernelSummary, ProcessSummary, Summ
 from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, path_parts
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
+from stepstats.trace.activities import TRAIN
 from stepstats.trace.model import LINE_OP
 from stepstats.trace.notes import RankPeak
+from stepstats.ui.summary_wall import kind_table
 from stepstats.ui.tables import Column, Table, figure_columns, figure_values
 
 IN_NO_NODE = "(in no node)"
@@ -26,6 +28,7 @@ _DEEPEST_INDENT = 12
 def summary_tables(summary: Summary, *, rows: int, rank_rows: int, node_rows: int, as_tree: bool) -> list[Table]:
     """A table that is listed here is in the terminal and in the page."""
     return [
+        kind_table(summary),
         rank_table(summary, rank_rows),
         line_table(summary, rows),
         *node_tables(summary, node_rows, as_tree=as_tree),
@@ -54,15 +57,23 @@ def rank_table(summary: Summary, limit: int) -> Table:
 
 def node_tables(summary: Summary, limit: int, *, as_tree: bool) -> list[Table]:
     """A tree has short, indented names and leaves out the ops. A list has whole paths, heaviest first."""
-    nodes = _node_table("nodes", "Nodes, in a mean step", summary.nodes, summary.time_in_no_node, limit, as_tree)
+    main, *others = summary.step_kinds or [TRAIN]
+    title = "Nodes, in a mean step" if main == TRAIN else f"Nodes, in a mean step of {main}"
+    nodes = _node_table("nodes", title, summary.nodes, summary.time_in_no_node, limit, as_tree)
     counts = summary.steps_measured
     sources = {"modules' host times": counts["modules"]} if counts["modules"] else {"ops' host times": counts["ops"]}
     if nodes.rows and any(sources.values()):
         nodes.notes.append(_basis(sources | {"GPU times": counts["gpu"]}))
     return [
         nodes,
+        *(_kind_node_table(summary, name, index, limit, as_tree) for index, name in enumerate(others)),
         _node_table("outside", "Nodes outside steps, in all", summary.nodes_outside_steps, None, limit, as_tree),
     ]
+
+
+def _kind_node_table(summary: Summary, name: str, index: int, limit: int, as_tree: bool) -> Table:
+    kind, title = summary.step_kinds[name], f"Nodes, in a mean step of {name}"
+    return _node_table(f"nodes-of-kind-{index}", title, kind.nodes, kind.time_in_no_node, limit, as_tree)
 
 
 def _basis(steps: dict[str, int]) -> str:

@@ -9,12 +9,19 @@ from typing import NamedTuple
 from stepstats import text
 from stepstats.analysis.advice.evidence import BOUND_SHARE, Evidence
 from stepstats.analysis.advice.registry import Advice
+from stepstats.trace.activities import CHECKPOINT, EVALUATION, GENERATION, REWARD
 
 _COMPUTING_SHARE = 0.75
 _OPS_SHARE = 0.5  # PyTorch's own Python between the ops takes much of the rest.
 _WASTEFUL_SHARE = 0.05
 _HOST_CAUSES = "slow_python", "logging", "garbage_collection", "gil", "disk"
 _NAMED_MODULES = 3
+_ACTIVITIES = {
+    CHECKPOINT: "saving checkpoints",
+    EVALUATION: "evaluating",
+    GENERATION: "generating rollouts",
+    REWARD: "computing rewards",
+}
 
 
 class Verdict(NamedTuple):

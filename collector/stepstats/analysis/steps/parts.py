@@ -1,4 +1,4 @@
-"""Gives each moment of one batch of records to a part of wall time. docs/analysis.md defines the parts."""
+"""Gives each moment of one batch of records to a part of wall time. docs/whole-run.md defines the parts."""
 
 from collections.abc import Iterator
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepstats.trace.activities import TRAIN
 from stepstats.trace.model import SOURCE_OPS, UNKNOWN, Level, NodeInfo, Phase, Trace
 from stepstats.trace.table import Groups, Table
 
@@ -32,6 +33,8 @@ class StepRecord:
     modules: dict[str, int] | None = None  # Each one's own time, in a step that has marks or ops.
     evaluates: bool = False  # It runs the model again after its last backward.
     period_ns: int = UNKNOWN  # Its whole turn of the loop. That is known only when the next step has ended.
+    stated_kind: str = TRAIN
+    is_sampled: bool = False
 
     def end_turn(self, period_ns: int, between_steps_ns: int) -> None:
         self.period_ns, self.parts[BETWEEN_STEPS] = period_ns, between_steps_ns
@@ -76,6 +79,8 @@ def step_records(trace: Trace, steps: Table) -> list[StepRecord]:
         modules = _module_times(trace, number) if level == Level.OPS or number in marked else None
         figures = period - between, own, lead, host, device, overhead, error > 0, modules, number in evaluating
         records.append(StepRecord(trace.process.rank, number, start, end, _LEVEL_NAMES[level], *figures))
+    for record, (kind, is_sampled) in zip(records, steps.rows("kind", "is_sampled"), strict=True):
+        record.stated_kind, record.is_sampled = trace.names.strings[kind] or TRAIN, is_sampled
     return records
 
 

@@ -16,6 +16,8 @@ def input_wait(run: Evidence) -> Advice:
     options = f", with {' and '.join(unused)}" if unused else ""
     evidence = f"a step waits {text.duration(run.host_split.get('input', 0))} for its batch"
     remedy = f"Give the loader more workers{options}, or prepare the data ahead."
+    if not loaders and any(each.wall.began for each in run.processes):
+        remedy = "Make the batches in the workers of a DataLoader, or prepare the data ahead."
     title = "Input-bound" if run.input_ns >= BOUND_SHARE * run.step_ns else "Waiting for input"
     if cause := sampled.input_cause(run):
         return Advice("input", title, run.input_ns, evidence + cause.evidence, cause.remedy or remedy, cause.stack)
