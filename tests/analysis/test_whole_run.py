@@ -99,8 +99,15 @@ def test_every_moment_has_one_part_however_the_log_is_cut(tmp_path, batch_bytes)
         totals.merge(Totals.of(batch, 0))
     summary = summary_of(totals)
     assert in_ms(summary) == {
-        "startup": 1500, "compile": 300, "input": 40, "steps": 200, "evaluation": 130,
-        "generation": 16, "checkpoint": 125, "shutdown": 200, "other": 19,
+        "startup": 1500,
+        "compile": 300,
+        "input": 40,
+        "steps": 200,
+        "evaluation": 130,
+        "generation": 16,
+        "checkpoint": 125,
+        "shutdown": 200,
+        "other": 19,
     }
     assert summary.useful_share == pytest.approx(216 / 2530)
     assert {name: kind.steps for name, kind in summary.step_kinds.items()} == {"train": 20, "decode": 8, "eval": 6}

@@ -170,6 +170,7 @@ def test_a_plain_loop(with_collector):
     lines = (PRELUDE + code).splitlines()
     stacks = {each.kind: [lines[frame.line - 1].strip() for frame in each.stack] for each in summary.advice}
     assert "save(" in stacks["checkpoint"][0] and stacks["evaluation"] == ["model(batch)"]
+    assert stacks["input"] == ["def get_batch():", "batch = get_batch()"]
 
 
 @pytest.mark.parametrize("code", [TRAINER, LIGHTNING, ACCELERATE], ids=["transformers", "lightning", "accelerate"])

@@ -34,8 +34,8 @@ from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES, StepT
 from stepstats.analysis.totals.sums import ByName
 from stepstats.analysis.totals.wall import whole_run
 from stepstats.formats.reading import Reading
-from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
 from stepstats.trace.activities import DECODE, PREFILL, TRAIN
+from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
 from stepstats.trace.labels import demangled
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known

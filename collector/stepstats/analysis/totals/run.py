@@ -22,8 +22,8 @@ from stepstats.analysis.totals.ops import OpTotals
 from stepstats.analysis.totals.split import GpuTimeline
 from stepstats.analysis.totals.steps import Communication, StepTotals, Turns
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
-from stepstats.trace.cause_notes import LATEST_CAUSES, RankRecompile
 from stepstats.analysis.totals.wall import TurnActivities, WallTotals
+from stepstats.trace.cause_notes import LATEST_CAUSES, RankRecompile
 from stepstats.trace.launches import Launch
 from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, Note, Process, Trace
 from stepstats.trace.notes import AlertNote, RankMemoryReport

@@ -86,7 +86,7 @@ class WallTotals:
         saved_at = int(rows["end"][parts.of_activities == CHECKPOINT].max(initial=0))
         since = parts.between(saved_at, LATEST_TIME)
         totals.has_saved, totals.unsaved = bool(saved_at), ByName({part: since.get(part, 0) for part in _USEFUL})
-        for part in ACTIVITY_PARTS:
+        for part in (*PAUSES, INPUT):
             own = rows.take((parts.of_activities == part) & (rows["step"] != NO_STEP))
             totals.pauses[part], totals.stacks[part] = len(np.unique(own["step"])), _time_by_stack(trace, own)
         return totals

@@ -8,6 +8,7 @@ import functools
 import inspect
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -15,13 +16,15 @@ from typing import Any
 import numpy as np
 
 from stepstats import clock, torch_private
+from stepstats.frameworks import activities
+from stepstats.frameworks.activities import Activity
 from stepstats.frameworks.host import Host
 from stepstats.frameworks.pytorch.sizes import main_input
 from stepstats.frameworks.pytorch.threads import Stretch, this_thread
 from stepstats.patching import Patch
 from stepstats.torch_private import compiled_as
 from stepstats.trace.activities import CHECKPOINT, EVALUATION, GENERATION, INPUT, REWARD
-from stepstats.trace.model import Phase
+from stepstats.trace.model import CodeLine, Phase
 from stepstats.trace.own_code import is_own_file
 
 # The first that matches counts.
@@ -40,6 +43,7 @@ class OwnFunctions:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._patches: dict[tuple[int, str], Patch] = {}
+        self._named: set[tuple[int, str]] = set()  # The batch functions whose stack is in the log.
         self._searched: set[CodeType] = set()
         self._is_on = True
 
@@ -77,8 +81,12 @@ class OwnFunctions:
             finally:
                 compiler = switch_compiler(None)
                 try:
-                    if not call.end(args, result) and (patch := self._patches.pop(key, None)):
-                        patch.remove()
+                    if not call.end(args, result):
+                        if patch := self._patches.pop(key, None):
+                            patch.remove()
+                    elif activity == INPUT and key not in self._named and not this_thread.stretch:
+                        self._named.add(key)
+                        _name_batch_function(function.__code__)
                 except Exception as error:
                     self._host.report_failure(error)
                 switch_compiler(compiler)
@@ -118,6 +126,12 @@ class _Call:
         if not this_thread.stretch:
             self._host.loader_waited(end - self._start)
         return True
+
+
+def _name_batch_function(code: CodeType) -> None:
+    """For the advice. The stretch has no length, since each step has its own wait."""
+    now, line = clock.now(), CodeLine(code.co_filename, code.co_firstlineno, code.co_qualname, code.co_firstlineno)
+    activities.add(Activity(INPUT, now, now, (*activities.own_stack(), line), threading.get_ident()))
 
 
 def _has_done_its_work(stretch: Stretch) -> bool:

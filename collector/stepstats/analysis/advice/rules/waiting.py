@@ -4,6 +4,7 @@ from stepstats import text
 from stepstats.analysis.advice import sampled
 from stepstats.analysis.advice.evidence import BOUND_SHARE, Evidence
 from stepstats.analysis.advice.registry import Advice, rule
+from stepstats.trace.activities import INPUT
 
 _NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so do we.
 
@@ -16,12 +17,12 @@ def input_wait(run: Evidence) -> Advice:
     options = f", with {' and '.join(unused)}" if unused else ""
     evidence = f"a step waits {text.duration(run.host_split.get('input', 0))} for its batch"
     remedy = f"Give the loader more workers{options}, or prepare the data ahead."
-    if not loaders and any(each.wall.began for each in run.processes):
+    if batch_function := run.processes[0].wall.heaviest_stack(INPUT):
         remedy = "Make the batches in the workers of a DataLoader, or prepare the data ahead."
     title = "Input-bound" if run.input_ns >= BOUND_SHARE * run.step_ns else "Waiting for input"
     if cause := sampled.input_cause(run):
         return Advice("input", title, run.input_ns, evidence + cause.evidence, cause.remedy or remedy, cause.stack)
-    return Advice("input", title, run.input_ns, evidence, remedy)
+    return Advice("input", title, run.input_ns, evidence, remedy, batch_function)
 
 
 @rule
