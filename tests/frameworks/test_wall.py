@@ -134,11 +134,13 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run(code, *, with_collector=False):
+def run(code, *options, with_collector=False):
     """The summary, and the job's own account."""
     with open("job.py", "w") as file:
         file.write(PRELUDE + textwrap.dedent(code))
-    result = run_python("job.py") if with_collector else stepstats("run", "--no-daemon", "-o", "run", "job.py")
+    result = (
+        run_python("job.py") if with_collector else stepstats("run", "--no-daemon", *options, "-o", "run", "job.py")
+    )
     summary = summarize_files("run")
     assert sum(summary.wall.values()) == summary.wall_ns and not summary.messages
     return summary, json.loads(re.search("OWN (.*)", result.stdout)[1])
@@ -154,10 +156,11 @@ def counts(summary):
 
 @pytest.mark.parametrize("with_collector", [False, True])
 def test_a_plain_loop(with_collector):
-    opening = "import stepstats; stats = stepstats.StepStatsCollector('run')\n" if with_collector else ""
+    opening = "import stepstats; stats = stepstats.StepStatsCollector('run', level='steps')\n" if with_collector else ""
     code = opening + PLAIN.replace("STEP", "stats.step()" if with_collector else "contextlib.nullcontext()")
     started = time.time_ns()
-    summary, own = run(code, with_collector=with_collector)
+    # On a busy machine, naming the ops of a step takes long, and the job's clock would count that.
+    summary, own = run(code, "--level=steps", with_collector=with_collector)
     assert_agree(summary, own)
     [trace] = load("run")
     # Importing PyTorch takes longer than it takes to start the process.
@@ -223,7 +226,7 @@ def test_inference_written_by_hand():
         with torch.inference_mode():
             for batch in DataLoader(tokens, 4):
                 model(batch)
-            small = nn.Embedding(9, 4)
+            small = nn.Embedding(9, 4).eval()
             for prompt in range(3):
                 small(tokens[:2])
                 for _ in range(2000):

@@ -196,7 +196,8 @@ class _Run(Additive):
         in_modules = (
             measured.modules._replace(grade=_MARKED + measured.modules.grade) if len(trace.marks) else measured.ops
         )
-        run = cls(_Periods.over(measured.turns), *map(_Stretches.over, (measured.turns, in_modules, measured.gpu)))
+        host, ops, gpu = map(_Stretches.over, (measured.turns, in_modules, measured.gpu))
+        run = cls(_Periods.over(measured.turns), host, ops, gpu)
         steps, spans, phases, events = trace.steps, trace.spans, trace.phases, trace.device_events
         is_timed = measured.turns.includes(steps["number"])
         # A host that runs ahead of its GPU has short steps, and perhaps one long one in which it catches up.

@@ -6,6 +6,7 @@ decoding takes only milliseconds, so the cost stays within the budget only if fe
 
 import atexit
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 import torch
 
 from stepstats import clock, torch_private
+from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.integrations.driver import StepDriver
+from stepstats.patching import CallObserver
 from stepstats.record.recorder import open_recorders
 from stepstats.trace.activities import DECODE, PREFILL
 
@@ -32,6 +35,9 @@ class SampledPasses:
         self._turn = threading.Lock()  # Held while a pass is being recorded, in whichever thread.
         self._samples: Counter[str] = Counter()
         self._sample_at: dict[str, int] = {}
+        # We hear of every module only at first. A model that runs later is known by its having been put in eval mode.
+        self._idle_models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._eval_watch = CallObserver(torch.nn.Module, "eval", after=self._note_model)
 
     def begin(self, kind: str) -> bool:
         self._passes += 1
@@ -47,6 +53,8 @@ class SampledPasses:
         is_raised = self._level == "auto" and count.bit_count() == 1
         self.driver.begin_sampled(kind, "kernels" if is_raised else None)
         if is_first:
+            for model in list(self._idle_models.values()):
+                hooks.watch(model)
             atexit.register(self._at_exit)  # After the collector's own, and so before it.
         return True
 
@@ -57,6 +65,7 @@ class SampledPasses:
 
     def stop(self) -> None:
         self._is_on, self._is_stopped = False, True
+        self._eval_watch.remove()
         self.driver.stop()
 
     def save_unrecorded_passes(self) -> None:
@@ -64,6 +73,12 @@ class SampledPasses:
         is_unrecorded = self._passes > _PASSES_OF_A_TRIAL and self.driver.collector is None
         if is_unrecorded and not (open_recorders or self._is_stopped or _is_worker()):
             self.driver.start()
+
+    def _note_model(self, model: Any) -> None:
+        if self.driver.collector is None:
+            self._idle_models[id(model)] = model
+        else:
+            hooks.watch(model)
 
     def _may_record(self, kind: str) -> bool:
         has_collector = self.driver.collector is not None

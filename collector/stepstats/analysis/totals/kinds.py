@@ -20,7 +20,7 @@ _PASSES_GRADE = 1 << 40  # Passes are all the steps of their kind, so they repla
 _MOST_PERIODS = 1 << 20  # From one batch.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class KindSummary:
     steps: int = figure("Steps", Unit.COUNT)
     step_period: Spread | None
