@@ -1,15 +1,12 @@
 """The part of `stepstats run` that is inside each of the script's processes. It loads nothing until a framework is."""
 
 import atexit
-import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from stepstats.integrations.run_folder import show_summary
+from stepstats.patching import ImportWatch
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 
@@ -48,40 +45,10 @@ def start(settings: dict[str, Any]) -> None:
         if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
             show_summary(settings)
 
-    sys.meta_path.insert(0, _ImportWatch("torch", find_steps))
-    sys.meta_path.insert(0, _ImportWatch("jax", find_jax_steps))
-    sys.meta_path.insert(0, _ImportWatch("cupy", find_cupy_steps))
-    sys.meta_path.insert(0, _ImportWatch("orbax.checkpoint", time_orbax))
+    wanted = {"torch": find_steps, "jax": find_jax_steps, "cupy": find_cupy_steps, "orbax.checkpoint": time_orbax}
+    ImportWatch(wanted, _report)
     atexit.register(finish)  # Now, so that it runs after the script's own.
 
 
-class _ImportWatch:
-    """Calls `then` as soon as a module has been imported."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
-        self._is_searching = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        loader: Any = spec and spec.loader
-        if loader is not None:
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                try:
-                    self._then()
-                except Exception as error:
-                    print(f"stepstats: this process is not recorded: {error!r}", file=sys.stderr)
-
-            loader.exec_module = exec_module
-        return spec
+def _report(error: Exception) -> None:
+    print(f"stepstats: this process is not recorded: {error!r}", file=sys.stderr)
