@@ -269,3 +269,30 @@ def test_trl_reinforces():
     assert_agree(summary, own)
     assert {name: kind.steps for name, kind in summary.step_kinds.items()} == {"train": 6, "decode": 42, "prefill": 6}
     assert summary.step_kinds["decode"].ns_by_model.keys() == {"GPT2LMHeadModel"}
+
+
+def test_functions_that_only_sound_like_input_are_not_and_can_still_be_pickled():
+    summary, _ = run(
+        """
+        import cloudpickle, pickle, stepstats
+
+        def train_on_batch(batch):
+            model(batch).backward()
+            optimizer.step()
+
+        def label_batch(batch):
+            with torch.no_grad():
+                return model(batch).expand(2)
+
+        optimizer = torch.optim.SGD(model.parameters())
+        with stepstats.StepStatsCollector("run") as stats:
+            for _ in range(4):
+                with stats.step():
+                    label_batch(tokens)
+                    train_on_batch(tokens)
+            assert pickle.loads(pickle.dumps(label_batch)) is label_batch
+            assert pickle.loads(cloudpickle.dumps(label_batch))(tokens).shape == (2,)
+        """,
+        with_collector=True,
+    )
+    assert (summary.wall["input"], counts(summary)) == (0, {"train": (4, 96, 480)})

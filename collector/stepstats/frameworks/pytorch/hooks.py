@@ -241,9 +241,8 @@ class _Hooks:
             thread = this_thread
             was_loading, thread.is_loading = thread.is_loading, True
             try:
-                if was_loading:
-                    thread.loader_calls += 1
-                elif thread.passes or event is events.LOADER:
+                thread.calls_timed_elsewhere += 1
+                if (thread.passes or event is events.LOADER) and not was_loading:
                     _guarded(_begin_loading, event)
                 return _run(event, loader, original, (loader,), {})
             except StopIteration:
@@ -357,7 +356,7 @@ def _begin_loading(event: Event) -> None:
     if event is events.LOADER:
         _current_passes().start_loader()
     elif (passes := this_thread.passes) and passes.steps_begun == hooks.steps_begun():
-        passes.wait_for_batch()
+        passes.wait_for_batch(monotonic_ns() + EPOCH_OFFSET_NS)
     else:
         close_passes()
 
@@ -366,6 +365,8 @@ def _begin_pass(module: Any, args: Any, kwargs: Any) -> tuple[Passes, bool] | No
     """None if the call is part of a step, as a teacher's is, or of making a batch."""
     if this_thread.is_loading or not hooks.listeners:
         return None
+    if this_thread.is_in_batch_function and has_parameters(module):
+        this_thread.calls_timed_elsewhere += 1
     for step in hooks.open_steps():
         is_evaluating = step.has_run_optimizer and not module.training
         if step.kind or step.current or not (this_thread.stretch or is_evaluating):

@@ -19,6 +19,7 @@ from stepstats.torch_private import compiled_as
 from stepstats.trace.activities import CHECKPOINT, COMPILE, EVALUATION, GENERATION, REWARD
 
 _GENERATE = "GenerationMixin.generate"
+_TRL = {"_save_checkpoint": CHECKPOINT, "_generate": GENERATION, "_calculate_rewards": REWARD}
 _LIGHTNING = {
     "trainer.trainer": {"Trainer.save_checkpoint": CHECKPOINT},
     "callbacks.model_checkpoint": {"ModelCheckpoint._save_checkpoint": CHECKPOINT},
@@ -40,8 +41,10 @@ _CALLS: dict[str, dict[str, str]] = {
     "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": CHECKPOINT},
     "transformers.generation.utils": {_GENERATE: GENERATION},
     "peft.peft_model": {"PeftModel.save_pretrained": CHECKPOINT},
-    "trl.trainer.grpo_trainer": {"GRPOTrainer._generate": GENERATION, "GRPOTrainer._calculate_rewards": REWARD},
-    "trl.trainer.rloo_trainer": {"RLOOTrainer._generate": GENERATION, "RLOOTrainer._calculate_rewards": REWARD},
+    **{
+        f"trl.trainer.{name.lower()}_trainer": {f"{name}Trainer.{method}": part for method, part in _TRL.items()}
+        for name in ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO")
+    },
     "lightning.fabric.fabric": {"Fabric.save": CHECKPOINT},
     **{
         f"{package}.{module}": calls

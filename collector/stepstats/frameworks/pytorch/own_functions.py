@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -39,13 +40,14 @@ _HOLDERS = dict, list, tuple
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
+_timers: dict[int, "_Timer"] = {}  # By the id of the function. One that has proved to be something else has none.
+
+
 class OwnFunctions:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._patches: dict[tuple[int, str], Patch] = {}
-        self._named: set[tuple[int, str]] = set()  # The batch functions whose stack is in the log.
+        self._patches: list[tuple[Patch, int]] = []
         self._searched: set[CodeType] = set()
-        self._is_on = True
 
     def search(self) -> None:
         """Among the names that the calls on this thread's stack use."""
@@ -56,76 +58,95 @@ class OwnFunctions:
                 self._searched.add(frame.f_code)
                 for owner, name, function in _functions_named_in(frame):
                     activity = next((each for each, words in _ACTIVITY_OF_NAME.items() if words.search(name)), None)
-                    is_running = torch_private.without_grad_mode(function).__code__ in running
-                    if activity and not is_running:
+                    if activity and torch_private.without_grad_mode(function).__code__ not in running:
                         self._wrap(owner, name, function, activity)
 
     def remove(self) -> None:
-        self._is_on = False
         while self._patches:
-            self._patches.popitem()[1].remove()
+            patch, key = self._patches.pop()
+            _timers.pop(key, None)
+            patch.remove()
 
     def _wrap(self, owner: Any, name: str, function: Callable[..., Any], activity: str) -> None:
-        key, dynamo = (id(owner), name), torch_private.Dynamo()
-        switch_compiler = dynamo.switch
-
+        # cloudpickle copies a script's functions with their closures, so this one holds nothing of ours.
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_on or this_thread.depth or this_thread.is_loading:
-                return function(*args, **kwargs)
-            compiler, result = switch_compiler(None), None
-            call = _Call(self._host, activity)
-            switch_compiler(compiler)
-            try:
-                result = function(*args, **kwargs)
-                return result
-            finally:
-                compiler = switch_compiler(None)
-                try:
-                    if not call.end(args, result):
-                        if patch := self._patches.pop(key, None):
-                            patch.remove()
-                    elif activity == INPUT and key not in self._named and not this_thread.stretch:
-                        self._named.add(key)
-                        _name_batch_function(function.__code__)
-                except Exception as error:
-                    self._host.report_failure(error)
-                switch_compiler(compiler)
+            return _call_timed(function, args, kwargs)
 
-        dynamo.never_compile(timed)
-        self._patches[key] = Patch(owner, name, compiled_as(function)(functools.wraps(function)(timed)))
+        dynamo = torch_private.Dynamo()
+        dynamo.never_compile(timed, _call_timed)
+        _timers[id(function)] = _Timer(self._host, activity, function.__code__, dynamo.switch)
+        self._patches.append(
+            (Patch(owner, name, compiled_as(function)(functools.wraps(function)(timed))), id(function))
+        )
+
+
+@dataclass
+class _Timer:
+    host: Host
+    activity: str
+    code: CodeType
+    switch_compiler: Callable[[object], object]
+    is_named: bool = False  # Its stack is in the log.
+
+
+def _call_timed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    timer, thread, result = _timers.get(id(function)), this_thread, None
+    if timer is None or thread.depth or thread.is_loading or thread.is_in_batch_function:
+        return function(*args, **kwargs)
+    compiler = timer.switch_compiler(None)
+    call = _Call(timer)
+    timer.switch_compiler(compiler)
+    try:
+        result = function(*args, **kwargs)
+        return result
+    finally:
+        compiler = timer.switch_compiler(None)
+        try:
+            if not call.end(args, result):
+                _timers.pop(id(function), None)  # The wrapper stays, since torch.compile would notice its going.
+        except Exception as error:
+            timer.host.report_failure(error)
+        timer.switch_compiler(compiler)
 
 
 class _Call:
-    __slots__ = ("_host", "_loader_calls", "_start", "_stretch", "_training")
+    __slots__ = ("_calls", "_start", "_stretch", "_timer", "_training")
 
-    def __init__(self, host: Host, activity: str) -> None:
-        self._host, self._training = host, _training_so_far(host)
-        self._stretch = None if activity == INPUT else Stretch(activity)
-        if self._stretch is None:
-            this_thread.is_loading = True
-            if passes := this_thread.passes:
-                passes.wait_for_batch()
-                if passes.has_begun:  # The last batch was for evaluation.
-                    host.forget_input_wait()
-        self._loader_calls, self._start = this_thread.loader_calls, clock.now()
+    def __init__(self, timer: _Timer) -> None:
+        self._timer, self._training = timer, _training_so_far(timer.host)
+        self._stretch = None if timer.activity == INPUT else Stretch(timer.activity)
+        this_thread.is_in_batch_function = self._stretch is None
+        self._calls, self._start = this_thread.calls_timed_elsewhere, clock.now()
 
     def end(self, args: tuple[Any, ...], result: Any) -> bool:
         """Returns whether the function is worth timing again."""
-        end, has_trained = clock.now(), _training_so_far(self._host) != self._training
+        end, has_trained = clock.now(), _training_so_far(self._timer.host) != self._training
         if stretch := self._stretch:
             stretch.end(is_recorded=not has_trained and _has_done_its_work(stretch))
             return not has_trained
-        this_thread.is_loading = False
-        if this_thread.loader_calls != self._loader_calls:  # The DataLoader that it calls is timed already.
+        this_thread.is_in_batch_function = False
+        if has_trained or this_thread.calls_timed_elsewhere != self._calls:
             return False
-        if has_trained or _needs_gradients(args) or _needs_gradients(result) or not _holds_array(result):
+        if _needs_gradients(args) or _needs_gradients(result) or not _holds_array(result):
             return sys.exception() is not None  # As when an iterator has run out.
-        if (step := self._host.open_step()) and not step.current:
+        self._count_as_input(end)
+        return True
+
+    def _count_as_input(self, end: int) -> None:
+        timer, host = self._timer, self._timer.host
+        if passes := this_thread.passes:
+            passes.wait_for_batch(self._start)
+            if passes.has_begun:  # The batch before this one was for evaluation.
+                host.forget_input_wait()
+        if this_thread.stretch:
+            return
+        if (step := host.open_step()) and not step.current:
             step.switch(Phase.INPUT, self._start)
             step.switch(Phase.OTHER, end)
-        if not this_thread.stretch:
-            self._host.loader_waited(end - self._start)
-        return True
+        host.loader_waited(end - self._start)
+        if not timer.is_named:
+            timer.is_named = True
+            _name_batch_function(timer.code)
 
 
 def _name_batch_function(code: CodeType) -> None:

@@ -65,10 +65,10 @@ class Passes:
         self._group_kind = ""
         self._group_start = self._group_end = self._group_passes = self._group_samples = self._group_tokens = 0
 
-    def wait_for_batch(self) -> None:
+    def wait_for_batch(self, since: int) -> None:
         self._has_loader = True
         if not self._is_in_generate:
-            self._next_start = self._next_start or clock.now()
+            self._next_start = self._next_start or since
 
     def start_loader(self) -> None:
         if not self._is_in_generate:

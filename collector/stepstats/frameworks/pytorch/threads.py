@@ -12,7 +12,8 @@ from stepstats.trace.activities import CHECKPOINT
 class _ThreadState(threading.local):
     depth = 0  # How many calls of watched modules are open.
     is_loading = False  # A dataset may call modules too.
-    loader_calls = 0  # Those of a DataLoader while something else was loading.
+    is_in_batch_function = False  # Or in one that is named like one.
+    calls_timed_elsewhere = 0  # Of DataLoaders, and of models without gradients. A batch function makes none.
     passes: Passes | None = None
     stretch: "Stretch | None" = None  # The innermost.
 
