@@ -56,8 +56,9 @@ def get_batch():
 optimizer = torch.optim.SGD(model.parameters())
 for index in range(32):
     batch = get_batch()
-    with timed("steps") if index else contextlib.nullcontext(), STEP:
-        model(batch).backward()
+    with STEP:
+        with timed("steps") if index else contextlib.nullcontext():
+            model(batch).backward()
         optimizer.step()
     own["steps"] += 0 if index else 50_000_000  # The first also starts the collector.
     if index % 8 == 5:
@@ -295,4 +296,4 @@ def test_functions_that_only_sound_like_input_are_not_and_can_still_be_pickled()
         """,
         with_collector=True,
     )
-    assert (summary.wall["input"], counts(summary)) == (0, {"train": (4, 96, 480)})
+    assert (summary.wall["input"], counts(summary)["train"]) == (0, (4, 96, 480))

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstats.analysis.alerts import Alert
-from stepstats.analysis.kind_alerts import KindAlerts
 from stepstats.analysis.endings import Ending
+from stepstats.analysis.kind_alerts import KindAlerts
 from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError

@@ -10,7 +10,7 @@ from stepstats.analysis.comparison import Change, Comparison
 from stepstats.analysis.figures import Unit
 from stepstats.ui.summary_wall import WALL_LABELS
 from stepstats.ui.tables import Column, Table
-from stepstats.ui.terminal import print_notes, print_table, print_tables
+from stepstats.ui.terminal import print_notes, print_table
 
 _COLUMNS = (
     Column("Name"),
@@ -68,7 +68,8 @@ def comparison_tables(comparison: Comparison, rows: int) -> Iterator[tuple[Table
             yield table, shown
     if len(wall := comparison.wall) > 1:
         values = [
-            (WALL_LABELS.get(each.name, each.name), each.before_ns, each.after_ns, each.change_ns, None) for each in wall
+            (WALL_LABELS.get(each.name, each.name), each.before_ns, each.after_ns, each.change_ns, None)
+            for each in wall
         ]
         yield Table("wall", "The whole run", _COLUMNS, values), wall
 
