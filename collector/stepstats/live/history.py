@@ -43,7 +43,7 @@ _WATCHED, _UNWATCHED = _Pace(1.5, 0.5), _Pace(60, 30)
 class _Log:
     def __init__(self, job: Job) -> None:
         self.job, self.follower = job, LogFollower(job.path, waits_for_turn_ends=True)
-        self.read_until = 0  # The end of the last step that was read.
+        self.read_until = job.process.started  # Then the end of the last step that was read.
         self.looked_at = -math.inf
         self.is_behind, self.is_done = True, False
         self._places: list[tuple[int, int]] = [(0, 0)]  # A step's number, and an offset from which it can be read.
@@ -135,7 +135,7 @@ class RunHistory:
         ]
         if not due:
             return False
-        process = min(due, key=lambda process: (self._logs[process].looked_at, self._logs[process].read_until))
+        process = min(due, key=lambda process: self._logs[process].read_until)
         log = self._logs[process]
         log.looked_at, offset = now, log.follower.offset
         if (batch := log.read()) and (len(batch.steps) or log.follower.offset > offset):

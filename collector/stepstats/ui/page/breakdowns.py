@@ -18,6 +18,7 @@ from stepstats.trace.table import Array, Groups, Table
 from stepstats.ui.page.bins import Bins
 
 _MOST_ROWS, _MOST_NAMES = 10_000, 2000
+_MODULES, _MODULES_WITH_OPS = "Module, own host time", "Module, own host time in steps with ops"
 _WHOLE_STEP = 1_000_000  # Bins hold integers, so they count steps in millionths.
 _COUNT_OF_STEPS, _OTHER_NAMES = 0, 1  # The first two entries of a breakdown's names.
 
@@ -49,10 +50,11 @@ class Breakdowns:
                 self._by_heading[times.heading].add(attempt, times, steps["number"])
 
     def to_json(self, point_of: Callable[[Array, Array], Array]) -> list[dict[str, Any]]:
+        needless = {_MODULES_WITH_OPS} if _MODULES in self._by_heading else set()
         return [
             {"heading": heading, "names": sorted(each.names), "bins": bins}
             for heading, each in sorted(self._by_heading.items())
-            if (bins := each.bins_to_json(point_of))
+            if heading not in needless and (bins := each.bins_to_json(point_of))
         ]
 
 
@@ -117,10 +119,7 @@ def _times_in(trace: Trace, steps: Table) -> Iterator[_Times]:
         yield _Times("Node, own host time", [node.name for node in nodes], *columns)
     # Ops slow a step down, so they are compared only with each other, and only where there is nothing better.
     is_marked = np.isin(steps["number"], trace.marks["step"]) & ~is_inflated(steps)
-    for heading, is_counted in (
-        ("Module, own host time", is_marked),
-        ("Module, own host time in steps with ops", steps["has_ops"] & ~is_marked),
-    ):
+    for heading, is_counted in ((_MODULES, is_marked), (_MODULES_WITH_OPS, steps["has_ops"] & ~is_marked)):
         rows = [
             (module or MODEL_ITSELF, number, time)
             for number in steps["number"][is_counted].tolist()

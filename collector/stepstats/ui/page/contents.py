@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from stepstats.analysis.advice.registry import Advice
 from stepstats.analysis.alerts import Alert, across_ranks
 from stepstats.analysis.comparison import Comparison
@@ -28,7 +30,7 @@ def summary_to_json(summary: Summary, totals: Totals, failures: Sequence[Failure
     of_a_step = list(step_facts(summary))
     memory_reports = [str(MemoryReport.from_json(dict(each))) for each in summary.memory_reports[-1:]]
     # The stacks of a hang have the folders of the user's files, so they stay out of a page that may be shared.
-    alerts = [dataclasses.replace(Alert(**note), details="") for note in summary.alerts]
+    alerts = [dataclasses.replace(msgspec.convert(note, Alert), details="") for note in summary.alerts]
     project = next(filter(None, (each.lines.sampling.project for each in totals.processes.values())), "")
     return {
         "failure": failure_sentence(failures),

@@ -66,7 +66,7 @@ class Chart {
       const { top, height } = this.plot.bbox;
       const width = Math.max(this.pixelOf(to) - this.pixelOf(from), 1.5 * devicePixelRatio);
       pen.fillStyle = color;
-      pen.globalAlpha = width < 4 * devicePixelRatio ? 0.7 : 0.16;
+      pen.globalAlpha = width < 4 * devicePixelRatio ? 0.7 : 0.12;
       pen.fillRect(this.pixelOf(from), top, width, height);
       pen.globalAlpha = 1;
       pen.fillRect(this.pixelOf(from), top + height - 4 * devicePixelRatio, width, 4 * devicePixelRatio);
