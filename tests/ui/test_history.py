@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from stepstats.trace.activities import ACTIVITY
+from stepstats.trace.table import Table
+from tests.helpers import MS
 from tests.ui.pages import drag_over_history, reading, rows
 from tests.ui.runs import late_ranks, paced
 
@@ -57,3 +60,22 @@ def test_ranks_are_one_heat_map_with_the_late_one_marked(show, count):
     assert reading(page, "heat-map") == ["rank 2 (late), steps 2 to 2", "30 ms a step"]
     page.press("#heat-map canvas", "ArrowDown")
     assert reading(page, "heat-map") == ["rank 3, steps 2 to 2", "10 ms a step"]
+
+
+def test_the_whole_run_is_split_and_its_checkpoints_and_evaluations_are_marked(show):
+    trace = paced({"a": [10] * 100}, between_ms=90)
+    trace.names.strings += ["checkpoint", "eval"]
+    trace.steps["kind"][60:80] = 2
+    trace.activities = Table.from_structured(np.zeros(2, ACTIVITY))
+    trace.activities["step"], trace.activities["name"][:] = np.array([20, 40]), 1
+    trace.activities["start"] = trace.steps["end"][[20, 40]]
+    trace.activities["end"] = trace.activities["start"] + 80 * MS
+    page = show(trace)
+    assert "checkpoints 160 ms" in page.inner_text("#overview") and "evaluation" in page.inner_text("#overview")
+    assert page.locator("#history .marks button").all_text_contents() == ["checkpoint (2)", "evaluation (1)"]
+    assert list(rows(page, "kinds")) == ["train", "eval"]
+    page.get_by_role("button", name="evaluation (1)").click()
+    assert page.inner_text("#stretch > h2") == "Steps 60 to 79"
+    for around in ("Steps 18 to 23", "Steps 38 to 43"):
+        page.get_by_role("button", name="checkpoint (2)").click()
+        assert page.inner_text("#stretch > h2") == around

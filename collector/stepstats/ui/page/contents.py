@@ -19,6 +19,7 @@ from stepstats.ui.comparison import comparison_tables, step_outcome
 from stepstats.ui.page.trees import trees
 from stepstats.ui.summary_facts import labelled_split, step_facts, summary_caveats, summary_facts
 from stepstats.ui.summary_tables import collective_table, kernel_table, phase_table, summary_tables
+from stepstats.ui.summary_wall import WALL_LABELS, wall_facts
 from stepstats.ui.tables import Table
 
 _MAX_ROWS, _MAX_RANKS = 1000, 16_384
@@ -36,12 +37,13 @@ def summary_to_json(summary: Summary, totals: Totals, failures: Sequence[Failure
         "failure": failure_sentence(failures),
         "memory_report": [line for report in memory_reports for line in report.splitlines()],
         "verdict": summary.verdict,
+        "wall": [(WALL_LABELS.get(part, part), time) for part, time in (summary.wall or {}).items() if time],
         "split": list(labelled_split(summary.split).items()),
         "split_of": summary.split_of,
         "advice": [_advice_to_json(each, project) for each in summary.advice],
         "heaviest": _heaviest_modules(summary),
         "step_facts": of_a_step,
-        "run_facts": [fact for fact in summary_facts(summary) if fact not in of_a_step],
+        "run_facts": [*wall_facts(summary), *(fact for fact in summary_facts(summary) if fact not in of_a_step)],
         "alerts": alerts_to_json(across_ranks(alerts, len({each.rank for each in summary.processes}))),
         "notes": list(summary_caveats(summary)),
         "trees": trees(summary),

@@ -13,12 +13,13 @@ from stepstats.ui.page.attempts import Attempts
 from stepstats.ui.page.bins import Bins
 from stepstats.ui.page.breakdowns import Breakdowns
 from stepstats.ui.page.heat_map import HeatMap
+from stepstats.ui.page.pauses import Pauses
 from stepstats.ui.summary_facts import labelled_split
 
 MAX_POINTS = 4096
 
 # The best sort of step that a run has makes its line in the chart. The others are drawn apart from the line.
-_PLAIN, _UNFINISHED_TURN, _INFLATED, _FAILED = range(4)
+_PLAIN, _UNFINISHED_TURN, _NOT_TRAINING, _INFLATED, _FAILED = range(5)
 _MEANS = "period_ns", "gpu_ns", *HOST_PARTS.values()
 # The least of a column is kept as the maximum of its negative.
 _MAXIMA = "most", "-least", "-first", "last", "-start", "end", "device_peak_bytes", "host_peak_bytes"
@@ -28,12 +29,17 @@ class History:
     def __init__(self, attempts: Attempts) -> None:
         self._attempts = attempts
         self._bins = Bins(MAX_POINTS, ["sort"], _MAXIMA)
-        self._heat_map, self.breakdowns = HeatMap(), Breakdowns()
+        self._heat_map, self._pauses, self.breakdowns = HeatMap(), Pauses(), Breakdowns()
 
     def add(self, attempt: int, trace: Trace, steps: Table) -> None:
         """`steps` is the trace's table of steps."""
         numbers, periods = steps["number"], steps["period_ns"]
-        sorts = {_FAILED: steps["error"] > 0, _INFLATED: is_inflated(steps), _UNFINISHED_TURN: steps["turn_end"] == 0}
+        sorts = {
+            _FAILED: steps["error"] > 0,
+            _INFLATED: is_inflated(steps),
+            _NOT_TRAINING: steps["kind"] != 0,
+            _UNFINISHED_TURN: steps["turn_end"] == 0,
+        }
         rows = Table({"attempt": np.full(len(steps), attempt), "bin": numbers})
         rows["sort"] = np.select(list(sorts.values()), list(sorts), _PLAIN)
         rows.columns |= {"most": periods, "-least": -periods, "-first": -numbers, "last": numbers}
@@ -42,6 +48,7 @@ class History:
         rows.columns |= {name: steps[name].clip(0) for name in _MEANS}
         rows.columns |= {"steps": np.ones(len(steps), np.int64), "gpu_steps": steps["gpu_ns"] != UNKNOWN}
         self._bins.add(rows)
+        self._pauses.add(attempt, trace)
         self._heat_map.add(attempt, trace.process.rank, steps)
         self.breakdowns.add(attempt, trace, steps)
 
@@ -80,6 +87,7 @@ class History:
             "device_peak": most("device_peak_bytes", rows["device_peak_bytes"] != UNKNOWN),
             "host_peak": most("host_peak_bytes", rows["host_peak_bytes"] != UNKNOWN),
             "restarts": self._restarts(),
+            "pauses": self._pauses.to_json(),
             "heat_map": self._heat_map.to_json(self._bins.width, point_of, late_rank),
             "breakdowns": self.breakdowns.to_json(point_of),
         }

@@ -25,8 +25,8 @@ function alertStretch(alert, history) {
 }
 
 // Each mark is { kind, text, from, to, color }.
-function marksOf({ alerts, history, stretches = [] }) {
-  const other = [...history.restarts.map(([from, to]) => ["restart", from, to]), ...stretches];
+function marksOf({ alerts, history }) {
+  const other = [...history.restarts.map(([from, to]) => ["restart", from, to]), ...history.pauses];
   return [
     ...alerts.map((alert) => ({ kind: "alert", text: `${alert.kind}: ${alert.message}`, color: themeColor("red"), ...alertStretch(alert, history) })),
     ...other.map(([kind, from, to]) => ({ kind, text: `${kind}, ${duration((to - from) * 1e6)}`, from, to, color: colorOf(kind) })),

@@ -14,6 +14,7 @@ const COLORS = new Map(Object.entries({
   "idle for launches": "#f3c9dc",
   steps: "#8fa3bf",
   startup: "#c9a58f",
+  restart: "#f08c8c",
   compile: "#dfd96b",
   evaluation: "#a5a0f5",
   generation: "#9fe0c0",
@@ -33,7 +34,11 @@ const MEANINGS = new Map(Object.entries({
   "idle after syncs": "waiting for the GPU",
   compute: "gpu",
   "otherwise idle": "other",
-  restart: "startup",
+  "start-up": "startup",
+  compiling: "compile",
+  checkpoints: "checkpoint",
+  "down between restarts": "restart",
+  rewards: "reward",
 }));
 
 const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

@@ -15,12 +15,13 @@ function indexAt(values, wanted) {
   return Math.max(values.findLastIndex((value) => value <= wanted), 0);
 }
 
+// A unit is a name and a size. It is used from that size on, unless a third number says from where.
 const inUnits = (units) => (value) => {
-  const [unit, size] = units.find(([, size]) => Math.abs(value) >= size) ?? units.at(-1);
+  const [unit, size] = units.find(([, size, least = size]) => Math.abs(value) >= least) ?? units.at(-1);
   const scaled = value / size;
   return value ? `${Math.abs(scaled) >= 1000 ? Math.round(scaled) : Number(scaled.toPrecision(3))} ${unit}` : "0";
 };
-const duration = inUnits([["h", 3600e9], ["min", 60e9], ["s", 1e9], ["ms", 1e6], ["us", 1e3], ["ns", 1]]);
+const duration = inUnits([["h", 3600e9, 7200e9], ["min", 60e9, 600e9], ["s", 1e9], ["ms", 1e6], ["us", 1e3], ["ns", 1]]);
 const bytes = inUnits([["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]]);
 const count = (value) => value.toLocaleString("en");
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;

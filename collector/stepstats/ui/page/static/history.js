@@ -1,7 +1,7 @@
 // The whole run against clock time and step number. What is zoomed in on is the chosen stretch.
 
 const OFF_SCALE_FACTOR = 4; // A step this many times as long as the usual ones would flatten them.
-const APART = "detailed, failed or last step";
+const APART = "a step with ops, of another kind, or cut short";
 
 class HistoryView {
   // The clock times that are shown, or null for the whole run.

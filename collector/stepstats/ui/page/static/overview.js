@@ -7,7 +7,7 @@ function failureSection({ failure, memory_report: memoryReport }) {
   return failure ? [paragraph(failure, "lead"), memoryReport.length > 0 && element("pre", { tabIndex: 0 }, memoryReport.join("\n"))] : [];
 }
 
-function overviewSection({ verdict, recent_verdict: recentVerdict, wall = [], split, split_of: splitOf }) {
+function overviewSection({ verdict, recent_verdict: recentVerdict, wall, split, split_of: splitOf }) {
   const wholeRun = stackedBar(wall, duration);
   const meanStep = stackedBar(split, duration);
   return [

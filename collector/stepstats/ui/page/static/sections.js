@@ -47,7 +47,7 @@ class Sections {
 
   // These are buttons because the fragment of a live page's address holds its token.
   listSections() {
-    const sections = [...document.querySelectorAll("[data-name]:not([hidden]), #tables > section")];
+    const sections = [...document.querySelectorAll("[data-name]:not([hidden]), #tables > section:not([id*='-'])")];
     render(find("nav"), sections.map((section) => {
       const name = section.dataset.name ?? section.id[0].toUpperCase() + spaced(section.id.slice(1));
       const onclick = () => {
