@@ -45,6 +45,9 @@ def _is_graph(graph: GraphDef) -> bool:
 
 def _is_op_log(log: OpLogProto) -> bool:
     entries = log.log_entries
+    if not entries:  # tfprof writes only its table of strings if no op has anything to log.
+        texts = log.id_to_string.values()
+        return any(texts) and all(text.isprintable() for text in texts) and not len(UnknownFieldSet(log))
     has_facts = any(entry.float_ops or entry.types or entry.HasField("code_def") for entry in entries)
     return has_facts and all(entry.name and _fits(entry) for entry in entries[:_SAMPLE])
 
