@@ -288,3 +288,50 @@ def test_a_loaders_workers_are_noted_and_long_thread_ids_can_be_exported(tmp_pat
     assert (alone.bodies("loader_workers"), many.bodies("loader_workers")) == ([0], [8])
     export(alone, "run-metadata", tmp_path / "step.pb", step=4)
     assert 0x1234_5678 in [thread.native_id for thread in load(tmp_path / "step.pb")[0].names.threads]
+
+
+def test_an_annotation_that_outlives_its_parent_holds_no_later_work(read):
+    kineto = Kineto()
+    kineto.annotation("ProfilerStep#1", 0, 1000)
+    kineto.annotation("prefetch", 10, 50)
+    kineto.annotation("fetch", 20, 900)
+    kineto.kernel("gather", 30, 40, 45)
+    kineto.annotation("model", 100, 950)
+    kineto.op("aten::mm", 110, 800)
+    nodes = nodes_of(read(kineto))
+    times = {name: node.host_ns / US for name, node in nodes.items()}
+    assert times == {"prefetch": 40, "prefetch/fetch": 30, "model": 850, "model/aten.mm": 690}
+    assert nodes["prefetch/fetch"].gpu_ns == 5 * US
+
+
+def test_a_collective_that_ends_during_a_later_scope_does_not_cut_it_short(read):
+    kineto = Kineto()
+    kineto.annotation("hccl:all_to_all", 10, 500)
+    kineto.annotation("model", 100, 950)
+    kineto.op("aten::mm", 600, 800)
+    times = {name: node.host_ns / US for name, node in nodes_of(read(kineto)).items()}
+    assert times == {"hccl:all_to_all": 90, "model": 850, "model/aten.mm": 200}
+
+
+@pytest.mark.parametrize("records_gradients", [True, False])
+def test_work_between_two_backwards_is_not_backward(read, records_gradients):
+    kineto = Kineto()
+    kineto.annotation("ProfilerStep#1", 0, 1000)
+    kineto.backward("MmBackward0", 10, 50, 1)
+    kineto.op("aten::linear", 100, 700, sequence=7 if records_gradients else None)
+    kineto.op("aten::t", 110, 120, sequence=7 if records_gradients else None)
+    kineto.op("aten::mm", 130, 690, sequence=8 if records_gradients else None)
+    kineto.backward("MmBackward0", 800, 850, 3)
+    kineto.backward("TBackward0", 860, 900, 2)
+    phases = {phase.name: phase.host_ns / US for phase in summarize(read(kineto)).phases}
+    assert phases == {"backward": 140} | ({"forward": 600} if records_gradients else {})
+
+
+def test_events_of_another_accelerator_are_named_and_the_job_is_not_judged_by_its_host(read):
+    kineto = Kineto()
+    kineto.op("aten::mm", 0, 1000)
+    kineto.on_gpu("fc", 30, 900, "mtia_ccp_events")
+    summary = summarize(read(kineto))
+    assert summary.bound == "unknown"
+    assert ["1 of mtia_ccp_events" in message for message in summary.messages] == [True]
+    assert not summarize(read(training())).messages

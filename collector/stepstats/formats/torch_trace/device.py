@@ -5,14 +5,13 @@ import re
 import msgspec
 import numpy as np
 
+from stepstats.formats.building import BLOCKING_CALL, GRAPH_LAUNCH, open_at
 from stepstats.formats.torch_trace.events import Category, Events
 from stepstats.formats.torch_trace.host import Host
-from stepstats.formats.torch_trace.nesting import holding, open_at
+from stepstats.formats.torch_trace.nesting import holding
 from stepstats.trace.model import COPY_KINDS, DEVICE_EVENT, NO_NODE, NO_STEP, DeviceKind, Phase
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
-_GRAPH_LAUNCH = r"(cuda|cu|hip)GraphLaunch"
-_BLOCKING = r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(?!.*Async)(?!DtoD|Peer))"
 _DIRECTION = re.compile(r"\b[HDAP]to[HDAP]\b")
 
 
@@ -77,9 +76,9 @@ def device_events(events: Events, host: Host, work: Table, calls: Table, phases:
 
 def blocking_calls(events: Events, work: Table, calls: Table) -> Table:
     """A copy into pageable memory returns only when it is done, even from cudaMemcpyAsync. `.item()` can wait there."""
-    waits = events.named(calls, _BLOCKING)
+    waits = events.named(calls, BLOCKING_CALL)
     copies = work["call"][events.named(work, r"Memcpy DtoH .*Pageable") & (work["call"] >= 0)]
-    waits[copies] |= ~events.named(calls.take(copies), _GRAPH_LAUNCH)
+    waits[copies] |= ~events.named(calls.take(copies), GRAPH_LAUNCH)
     calls = calls.take(waits)
     calls = calls.take(np.lexsort((-calls["end"], calls["start"], calls["lane"])))
     # A call to the runtime can hold the same call to the driver.
@@ -103,7 +102,7 @@ def _steps_of_unlinked(host: Host, work: Table, calls: Table) -> Array:
 def _graph_nodes(events: Events, work: Table, calls: Table) -> Array:
     """Where the trace has no id for a graph's node, its place in the launch stands in."""
     given = np.fromiter(events.arguments(work, "graph_node"), np.uint64, len(work))
-    is_replayed = lookup(events.named(calls, _GRAPH_LAUNCH), work["call"], 0) > 0
+    is_replayed = lookup(events.named(calls, GRAPH_LAUNCH), work["call"], 0) > 0
     places = Groups(work["call"]).running_sum(is_replayed) * is_replayed
     return np.where(given > 0, given, places.astype(np.uint64))
 

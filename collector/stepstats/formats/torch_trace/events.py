@@ -4,7 +4,7 @@ import codecs
 import enum
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from decimal import Decimal
 from operator import attrgetter, is_
@@ -36,12 +36,18 @@ class Category(enum.IntEnum):
     MEMSET = 7
     INSTANT = 8
     BACKWARD_FLOW = 9
+    UNKNOWN = 10
 
 
 # The GPU's rows also hold `gpu_user_annotation` and `cuda_sync`, which are no work of the GPU's.
+_NO_WORK = (
+    *("gpu_user_annotation", "cuda_sync", "cuda_event", "cuda_profiler_range"),
+    *("Trace", "overhead", "external_correlation", "ac2g", "async_cpu_to_gpu", "async_gpu", "async"),
+)
 _CATEGORIES = {
     name: category.value
     for category, names in {
+        Category.IGNORED: _NO_WORK,
         Category.OP: ("cpu_op", "Operator"),
         Category.ANNOTATION: ("user_annotation",),
         Category.PYTHON: ("python_function",),
@@ -132,7 +138,8 @@ class Events:
                 raise
             self.document = _decode(contents := _mended(contents), Event)
         every = self.document.events
-        categories = np.fromiter(map(_CATEGORIES.get, map(attrgetter("cat"), every), itertools.repeat(0)), np.int8)
+        unknown = itertools.repeat(Category.UNKNOWN.value)
+        categories = np.fromiter(map(_CATEGORIES.get, map(attrgetter("cat"), every), unknown), np.int8)
         rows = np.flatnonzero(categories)
         self._events = np.fromiter(every, object, len(every))[rows]
         every.clear()  # A third of them are arrows, whose memory the columns can use.
@@ -157,6 +164,11 @@ class Events:
         is_wanted = np.isin(self.table["category"], categories)
         return self.table.take(is_wanted if Category.KERNEL in categories else is_wanted & (self.table["start"] > 0))
 
+    def unread(self) -> Counter[str]:
+        """How many events that take time are of each category that we do not know, such as another accelerator's."""
+        others = self.fields(self.of(Category.UNKNOWN, Category.INSTANT), "cat", "ph", "dur")
+        return Counter(category or "(none)" for category, phase, length in others if phase == "X" and length > 0)
+
     def fields(self, table: Table, *names: str) -> Iterable[Any]:
         return map(attrgetter(*names), self._events[table["row"]])
 
@@ -172,7 +184,7 @@ class Events:
             return np.zeros(len(table), np.int64), [bytes(_NO_JSON)]
         return numbered(map(bytes, self.arguments(table, name)))
 
-    def named(self, table: Table, pattern: str) -> Array:
+    def named(self, table: Table, pattern: str | re.Pattern[str]) -> Array:
         """Whether each event's name starts with a match."""
         match = re.compile(pattern).match
         result: Array = np.array([match(name) is not None for name in self.names], bool)[table["name"]]

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepstats.formats.building import open_at
 from stepstats.formats.torch_trace.events import Category, Events, numbered
-from stepstats.formats.torch_trace.nesting import flag, holding, nearest, nested, open_at
+from stepstats.formats.torch_trace.nesting import flag, holding, nearest, nested, untangled
 from stepstats.trace.intervals import innermost
 from stepstats.trace.model import NO_STEP
 from stepstats.trace.ops.names import DDP_REDUCER, EVALUATE
@@ -20,6 +21,7 @@ _OPTIMIZER = r"Optimizer\.step#"
 _WRAPPER = r"(Distributed)?DataParallel\.forward$"
 # PyTorch's own annotations, which say what phase it is and are no nodes.
 _MARKERS = rf"{_STEP}|{_LOADER}|{_OPTIMIZER}|{_WRAPPER}|Optimizer\.zero_grad#"
+_ASYNCHRONOUS = rf"{COLLECTIVE}|\w+ccl:|rpc_(async|remote)"
 _PLUMBING = r"record_param_comms$|## Call CompiledFxGraph"
 _BACKWARD = rf"{EVALUATE}|{re.escape(DDP_REDUCER)}|torch::autograd::|\w+Backward\d*$"
 
@@ -46,7 +48,8 @@ def read_host(events: Events, bare_launches: Table) -> Host:
     spans["is_op"] = (spans["category"] == Category.OP) | events.named(spans, COLLECTIVE)
     bare_launches = bare_launches.take(holding(spans.take(spans["is_op"]), bare_launches) < 0)
     bare_launches["is_op"] = np.ones(len(bare_launches), bool)
-    spans = _without_echoes(events, nested(spans.followed_by(bare_launches)))
+    spans = nested(spans.followed_by(bare_launches))
+    spans = _without_echoes(events, untangled(spans, events.named(spans, _ASYNCHRONOUS)))
     spans["sequence"] = events.integers(spans, "sequence")
     _find_backward(events, spans)
 

@@ -7,6 +7,8 @@ import numpy as np
 from stepstats.trace.intervals import innermost
 from stepstats.trace.table import Array, Table, lookup
 
+_ROUNDING_NS = 1000  # Old traces count whole microseconds.
+
 
 def nested(events: Table) -> Table:
     """The events in order, each with its `parent`: the latest on its lane that was still open when it began, or -1."""
@@ -18,6 +20,35 @@ def nested(events: Table) -> Table:
     one_lane = np.zeros_like(rows)
     events["parent"] = innermost(one_lane, rows + 1, np.maximum(last_inside, rows), one_lane, rows)
     return events
+
+
+def untangled(events: Table, is_asynchronous: Array) -> Table:
+    """Events from `nested`, of which none outlives its parent any more.
+
+    One that does was ended by a callback, and its thread had gone on to other work. So it is cut off where its parent
+    ends. If only the parent is known to be asynchronous, the parent is cut off where the event begins.
+    """
+    parent_ends = lookup(events["end"], events["parent"], np.iinfo(np.int64).max)
+    is_tangled = events["end"] - _ROUNDING_NS > parent_ends
+    if not is_tangled.any():
+        return events
+    starts, ends = events["start"].tolist(), events["end"].tolist()
+    for lane in np.unique(events["lane"][is_tangled]).tolist():
+        still_open: list[int] = []
+        for row in np.flatnonzero(events["lane"] == lane).tolist():
+            while still_open:
+                parent = still_open[-1]
+                if ends[parent] - starts[row] > _ROUNDING_NS or ends[row] <= ends[parent]:
+                    if ends[row] - _ROUNDING_NS <= ends[parent]:
+                        break
+                    if is_asynchronous[row] or not is_asynchronous[parent]:
+                        ends[row] = ends[parent]
+                        break
+                    ends[parent] = starts[row]
+                still_open.pop()
+            still_open.append(row)
+    events["end"] = np.array(ends, np.int64)
+    return nested(events)
 
 
 def nearest(parents: Array, is_marked: Array) -> Array:
@@ -44,12 +75,6 @@ def is_inside(intervals: Table, events: Table) -> Array:
     lengths = lookup(intervals["end"] - intervals["start"], holding(intervals, events), -1)
     result: Array = lengths >= events["end"] - events["start"]
     return result
-
-
-def open_at(intervals: Table, times: Array) -> Array:
-    """For each time, the innermost interval on any lane that holds it, or -1."""
-    one_lane = np.zeros(len(intervals), np.int64)
-    return innermost(one_lane, intervals["start"], intervals["end"], np.zeros(len(times), np.int64), times)
 
 
 def flag(column: Array, rows: Array) -> Array:

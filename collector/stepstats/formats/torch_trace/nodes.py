@@ -6,9 +6,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from stepstats.formats.building import open_at
 from stepstats.formats.torch_trace.events import Category, Events, numbered
 from stepstats.formats.torch_trace.host import COLLECTIVE, Host
-from stepstats.formats.torch_trace.nesting import flag, holding, nearest, open_at
+from stepstats.formats.torch_trace.nesting import flag, holding, nearest
 from stepstats.formats.torch_trace.operands import Call, describe_call
 from stepstats.formats.torch_trace.python_calls import below, call_stacks, module_paths
 from stepstats.trace.model import NO_STEP, Names, NodeInfo, Phase

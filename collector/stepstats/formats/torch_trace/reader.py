@@ -153,8 +153,15 @@ class _Builder:
         document, used = self._events.document, self.trace.device_events["device"]
         gpu = int(np.bincount(np.minimum(used, 1 << 16)).argmax()) if len(used) else None
         name = next((device.name for device in document.devices if device.id == gpu), None)
+        unread = self._events.unread()
+        if unread and not len(used):  # The work was done elsewhere, so this must not be judged as a job on the CPU.
+            name = next((device.name for device in document.devices), None)
         bodies = {"world_size": document.distributed.world_size, "gpu_name": name}
         notes = [Note(kind, NO_STEP, body) for kind, body in bodies.items() if body]
+        if unread:
+            listed = ", ".join(f"{count:,} of {printable(category[:60])}" for category, count in unread.most_common(5))
+            message = f"Events of unknown categories, as from another accelerator, are not read: {listed}."
+            notes.append(Note("message", NO_STEP, message))
         if len(host.loaders):
             has_workers = self._events.named(host.loaders, ".*_MultiProcessingDataLoaderIter").any()
             notes.append(Note("loader_workers", NO_STEP, _ASSUMED_WORKERS if has_workers else 0))
