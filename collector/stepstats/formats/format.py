@@ -33,6 +33,8 @@ class Format(NamedTuple):
     read: Callable[[Sequence[Path], OnError], Trace]
     joins_files: bool = False  # All its files together are one process. Otherwise `read` gets one at a time.
     parts: Parts | None = None
+    # Whether the file is sure to state its rank, as far as that can be told without parsing it.
+    states_rank: Callable[[Path], bool] = lambda _: False
 
 
 def unread_format(name: str, file_names: str, advice: str, contents: bytes | None = None) -> Format:

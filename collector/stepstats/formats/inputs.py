@@ -43,6 +43,11 @@ class Source(NamedTuple):
     def is_run_log(self) -> bool:
         return self.format == RUN_LOG.name
 
+    @property
+    def may_lack_rank(self) -> bool:
+        kind = FORMATS[self.format]
+        return not (self.is_run_log or kind.joins_files or kind.states_rank(self.paths[0]))
+
     def read(self, on_error: OnError = _raise) -> Trace:
         """Raises InputError. If the source has several files, `on_error` may let it go on without one of them."""
         with naming_errors(self.paths[0]):

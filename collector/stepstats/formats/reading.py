@@ -16,6 +16,7 @@ from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath, Source, naming_errors, sources
 from stepstats.formats.joining import joined
 from stepstats.formats.models import Model, Models
+from stepstats.formats.ranks import GuessedRanks
 from stepstats.formats.runlog.folder import RunFolder
 from stepstats.formats.runlog.follower import BATCH_BYTES, read_log_in_batches
 from stepstats.formats.runlog.heads import LogHead, read_head
@@ -78,6 +79,8 @@ class Reading:
         self._sampled_folders = {_absolute(path) for path in paths} if with_samples else set()
         self._samples: dict[tuple[Path, str | None], list[Samples]] = {}  # Of the latest machine.
         self._latest: dict[int, Trace] = {}  # Another tool's file, which would be slow to parse again.
+        self._guesses = GuessedRanks()
+        self._ranks: list[int | None] = []  # The guesses for the first of `sources`. Each depends on those before it.
         self._additions = _read_additions(graph, op_log)
 
         self._heads = self._read_heads(found)
@@ -136,7 +139,9 @@ class Reading:
 
     def part(self, start: int, stop: int) -> Self:
         """Some of the processes, to be read elsewhere. Give it to merge() afterwards."""
+        self._guess_ranks(stop)
         part = copy.copy(self)
+        part._ranks, part._latest = self._ranks[start:stop], {}
         part.sources, part.files, part.progress = self.sources[start:stop], [], None
         part._heads, part._left_out, part._models = {}, {}, Models()
         return part
@@ -289,10 +294,9 @@ class Reading:
             return
         with self._leaving_out(path := source.paths[0]):
             if not source.is_run_log:
-                if process not in self._latest:
-                    self._latest = {}
-                    self._latest[process] = self._read_other_format(source)
-                yield self._latest[process]
+                self._guess_ranks(process + 1)
+                if path not in self._left_out or len(source.paths) > 1:
+                    yield self._parsed(process, source)
                 return
             is_empty = True
             for batch in [source.read()] if in_one_piece else self._log_batches(path):
@@ -300,6 +304,25 @@ class Reading:
                 yield batch
             if is_empty:
                 self._left_out[path] = _nothing_readable(path)
+
+    def _parsed(self, process: int, source: Source) -> Trace:
+        if process not in self._latest:
+            self._latest = {}
+            self._latest[process] = self._read_other_format(source)
+        trace = self._latest[process]
+        if process < len(self._ranks) and (rank := self._ranks[process]) is not None:
+            trace.process = trace.process._replace(rank=rank)
+        return trace
+
+    def _guess_ranks(self, stop: int) -> None:
+        """For the processes before `stop`. If they are read in order, no file is parsed twice."""
+        for source in self.sources[len(self._ranks) : stop]:
+            rank = None
+            if self._has_several and isinstance(source, Source):
+                with self._leaving_out(source.paths[0]):
+                    if source.may_lack_rank:
+                        rank = self._guesses.take(self._parsed(len(self._ranks), source))
+            self._ranks.append(rank)
 
     def _log_batches(self, path: Path) -> Iterator[Trace]:
         steps = 0

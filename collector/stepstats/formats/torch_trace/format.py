@@ -40,10 +40,14 @@ def _is_trace(file: Path) -> bool:
     return not head or _KINETO_KEY.search(head) is not None
 
 
+def _states_rank(path: Path) -> bool:
+    return path.is_file() and b'"distributedInfo"' in read_head(path, HEAD_BYTES)
+
+
 def _read(paths: Sequence[Path], _: OnError) -> Trace:
     from stepstats.formats.torch_trace.reader import read_torch_trace
 
     return read_torch_trace(paths[0])
 
 
-PYTORCH_TRACE = Format("a PyTorch trace", _claims, _in_folder, _read)
+PYTORCH_TRACE = Format("a PyTorch trace", _claims, _in_folder, _read, states_rank=_states_rank)
