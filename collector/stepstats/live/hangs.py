@@ -6,6 +6,7 @@ import anyio
 
 from stepstats import clock, text
 from stepstats.analysis.alerts import Alert
+from stepstats.live.collective_hangs import describe_collective_hang
 from stepstats.live.jobs import Job
 from stepstats.live.processes import JobProcess
 from stepstats.live.run import Run
@@ -21,6 +22,7 @@ _PROCESSES_AT_ONCE = 8
 class _Sighting(NamedTuple):
     text: str  # Its stacks, or why there are none.
     runs_python: bool | None  # Its main thread. None if that cannot be told.
+    threads: tuple[ThreadStack, ...] = ()
 
 
 class Hangs:
@@ -51,10 +53,22 @@ class Hangs:
         self._hung = first
         places = "; ".join(_where(jobs[0]) for jobs in processes)
         message = f"no progress for {text.duration(still_ns[first])}: {places}"
+        if collective := self._collective_hang(sightings):
+            message += f". {collective[0].upper()}{collective[1:]}"
         details = "\n".join(f"Rank {job.process.rank}\n{sighting.text}" for job, sighting in sightings.items())
         step = first.steps[-1].number + 1 if first.steps else 0
         subject = f"process {first.process.pid}"
         self._run.raise_alerts([Alert("hang", first.process.rank, step, subject, message, now, details)])
+
+    def _collective_hang(self, sightings: dict[Job, _Sighting]) -> str | None:
+        if not any(job.notes.get("world_size", 1) > 1 for job in sightings):
+            return None
+        states = [(job.process.rank, job.state) for job in self._run.jobs.values()]
+        running = {rank for rank, state in states if state == "running"}
+        world_size = max(job.notes.get("world_size", 1) for job in sightings)
+        ended = {rank for rank, state in states if state in ("finished", "dead") and rank < world_size} - running
+        stacks = {job.process.rank: each.threads for job, each in sightings.items() if each.threads}
+        return describe_collective_hang(stacks, ended)
 
     def _latest_progress(self, jobs: list[Job], now: int) -> tuple[object, int]:
         seen = [(job.step_count, job.position()) for job in jobs]
@@ -111,7 +125,7 @@ async def _look_at(job: Job) -> _Sighting:
     if not main:
         return _Sighting(f"No stacks: {failure or 'it runs no Python'}", None)
     runs_python = any(each.owns_gil or each.frames != main[0].frames for each in main)
-    return _Sighting("\n".join(thread.text() for thread in looks[-1]), runs_python)
+    return _Sighting("\n".join(thread.text() for thread in looks[-1]), runs_python, tuple(looks[-1]))
 
 
 def _where(job: Job) -> str:
