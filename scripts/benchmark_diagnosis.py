@@ -88,6 +88,7 @@ def judge(name: str, folder: str, scores: Counter[str]) -> None:
     said, saving_ns = (first.title, first.saving_ns or 0) if first else ("no advice", 0)
     if name in HEALTHY:
         is_spared = summary.bound in ("compute", "unknown") and saving_ns < BLAMING_SHARE * turn_ns
+        is_spared = is_spared and not (first and first.is_urgent)
         scores["spared"] += is_spared
         row(f"{name}: {summary.bound}; {said}", f"{saving_ns / turn_ns:.0%}", "not blamed", is_spared)
         return
@@ -97,7 +98,10 @@ def judge(name: str, folder: str, scores: Counter[str]) -> None:
     with forked(name, True, FIXED_SECONDS) as (_, answer):
         real_ns = turn_ns - int(answer.readline())
     is_close = abs(saving_ns - real_ns) <= 0.2 * real_ns
-    row("  stated saving", f"{saving_ns / 1e6:.1f} ms", f"{real_ns / 1e6:.1f} ms +-20%", is_close)
+    if first and first.kind == "leak":  # It costs memory, and states no saving of time.
+        is_close = True
+    else:
+        row("  stated saving", f"{saving_ns / 1e6:.1f} ms", f"{real_ns / 1e6:.1f} ms +-20%", is_close)
     scores.update(named=line in lines, close=is_close, spied=py_spy_line(name, folder) in lines)
 
 

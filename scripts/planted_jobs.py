@@ -79,6 +79,41 @@ class Layer(nn.Module):  # type: ignore[misc]
         return self.function(x)
 
 
+def debugged() -> nn.Module:
+    torch.autograd.set_detect_anomaly(True)  # fault: anomaly
+    return mlp()
+
+
+KEPT: list[Any] = []
+HISTORY: dict[int, Any] = {}
+
+
+def keep_metric(model: nn.Module, loss: Any, step: int) -> None:
+    KEPT.append(model(torch.ones(BATCH, WIDTH)).abs().mean())  # fault: kept_graph
+
+
+def keep_weights(model: nn.Module, loss: Any, step: int) -> None:
+    HISTORY[step] = next(model.parameters()).detach().numpy().copy()  # fault: kept_arrays
+
+
+def compiled(*, dynamic: bool) -> Callable[[], nn.Module]:
+    return lambda: torch.compile(mlp(), dynamic=dynamic, backend="eager")
+
+
+def ragged() -> Iterator[Any]:
+    while True:
+        for extra in range(7):
+            yield torch.ones(BATCH + extra, WIDTH)
+
+
+def late_in_backward(x: Any) -> Any:
+    def wait(_: Any) -> None:
+        time.sleep(0.03 * torch.distributed.get_rank())  # fault: late_backward
+
+    x.register_hook(wait)
+    return x
+
+
 def tokenize() -> object:
     return [hash(word) % 5000 for word in re.findall(r"\w+", TEXT)]  # fault: tokenize tokenize_in_workers
 
@@ -306,6 +341,11 @@ FAULTY = {
     "fsync": (Job(after_step=append_durably), _PLAIN),
     "gil": (Job(background=monitor), _PLAIN),
     "threads": (Job(threads=16 * len(os.sched_getaffinity(0)), batch=256), Job(batch=256)),
+    "anomaly": (Job(debugged), _PLAIN),
+    "kept_graph": (Job(after_step=keep_metric), _PLAIN),
+    "kept_arrays": (Job(after_step=keep_weights), _PLAIN),
+    "new_shapes": (Job(compiled(dynamic=False), batches=ragged), Job(compiled(dynamic=True), batches=ragged)),
+    "late_backward": (Job(with_layer(late_in_backward), ranks=2), Job(ranks=2)),
     "late_rank": (Job(after_step=count_on_last_rank, ranks=2), Job(ranks=2)),
 }
 
@@ -325,7 +365,7 @@ def train(job: Job, seconds: float = SECONDS, mark_step: StepMarker = lambda _: 
     began, steps = time.monotonic_ns(), 0
     for step, x in enumerate(_batches(job)):
         with mark_step(model):
-            y = trained(x)
+            y = trained(x)  # fault: new_shapes
             loss = job.loss(y) if job.loss else y.square().mean()
             loss.backward()
             if job.before_update:

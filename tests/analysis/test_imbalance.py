@@ -13,7 +13,7 @@ from stepstats.trace.table import Table
 from tests.drawn_traces import ORIGIN
 from tests.helpers import MS
 
-STRAGGLERS = Path(__file__).resolve().parents[2] / "../shared/data/stragglers"
+STRAGGLERS = Path(__file__).resolve().parents[3] / "shared/data/stragglers"
 RANK_KINDS = {"late_rank", "uneven_lengths", "heavy_stage", "bubble"}
 
 

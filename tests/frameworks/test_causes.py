@@ -232,6 +232,14 @@ def test_a_census_keeps_nothing_alive_and_runs_no_code_of_the_program():
     assert count() == (2, None)
 
 
+def test_a_census_passes_over_tensors_that_refuse_to_be_asked():
+    weight = torch.ones(4, requires_grad=True)
+    with torch.no_grad():
+        odd = [weight[:2], torch.eye(2).to_sparse()]
+        weight += 1
+    assert {each.name: each.length for each in census().values()}["odd"] == len(odd)
+
+
 def test_running_out_of_memory_is_no_headline_if_the_job_goes_on():
     with StepStatsCollector(level="steps") as stats:
         for number in range(4):

@@ -14,6 +14,7 @@ import numpy as np
 from stepstats.trace.table import Array, Table, position_of
 
 _LEAST_STEPS_TO_CORRELATE = 8
+_SLOW_RANK_SHARE = 0.1
 
 
 @dataclass
@@ -39,8 +40,8 @@ def imbalance(grid: Sequence[Sequence[int]], work: Mapping[int, Table], microbat
     )
     times = forward + backward + 1  # By replica, stage and step. Never 0, since we divide by it.
 
-    def saving(evened: Array) -> int:
-        return max(round(_step_ns(times, microbatches) - _step_ns(evened, microbatches)), 0)
+    def saving(evened: Array, before: Array = times) -> int:
+        return max(round(_step_ns(before, microbatches) - _step_ns(evened, microbatches)), 0)
 
     means = times.mean(axis=2, keepdims=True)
     usual = np.median(means, axis=0, keepdims=True)
@@ -48,13 +49,15 @@ def imbalance(grid: Sequence[Sequence[int]], work: Mapping[int, Table], microbat
     with_usual_rank = times.copy()
     if len(grid) > 1:
         with_usual_rank[replica, stage] *= np.median(np.delete(means[:, stage], replica)) / means[replica, stage]
-    relative = times / means
+    # What a markedly slow rank costs is not the fault of the data.
+    is_slow = saving(with_usual_rank) >= _SLOW_RANK_SHARE * _step_ns(times, microbatches)
+    uneven = with_usual_rank if is_slow else times
     return Imbalance(
         stage_ns=usual.ravel().tolist(),
         slow_rank=grid[replica][stage],
         slow_rank_saving_ns=saving(with_usual_rank),
         stage_saving_ns=saving(times * usual.mean() / usual),
-        data_saving_ns=saving(means * relative.mean(axis=0, keepdims=True)),
+        data_saving_ns=saving(uneven.mean(axis=0, keepdims=True), uneven),
         correlation=_correlation(forward[:, 0], backward[:, 0]),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stepstats import clock, torch_private
+from stepstats.cuda.torch_gpu import DevicesInUse
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.own_lines import running_lines
 from stepstats.frameworks.pytorch import events
@@ -20,21 +21,27 @@ from stepstats.trace.model import WARM_UP_STEPS
 _NOTE_PERIOD_NS = 10_000_000_000
 
 
-def gpu_statistics() -> dict[str, Any]:
-    """Of the current GPU's allocator. Empty without one, and for a pluggable allocator, which keeps no figures."""
-    if not torch.cuda.is_initialized():
-        return {}
-    try:
-        statistics: dict[str, Any] = torch.cuda.memory_stats_as_nested_dict()
-    except RuntimeError:
-        return {}
-    return statistics
+class GpuStatistics:
+    def __init__(self) -> None:
+        self._devices: DevicesInUse | None = None
+
+    def read(self) -> dict[str, Any]:
+        """Of the allocator of the job's main GPU. Empty without one, and for a pluggable allocator, which has none."""
+        if not torch.cuda.is_initialized():
+            return {}
+        try:
+            self._devices = self._devices or DevicesInUse(torch_private.Accelerator("cuda"))
+            self._devices.refresh()
+            statistics: dict[str, Any] = torch.cuda.memory_stats_as_nested_dict(self._devices.main)
+        except RuntimeError:
+            return {}
+        return statistics
 
 
 class AllocatorProbe(Probe):
-    def __init__(self, host: Host, models: Models) -> None:
+    def __init__(self, host: Host, models: Models, gpu: GpuStatistics) -> None:
         super().__init__(host)
-        self._models = models
+        self._models, self._gpu = models, gpu
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._baseline: tuple[int, int] | None = None  # A step at the end of warm-up, and the retries until then.
         self._retries = self._retries_at_entry = self._note_at = 0
@@ -45,14 +52,14 @@ class AllocatorProbe(Probe):
         if event is events.OPTIMIZER and subject[0] is not None:
             self._optimizers[id(subject[0])] = subject[0]
         if self._latest and not self._stack:
-            self._retries_at_entry = gpu_statistics().get("num_alloc_retries", 0)
+            self._retries_at_entry = self._gpu.read().get("num_alloc_retries", 0)
 
     def leave(self, event: Event, step: Step) -> None:
-        if self._latest and not self._stack and gpu_statistics().get("num_alloc_retries", 0) > self._retries_at_entry:
+        if self._latest and not self._stack and self._gpu.read().get("num_alloc_retries", 0) > self._retries_at_entry:
             self._stack = running_lines()
 
     def end_step(self, step: Step, *, has_failed: bool) -> None:
-        statistics = gpu_statistics()
+        statistics = self._gpu.read()
         if has_failed:
             self._host.journal.note("holdings", step.number, self._holdings(statistics))
         if not statistics or step.number < WARM_UP_STEPS - 1:  # cuDNN's search for algorithms retries too.

@@ -42,8 +42,8 @@ def census() -> dict[tuple[str, int], Holder]:
             continue
         seen.add(id(value))
         kind, inside = type(value), []
-        if kind is torch.Tensor and value.grad_fn is not None:
-            holders.setdefault((name, 0), Holder(name, _graph_depth(value.grad_fn), 0, True))
+        if kind is torch.Tensor and (node := _graph_of(value)) is not None:
+            holders.setdefault((name, 0), Holder(name, _graph_depth(node), 0, True))
         elif kind is torch.Tensor or kind is np.ndarray:
             holders.setdefault((name, 0), Holder(name, _size(value, 0)[0], 1, False))
         elif container := next((each for each in _CONTAINERS if issubclass(kind, each)), None):
@@ -113,8 +113,7 @@ def _size(value: Any, depth: int) -> tuple[int, bool]:
     """Its bytes, and whether it holds an autograd graph."""
     kind = type(value)
     if kind is torch.Tensor:
-        is_dense = value.layout is torch.strided and not value.is_nested
-        return value.untyped_storage().nbytes() if is_dense else 0, value.grad_fn is not None
+        return _storage_bytes(value), _graph_of(value) is not None
     if kind is np.ndarray:
         return value.nbytes, False
     if kind in (bytes, bytearray, str):
@@ -128,6 +127,20 @@ def _size(value: Any, depth: int) -> tuple[int, bool]:
     if parts and kind in _CONTAINERS:
         total = total * len(value) // len(parts) + sys.getsizeof(value)
     return total, any(graph for _, graph in sizes)
+
+
+def _storage_bytes(tensor: Any) -> int:
+    try:
+        return int(tensor.untyped_storage().nbytes())
+    except RuntimeError:  # It is sparse, or belongs to a transform such as vmap.
+        return 0
+
+
+def _graph_of(tensor: Any) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view that was made without gradients, of a weight that has been updated since.
+        return None
 
 
 def _graph_depth(node: Any) -> int:

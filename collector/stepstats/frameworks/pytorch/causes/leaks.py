@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.own_lines import find_line
-from stepstats.frameworks.pytorch.causes.allocator import gpu_statistics
+from stepstats.frameworks.pytorch.causes.allocator import GpuStatistics
 from stepstats.frameworks.pytorch.causes.holders import Holder, census
 from stepstats.frameworks.pytorch.causes.probe import Probe
 from stepstats.trace.cause_notes import Frames, LeakNote
@@ -31,8 +31,9 @@ class _Reading(NamedTuple):
 
 
 class LeakProbe(Probe):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, gpu: GpuStatistics) -> None:
         super().__init__(host)
+        self._gpu = gpu
         self._next_step = _FIRST_STEP
         self._readings: deque[_Reading] = deque(maxlen=_KEPT_READINGS)
         self._censuses: deque[tuple[int, dict[tuple[str, int], Holder]]] = deque(maxlen=3)
@@ -43,7 +44,7 @@ class LeakProbe(Probe):
         if step.number < self._next_step or has_failed:
             return
         self._next_step = step.number + max(_LEAST_STEPS_APART, step.number // 8)
-        on_gpu = gpu_statistics().get("allocated_bytes", {}).get("all", {}).get("current", 0)
+        on_gpu = self._gpu.read().get("allocated_bytes", {}).get("all", {}).get("current", 0)
         self._readings.append(_Reading(step.number, {"gpu": on_gpu, "host": _private_host_bytes()}))
         growing = {memory: self._growing_readings(memory) for memory in _LEAST_BYTES}
         growing = {memory: each for memory, each in growing.items() if len(each) > _GROWTHS_FOR_CENSUS}

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from stepstats.frameworks.host import Host, Step
-from stepstats.frameworks.pytorch.causes.allocator import AllocatorProbe
+from stepstats.frameworks.pytorch.causes.allocator import AllocatorProbe, GpuStatistics
 from stepstats.frameworks.pytorch.causes.compilations import CompilationProbe
 from stepstats.frameworks.pytorch.causes.leaks import LeakProbe
 from stepstats.frameworks.pytorch.causes.probe import Probe
@@ -18,14 +18,13 @@ from stepstats.frameworks.pytorch.modules import Models
 class Probes:
     def __init__(self, host: Host, models: Models) -> None:
         self._host, self._pid = host, os.getpid()
-        self._syncs = SyncProbe(host)
-        self._compilations = CompilationProbe(host, on_start=self._syncs.close)
+        syncs, gpu = SyncProbe(host), GpuStatistics()
         self._probes: tuple[Probe, ...] = (
-            self._compilations,
-            self._syncs,
+            CompilationProbe(host, on_start=syncs.close),
+            syncs,
             SwitchProbe(host),
-            AllocatorProbe(host, models),
-            LeakProbe(host),
+            AllocatorProbe(host, models, gpu),
+            LeakProbe(host, gpu),
             CollectiveProbe(host),
             PipelineProbe(host, models),
         )
@@ -44,7 +43,7 @@ class Probes:
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # In a forked child, the Flight Recorder's lock may be held for ever.
-            self._probes = self._syncs, self._compilations
+            self._probes = tuple(each for each in self._probes if not isinstance(each, CollectiveProbe))
         self._tell("close")
         self._probes = ()
 
