@@ -1,6 +1,5 @@
 """Causes that a PyTorch job sees for itself: compiling, debugging switches, leaks, and running out of memory."""
 
-import collections
 import contextlib
 import cProfile
 import textwrap
@@ -185,7 +184,8 @@ def test_our_own_profiling_is_not_blamed(level):
 
 
 def test_a_metric_that_is_kept_with_its_graph_is_a_leak():
-    weight, metrics = torch.ones(1, requires_grad=True), collections.defaultdict(list)
+    weight, metrics = torch.ones(1, requires_grad=True), {}
+    metrics["loss"] = []
 
     def step(_):
         metrics["loss"].append((torch.ones(10 * MIB) * weight).sum())

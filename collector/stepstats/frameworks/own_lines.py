@@ -10,6 +10,7 @@ from stepstats.trace.cause_notes import Frames
 from stepstats.trace.own_code import is_own_file
 
 _MOST_FRAMES = 16
+_DECLARING = {"IMPORT_NAME", "__annotations__"}
 
 
 def running_frames() -> Iterator[FrameType]:
@@ -35,7 +36,7 @@ def own_namespaces() -> Iterator[dict[str, object]]:
                 yield vars(module)
 
 
-def find_line(names: set[str], is_wanted: Callable[[set[str]], bool] = bool) -> Frames:
+def find_line(names: set[str], is_wanted: Callable[[set[str]], object] = bool) -> Frames:
     """The first line that has one of these names or strings, preferring the files that are running.
 
     `is_wanted` is given the line's names and strings, and its operations, such as "STORE_SUBSCR" and "+=".
@@ -50,7 +51,7 @@ def find_line(names: set[str], is_wanted: Callable[[set[str]], bool] = bool) -> 
                 operation = each.argrepr if each.opname == "BINARY_OP" else each.opname
                 words[each.positions.lineno].update((operation, *_strings(each.argval)))
         for line, found in sorted(words.items()):
-            if not names.isdisjoint(found) and "IMPORT_NAME" not in found and is_wanted(found):
+            if not names.isdisjoint(found) and _DECLARING.isdisjoint(found) and is_wanted(found):
                 return [(code.co_filename, line, code.co_qualname)]
     return []
 

@@ -68,7 +68,7 @@ class Ranks:
         if part in ("forward", "backward") and all(len(self._work[each]) for each in ranks):
             own, *others = (float(self._work[each][part].mean()) for each in ranks)
         else:
-            own, *others = (self.all[each].turns.split()[part] for each in ranks)
+            own, *others = (float(self.all[each].turns.split()[part]) for each in ranks)
         return own, statistics.median(others or [own])
 
     def flops_ratio(self, rank: int) -> float | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepstats import clock, torch_private
+from stepstats import clock, torch_private, torch_private_gpu
 from stepstats.cuda.torch_gpu import DevicesInUse
 from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.own_lines import running_lines
@@ -30,7 +30,7 @@ class GpuStatistics:
         if not torch.cuda.is_initialized():
             return {}
         try:
-            self._devices = self._devices or DevicesInUse(torch_private.Accelerator("cuda"))
+            self._devices = self._devices or DevicesInUse(torch_private_gpu.Accelerator("cuda"))
             self._devices.refresh()
             statistics: dict[str, Any] = torch.cuda.memory_stats_as_nested_dict(self._devices.main)
         except RuntimeError:

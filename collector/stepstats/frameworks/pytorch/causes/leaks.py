@@ -21,8 +21,12 @@ _GROWTHS_WITH_HOLDER = 4
 _LEAST_BYTES = {"gpu": 1 << 20, "host": 8 << 20}
 _LEAST_BYTES_WITHOUT_HOLDER = {"gpu": 16 << 20, "host": 512 << 20}
 _LEAST_EXPLAINED_SHARE = 0.25
-_ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "STORE_SUBSCR", "+=", "+"}
-_ADDING |= {"cat", "concatenate", "vstack"}
+# What a line does to make a variable grow, surest first. Setting a key also happens once, before the loop.
+_ADDING = (
+    {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "cat", "concatenate", "vstack"},
+    {"+=", "STORE_SUBSCR"},
+    {"+"},
+)
 
 
 class _Reading(NamedTuple):
@@ -81,7 +85,7 @@ class LeakProbe(Probe):
         if holder is None and (len(readings) < _KEPT_READINGS or rate * steps < _LEAST_BYTES_WITHOUT_HOLDER[memory]):
             return None
         if holder and holder.name not in self._lines:
-            self._lines[holder.name] = find_line({holder.name}, lambda words: not _ADDING.isdisjoint(words))
+            self._lines[holder.name] = _line_that_adds_to(holder.name)
         return {
             "memory": memory,
             "bytes_per_step": round(rate),
@@ -104,6 +108,11 @@ class LeakProbe(Probe):
         # What a graph has saved for backward cannot be seen from Python, so a graph can explain any growth.
         suspects = [each for each in rates if rates[each] >= _LEAST_EXPLAINED_SHARE * bytes_per_step]
         return max(suspects or [each for each in rates if each.holds_graph], key=rates.__getitem__, default=None)
+
+
+def _line_that_adds_to(name: str) -> Frames:
+    lines = (find_line({name}, operations.intersection) for operations in _ADDING)
+    return next(filter(None, lines), [])
 
 
 def _growth(readings: list[_Reading], memory: str) -> int:

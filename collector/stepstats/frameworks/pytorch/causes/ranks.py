@@ -22,7 +22,7 @@ _STEPS_TO_FIND_PIPELINE = 8
 
 def _has_peers() -> bool:
     distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
 
 
 class CollectiveProbe(Probe):

@@ -39,9 +39,8 @@ def _gpu_variable(name: str) -> _Switch:
 
 def _checks_collectives() -> bool:
     distributed = torch.distributed
-    return (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_debug_level().name == "DETAIL"
-    )
+    is_in_use = distributed.is_available() and distributed.is_initialized()
+    return bool(is_in_use and distributed.get_debug_level().name == "DETAIL")
 
 
 def _has_monitor(tool: str) -> bool:
