@@ -73,6 +73,7 @@ class Tools:
             on_missing("naming ops", error)
         self.has_frequent_marks: bool | None = None  # In the latest marked step.
         self.latest_cpu_ns = deque([0, 0], maxlen=2)  # Of steps that were not observed. One alone may be a warm-up.
+        self.has_memory_to_give_back = False  # Writing a large step to the log, after its end, frees more.
         self._latest_calls = 0  # Of modules, in the latest marked step.
         self._runaway: tuple[int, int] | None = None  # The marks and the duration of a step that ran away.
         self._counted = self._count()[0], host.steps_begun() + 1  # The step that asks has begun, but has not run.
@@ -188,6 +189,7 @@ class Observation:
             self._tools.places, self._tools.origins = Places(), Origins()
         if is_large:
             give_memory_back()
+            self._tools.has_memory_to_give_back = True
 
     def is_here(self) -> bool:
         """Whether this thread is the observed one, or is working for it."""

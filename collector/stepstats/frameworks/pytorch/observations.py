@@ -16,6 +16,7 @@ from stepstats.frameworks.pytorch.compiled import CompiledRun, ForwardLabels
 from stepstats.frameworks.pytorch.events import FAILED, Event
 from stepstats.frameworks.pytorch.modules import Models
 from stepstats.frameworks.pytorch.observation import Observation, Tools, without_collections
+from stepstats.frameworks.pytorch.observer import give_memory_back
 from stepstats.frameworks.pytorch.op_rows import op_table
 from stepstats.frameworks.pytorch.op_session import OpSession
 from stepstats.patching import CallObserver
@@ -80,6 +81,9 @@ class Observations:
 
     def begin_step(self, step: Step) -> None:
         """For every step that is not light, as is `end_step()`. A long step is never light."""
+        if self._tools and self._tools.has_memory_to_give_back:
+            self._tools.has_memory_to_give_back = False
+            give_memory_back()
         self._cpu_at = (step.number, threading.get_ident()), _cpu_ns()
         if step.level:
             self._begin(step, with_ops=step.level is Level.OPS)
