@@ -19,6 +19,7 @@ _MAX_PATH_LENGTH = 4096
 logger = logging.getLogger("stepstats")
 
 _Entry = TypeVar("_Entry", str, NodeInfo, ThreadInfo)
+_OVERFLOW_NODE = NodeInfo(OVERFLOW_NAME)
 
 # How a node was asked for: by name alone, or with an op and inputs.
 NodeKey = str | NodeInfo
@@ -106,7 +107,7 @@ class Journal:
             return found
         if not (info.name + "".join(info.inputs)).isascii():
             info = info._replace(name=_valid(info.name), inputs=tuple(map(_valid, info.inputs)))
-        return self._intern("node", self._node_ids, self.names.nodes, info, NodeInfo(OVERFLOW_NAME))
+        return self._intern("node", self._node_ids, self.names.nodes, info, _OVERFLOW_NODE)
 
     def stack_id(self, lines: tuple[CodeLine, ...]) -> int:
         with self.lock:
@@ -179,7 +180,7 @@ class Journal:
 
     def _intern(self, kind: str, ids: dict[_Entry, int], entries: list[_Entry], entry: _Entry, overflow: _Entry) -> int:
         with self.lock:
-            if entry not in ids and len(entries) >= MAX_NAMES - 1:
+            if len(entries) >= MAX_NAMES - 1 and entry not in ids:
                 self.report(f"{kind} names", f"over {MAX_NAMES - 2} {kind} names; the rest are {OVERFLOW_NAME}")
                 entry = overflow
             if entry not in ids:

@@ -116,8 +116,11 @@ class Records:
             entries[number] = entry
 
 
+_encode_json = json.JSONEncoder(separators=(",", ":")).encode  # With options, json.dumps() makes one for each call.
+
+
 def encode_line(**fields: object) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+    return _encode_json(fields).encode() + b"\n"
 
 
 def encode_saved(saved: Saved) -> bytes:

@@ -9,6 +9,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from stepstats.frameworks.pytorch.autograd_graph import Graph
@@ -90,7 +91,7 @@ class Blocks:
         self._is_on_gpu = is_on_gpu
         self._loose: defaultdict[int, list[Block]] = defaultdict(list)  # By size, in order of age.
         self._pinned: defaultdict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # By size, and then by `due`.
-        waiting, latest = sorted(pins, key=lambda pin: pin.time, reverse=True), 0
+        waiting, latest = sorted(pins, key=attrgetter("time"), reverse=True), 0
         for time, size, op in events:
             while waiting and waiting[-1].time < time:
                 self._pin(waiting.pop())
@@ -109,7 +110,7 @@ class Blocks:
             if block.kind and block.freed == LATEST_TIME != block.due:
                 block.freed = block.due
                 self.changes.append(Change(block.due, -block.bytes, block))
-        self.changes.sort(key=lambda change: change.time)
+        self.changes.sort(key=attrgetter("time"))
 
     def _pin(self, pin: Pin) -> None:
         size = -(-pin.bytes // _GPU_ROUNDING) * _GPU_ROUNDING if self._is_on_gpu else pin.bytes
@@ -135,12 +136,12 @@ class Blocks:
             block = pinned[due - 1][2]
             if block.made or self._is_on_gpu or not loose:
                 return pinned.pop(due - 1)[2]
+        if len(loose) == 1 or (loose and loose[-1].made < latest):
+            return loose.pop()
         if loose:
             # What an op has just made is about to be used, and it is that op's inputs that go.
             recent = range(len(loose) - 1, max(len(loose) - _LOOK_BACK, 0) - 1, -1)
-            return loose.pop(
-                next((index for index in recent if loose[index].made < latest), 0 if len(loose) < 2 else -2)
-            )
+            return loose.pop(next((index for index in recent if loose[index].made < latest), -2))
         if self._is_on_gpu:
             return self._take_unknown(size, time)
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,10 @@ _pack_allocation = PACKERS[Section.ALLOCATIONS]
 
 
 def op_table(ops: Sequence[Op]) -> Table:
-    rows = np.array([(op.start, op.end, op.ident & 0xFFFFFFFF, op.node_id) for op in ops], np.int64).reshape(-1, 4)
-    return Table(dict(zip(("start", "end", "ident", "node"), rows.T, strict=True)))
+    starts, ends, idents, nodes = (
+        np.fromiter(map(attrgetter(name), ops), np.int64, len(ops)) for name in ("start", "end", "ident", "node_id")
+    )
+    return Table({"start": starts, "end": ends, "ident": idents & 0xFFFFFFFF, "node": nodes})
 
 
 def count_flops(ops: Sequence[Op]) -> dict[Op, int]:
@@ -72,9 +75,11 @@ def write_ops(
     outputs = []
     for op in ops:
         for slot, (dtype, shape) in enumerate(op.outputs):
-            with contextlib.suppress(TypeError, ValueError):  # Its shape is symbolic.
+            try:
                 size, described = layout(dtype, shape)
-                outputs.append(_pack_output(step, op.node_id, op.start, size, 0, 0, slot, *described))
+            except (TypeError, ValueError):  # Its shape is symbolic.
+                continue
+            outputs.append(_pack_output(step, op.node_id, op.start, size, 0, 0, slot, *described))
     journal.add(Section.OUTPUTS, b"".join(outputs))
 
 
@@ -83,7 +88,7 @@ def write_allocations(blocks: Blocks, allocator: str, at_start: int, step: int, 
     for time, size, block in blocks.changes:
         in_use += size
         node, start = (block.maker.node_id, block.maker.start) if block.maker else (NO_NODE, 0)
-        rows.append(_pack_allocation(step, node, start, time, size, max(in_use, 0), name, True))
+        rows.append(_pack_allocation(step, node, start, time, size, in_use if in_use > 0 else 0, name, True))
     journal.add(Section.ALLOCATIONS, b"".join(rows))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class OpSession:
                 for each, row in zip(items, rows[latest.clip(0)].tolist(), strict=True):
                     each.ident, each.place = ident, places[row]
             self._add_changes(thread, runs)
-        self._changes.sort(key=lambda change: change[0])
+        self._changes.sort(key=itemgetter(0))
 
     def name(
         self,
@@ -97,7 +98,7 @@ class OpSession:
         self._sources = sources.ops
         # A source has the start of the first op that uses it, and comes before that.
         every = (*sources.ops.values(), *(op for thread in threads.values() for op in thread.ops))
-        self.ops = sorted(itertools.filterfalse(_was_abandoned, every), key=lambda op: op.start)
+        self.ops = sorted(itertools.filterfalse(_was_abandoned, every), key=attrgetter("start"))
         self._flops = op_rows.count_flops(self.ops)
         complete_dtypes(self.ops)
         LiveNamer(index, paths, journal, stacks).name(self.ops)
@@ -169,7 +170,7 @@ class OpSession:
 
 def _was_abandoned(op: Op) -> bool:
     """Recomputing stops once it has what backward needs, which can be after its last op began and before it ran."""
-    return not op.allocated and op.place.phase is Phase.RECOMPUTE and op.fused is None and has_formula(op.kind)
+    return not op.allocated and has_formula(op.kind) and op.place.phase is Phase.RECOMPUTE and op.fused is None
 
 
 def _gpu_bytes() -> dict[int, int]:
