@@ -1,5 +1,6 @@
 """The manual is true: its snippets and commands run, its links lead somewhere, and it has every option."""
 
+import ast
 import gzip
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import generate_reference
 from stepstats import load
 from stepstats.cli import stepstats as command_line
 from stepstats.formats.tensorflow.files import read_graph, write_message
@@ -119,6 +121,20 @@ def test_the_commands_that_watch_a_job_run(tmp_path):
                 daemon.terminate()
             assert "step" in top.communicate(timeout=60)[0]
     assert (job.returncode, top.returncode, daemon.returncode) == (0, 0, 0)
+
+
+def test_the_first_page_names_the_slow_line_of_its_example():
+    [number] = set(re.findall(r"slow_input\.py:(\d+) in RemoteImages", (ROOT / "docs/getting-started.md").read_text()))
+    assert "time.sleep" in (ROOT / "examples/slow_input.py").read_text().splitlines()[int(number) - 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [("def f(size): pass", "f has no docstring"), ('def f(size): "Do it."', "does not explain `size`")],
+)
+def test_the_reference_refuses_a_function_that_is_not_explained(source, complaint):
+    with pytest.raises(generate_reference.MissingDocumentation, match=complaint):
+        list(generate_reference.describe_function("f", ast.parse(source).body[0]))
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -2,4 +2,4 @@
 
 
 class InputError(ValueError):
-    """A file or an argument cannot be used. The message names it and the cause, on one line."""
+    """Raised when a file or an argument cannot be used. The message is one line, and names the input and the cause."""

@@ -83,16 +83,25 @@ def compare(
     launch: LaunchChoice | tuple[LaunchChoice, LaunchChoice] = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """Find what changed between two runs, beyond their noise.
+    """Find what changed between two runs by more than their noise, as `stepstats diff` does.
 
-    `before` and `after` are each a run folder, a file, or a list of traces. `progress` is called with the share of
-    the reading that is done. The result has the change in step time, and the phases, modules and kernels that
-    changed. Raises InputError if a run cannot be read or has no finished step.
+    Args:
+        before: A run folder, a file, or a list of traces.
+        after: The same for the other run.
+        launch: The number of a launch or "all", or a pair of those for the two runs. By default it is the latest.
+        progress: A function that is called with the share of the reading that is done, from 0 to 1.
 
-    `launch` is the number of a launch or "all", or a pair of those for the two runs. By default it is the latest.
+    Returns:
+        The change in step time, and the phases, modules and kernels that changed.
 
-        if compare("runs/main", "runs/branch").is_slower_by(0.05):
-            raise SystemExit("the branch is over 5% slower")
+    Raises:
+        InputError: A run cannot be read, or has no finished step.
+
+    Example:
+        from stepstats import compare
+
+        if compare("runs/example", "runs/example").is_slower_by(0.05):
+            raise SystemExit("the second run is over 5% slower")
     """
     first, second = launch if isinstance(launch, tuple) else (launch, launch)
     old, old_reading = _measure(before, "the first", first, progress and (lambda share: progress(share / 2)))

@@ -41,10 +41,30 @@ def export(
     op_log: _Path | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
-    """Write runs, files or traces in one of FORMATS. Returns remarks on what was chosen or left out.
+    """Write a run in another tool's format, as `stepstats export` does.
 
-    `step` is a step's number or a slice of numbers; negative ones count from the end. `progress` is told the share
-    that is done. Raises InputError.
+    Args:
+        inputs: A run folder, a file or a `Trace`, or several of those.
+        format: "perfetto", "chrome", "pprof", "tensorboard", "parquet", "profile", "run-metadata", "cost-graph",
+            "graph" or "op-log".
+        output: The file to write. For "tensorboard" and "parquet", it is a folder.
+        step: Export only this step, or this slice of step numbers. Negative numbers count from the end.
+        rank: Export only this rank.
+        launch: The number of one launch of a run folder, or "all". By default it is the latest.
+        graph: As in `load()`.
+        op_log: As in `load()`.
+        progress: A function that is called with the share of the work that is done, from 0 to 1.
+
+    Returns:
+        Remarks for the user on what was chosen or left out.
+
+    Raises:
+        InputError: The format is unknown, or an input cannot be used.
+
+    Example:
+        from stepstats import export
+
+        export("runs/example", "perfetto", "last_steps.pftrace", step=slice(-3, None))
     """
     if format not in _MODULES:
         raise InputError(f"{format}: not a format; there are {', '.join(FORMATS)}")

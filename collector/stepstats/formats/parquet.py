@@ -73,7 +73,14 @@ def write_process(batches: Iterable[Trace], process: int, folder: Path) -> None:
 
 
 def open_tables(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
-    """A DuckDB connection, in memory, with a view for each table of a Parquet export."""
+    """Open a Parquet export for SQL queries. This needs the `parquet` extra.
+
+    Args:
+        folder: The folder that `export()` wrote in the format "parquet".
+
+    Returns:
+        An in-memory DuckDB connection, with one view for each table of the export.
+    """
     tables = {part.parent for part in Path(folder).absolute().glob(PARTS)}
     if not tables:
         raise InputError(f"{folder}: no Parquet export in this folder")

@@ -35,14 +35,28 @@ Progress = Callable[[float], object]  # Is told the share that is done.
 def load(
     *inputs: AnyPath, launch: LaunchChoice = None, graph: AnyPath | None = None, op_log: AnyPath | None = None
 ) -> list[Trace]:
-    """Read run folders, logs and other tools' files into memory, with one Trace for each process.
+    """Read run folders, logs and other tools' files into memory.
 
-    The traces are in order of rank, and then of time. `launch` is the number of one launch of a run folder, or "all".
-    Without it, every log is returned, and `summarize()` and the other analyses take the latest launch among them.
-    `graph` is a GraphDef and `op_log` an OpLogProto.
+    A file in a folder that cannot be read is left out, and named in a note of the kind "message".
 
-    A file in a folder that cannot be read is left out, and named in a note of the kind "message". Raises InputError
-    if a file that was named cannot be read, or if nothing can.
+    Args:
+        inputs: The paths of run folders or files.
+        launch: The number of one launch of a run folder, or "all". Without it, every log is returned, and
+            `summarize()` and the other analyses use the latest launch among them.
+        graph: The path of a `GraphDef` that describes the nodes.
+        op_log: The path of an `OpLogProto`, with the nodes' FLOPs and call stacks.
+
+    Returns:
+        One `Trace` for each process, in order of rank and then of time.
+
+    Raises:
+        InputError: A file that you named cannot be read, or nothing can be read.
+
+    Example:
+        from stepstats import load
+
+        for trace in load("runs/example"):
+            print(trace.process.rank, len(trace.steps))
     """
     reading = Reading(inputs, launch=launch, graph=graph, op_log=op_log, keeps_other_launches=launch is None)
     traces = [trace for process in reading.processes() for trace in reading.batches(process, in_one_piece=True)]

@@ -11,7 +11,7 @@ FORWARD_OF, BACKWARD_OF = "backward_function_name", "forward_function_name"  # E
 
 
 class FunctionLibrary:
-    """Functions by name, in their original order. The message that it is made from is never edited."""
+    """The functions of a `GraphDef` by name, in their original order. The `message` is never edited."""
 
     def __init__(self, message: FunctionDefLibrary) -> None:
         self._message = message
@@ -19,16 +19,19 @@ class FunctionLibrary:
         self._names = FreshNames(self.functions)
 
     def fresh_name(self, base: str) -> str:
-        """`<base>_<n>`, which no function has and no earlier call gave."""
+        """Return a name `<base>_<n>` that no function has, and that no earlier call returned."""
         return self._names.numbered(base)
 
     def called_by(self, node: Node | NodeDef) -> Iterator[str]:
-        """The functions that a node names, as its op or in its attributes."""
+        """Yield the names of the functions that `node` refers to, as its op or in its attributes."""
         if self.functions:
             yield from (name for name in (node.op, *_named_in(node.attr)) if name in self.functions)
 
     def reachable(self, nodes: Iterable[Node | NodeDef], *, with_equivalents: bool = True) -> list[str]:
-        """What these nodes may come to call, in library order. That includes gradients and other implementations."""
+        """Return the functions that `nodes` may call, directly or not, in the order of the library.
+
+        This includes gradient functions and, if `with_equivalents` is true, other implementations of an interface.
+        """
         if not self.functions:
             return []
         related: defaultdict[str, list[str]] = defaultdict(list)
@@ -55,7 +58,10 @@ class FunctionLibrary:
         return [name for name in self.functions if name in seen]
 
     def to_message(self, names: Iterable[str] | None = None) -> FunctionDefLibrary:
-        """With the named functions, or with all. Pass `reachable(nodes)` for what a part of the graph needs."""
+        """Return a library message with the functions in `names`, or with all functions.
+
+        Pass `reachable(nodes)` to get only what a part of the graph needs.
+        """
         kept = self.functions if names is None else {name: self.functions[name] for name in names}
         message = FunctionDefLibrary()
         message.CopyFrom(self._message)

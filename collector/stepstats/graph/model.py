@@ -19,7 +19,18 @@ LOOP_BACK_OPS = frozenset({"NextIteration", "RefNextIteration"})
 
 @dataclass
 class Graph:
-    """Nodes by name, in their original order. Edit `nodes` directly."""
+    """A computation graph, as the optimizer, partitioning and placement use it.
+
+    Make one with `Graph.of()`. `nodes` maps names to nodes in their original order, and you may edit it directly.
+    Iterate over the graph to get its nodes, or index it by a node's name.
+
+    Example:
+        from stepstats import load
+        from stepstats.graph import Graph
+
+        graph = Graph.of(load("runs/example")[0])
+        print([node.name for node in graph])
+    """
 
     nodes: dict[str, Node] = field(default_factory=dict)
     # All of a GraphDef but its nodes: library, versions and so on. Shared between copies: replace it, never edit it.
@@ -28,7 +39,11 @@ class Graph:
 
     @staticmethod
     def of(source: Any) -> "Graph":
-        """From a GraphDef (ours or TensorFlow's), a torch.fx GraphModule, an ExportedProgram or a Trace."""
+        """Return `source` as a Graph.
+
+        It may be a `GraphDef` (ours or TensorFlow's), a torch.fx `GraphModule`, an `ExportedProgram`, a `Trace` or
+        a Graph. Anything else raises TypeError.
+        """
         from stepstats.trace.model import Trace
 
         if isinstance(source, Graph):
@@ -43,7 +58,8 @@ class Graph:
 
     @staticmethod
     def from_graph_def(message: Any) -> "Graph":
-        # Through bytes, so that TensorFlow's own class will do, and later edits by the caller do not count.
+        """Return the graph of a `GraphDef`. Later changes to `message` do not affect it."""
+        # We copy through bytes, so that TensorFlow's own class works too, and the caller's later edits have no effect.
         whole = GraphDef.FromString(message.SerializeToString())
         graph = Graph()
         for node in whole.node:
@@ -54,6 +70,7 @@ class Graph:
         return graph
 
     def to_graph_def(self) -> GraphDef:
+        """Return the graph as a new `GraphDef`."""
         message = GraphDef()
         message.CopyFrom(self.header)
         for node in self:
@@ -62,13 +79,13 @@ class Graph:
 
     @staticmethod
     def from_fx(program: Any) -> "Graph":
-        """From a torch.fx GraphModule or a torch.export ExportedProgram, which is left as it is."""
+        """Return the graph of a torch.fx `GraphModule` or an `ExportedProgram`. `program` is not changed."""
         from stepstats.graph import fx
 
         return Graph({node.name: node for node in fx.nodes_of(program)}, origin=program)
 
     def to_fx(self) -> Any:
-        """A GraphModule or an ExportedProgram, whichever the graph came from. It shares the original's weights."""
+        """Return a `GraphModule` or an `ExportedProgram`, whichever the graph came from. It shares their weights."""
         from stepstats.graph import fx
 
         if self.origin is None:
@@ -77,9 +94,9 @@ class Graph:
 
     @staticmethod
     def from_trace(trace: "Trace", step: int | None = None) -> "Graph":
-        """The graph of a recorded step: by default the last `ops` step, or else all the nodes that ran.
+        """Return the graph of one `step` of `trace`: by default the last `ops` step, or else all the nodes that ran.
 
-        A name that ran several times is one node. Where that would close a cycle, its later inputs are left out.
+        A name that ran several times becomes one node. If that would make a cycle, its later inputs are left out.
         """
         from stepstats.analysis.costs.model import CostModel
         from stepstats.formats.tensorflow import op_graph
@@ -117,9 +134,11 @@ class Graph:
 
     @property
     def library(self) -> FunctionDefLibrary:
+        """The graph's functions. Do not edit them: use `set_library()`."""
         return self.header.library
 
     def set_library(self, library: FunctionDefLibrary) -> None:
+        """Replace the graph's functions with a copy of `library`."""
         header = GraphDef()
         header.CopyFrom(self.header)
         if library.ByteSize():
@@ -129,25 +148,29 @@ class Graph:
         self.header = header
 
     def copy(self) -> "Graph":
+        """Return a graph whose `nodes` can be edited without changing this one."""
         return dataclasses.replace(self, nodes=dict(self.nodes))
 
     def add(self, node: Node) -> Node:
+        """Add `node` and return it. Raises InputError if its name is taken."""
         if node.name in self.nodes:
             raise InputError(f"two nodes are named {printable(node.name)}")
         self.nodes[node.name] = node
         return node
 
     def edge_count(self) -> int:
+        """Return the number of data edges and control edges."""
         return sum(len(node.inputs) + len(node.controls) for node in self)
 
     def check_edges(self) -> None:
+        """Raise InputError if a node has an input that is not in the graph."""
         for node in self:
             for name in node.producers():
                 if name not in self.nodes:
                     raise InputError(f"{printable(node.name)} has the input {printable(name)}, which is no node")
 
     def consumers(self) -> defaultdict[str, list[str]]:
-        """For each node, those that wait for it, once for each data or control edge."""
+        """Return, for each node, the names of the nodes that wait for it, once for each data or control edge."""
         found: defaultdict[str, list[str]] = defaultdict(list)
         for node in self:
             for name, _ in node.inputs:
@@ -157,7 +180,7 @@ class Graph:
         return found
 
     def ancestors(self, names: Iterable[str], stop_at: Container[str] = ()) -> set[str]:
-        """These nodes and all that they wait for, without looking behind those in `stop_at`."""
+        """Return `names` and all the nodes that they wait for. The search does not go past the nodes in `stop_at`."""
         seen = set(names)
         pending = list(seen)
         while pending:
@@ -169,10 +192,14 @@ class Graph:
         return seen
 
     def sort(self) -> None:
+        """Put `nodes` in topological order."""
         self.nodes = {node.name: node for node in self.topological_order()}
 
     def topological_order(self) -> list[Node]:
-        """Producers first, and otherwise as near to the present order as can be. A loop's back edges do not count."""
+        """Return the nodes with producers first, and otherwise as close to their present order as possible.
+
+        The back edges of a loop are ignored. Any other cycle raises InputError.
+        """
         nodes = self.nodes
         done: dict[str, Node] = {}
         entered: set[str] = set()

@@ -12,11 +12,14 @@ _BLANK = NodeDef()
 
 
 class Node(NamedTuple):
-    """Immutable, so that copies of a graph share their nodes. `node._replace(device=...)` gives a changed one."""
+    """One operation in a `Graph`.
+
+    It is immutable, so that copies of a graph can share it. `node._replace(device=...)` returns a changed node.
+    """
 
     name: str
     op: str
-    inputs: tuple[Port, ...] = ()
+    inputs: tuple[Port, ...] = ()  # Each is a node's name and the index of one of its outputs.
     controls: tuple[str, ...] = ()  # Nodes that must have run first.
     device: str = ""
     # Holds the attributes, and any fields that we do not know. Its name, op, inputs and device do not count.
@@ -26,15 +29,15 @@ class Node(NamedTuple):
 
     @property
     def attr(self) -> Mapping[str, AttrValue]:
-        """Read it with `get`: indexing a protobuf map adds the key."""
+        """The node's attributes. Read them with `get`, because indexing a protobuf map adds the key."""
         return {} if self.source is _BLANK else self.source.attr
 
     def producers(self) -> list[str]:
-        """The nodes that it waits for, once for each edge."""
+        """Return the names of the nodes that this node waits for, once for each edge."""
         return [name for name, _ in self.inputs] + list(self.controls)
 
     def with_attrs(self, **attrs: AttrValue | None) -> "Node":
-        """None removes an attribute."""
+        """Return a copy of the node with `attrs` set. A value of None removes the attribute."""
         source = NodeDef()
         source.CopyFrom(self.source)
         for key, value in attrs.items():
@@ -46,9 +49,11 @@ class Node(NamedTuple):
 
     @staticmethod
     def from_node_def(message: NodeDef) -> "Node":
+        """Return the node that `message` describes."""
         return Node(message.name, message.op, *_edges(message.input), message.device, message)
 
     def write_to(self, message: NodeDef) -> None:
+        """Replace the contents of `message` with this node."""
         message.CopyFrom(self.source)
         message.name, message.op, message.device = self.name, self.op, self.device
         if _edges(self.source.input) != (self.inputs, self.controls):  # Otherwise "x:0" keeps its spelling.
@@ -74,7 +79,7 @@ class FreshNames:
 
 
 def spell(port: Port) -> str:
-    """As a NodeDef's input."""
+    """Return the port as it is written in the inputs of a NodeDef."""
     name, index = port
     return f"{name}:{index}" if index or (":" in name and parse_input(name) != port) else name
 

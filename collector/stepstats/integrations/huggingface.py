@@ -8,9 +8,14 @@ from transformers import TrainerCallback
 from stepstats.integrations.driver import StepDriver
 from stepstats.record.collector import StepStatsCollector
 
+__all__ = ["StepStatsCallback"]
+
 
 class StepStatsCallback(TrainerCallback):  # type: ignore[misc]
-    """Records each update, with its micro-batches, as a step. The arguments are those of StepStatsCollector."""
+    """A callback for the `Trainer` of transformers that records each update, with its micro-batches, as a step.
+
+    `folder` and `options` are the arguments of `StepStatsCollector`.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._driver = StepDriver(folder, options)

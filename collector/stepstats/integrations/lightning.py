@@ -16,9 +16,14 @@ else:
     except ImportError:
         from pytorch_lightning import Callback
 
+__all__ = ["StepStatsCallback"]
+
 
 class StepStatsCallback(Callback):  # type: ignore[misc]
-    """Records each training batch as a step. The arguments are those of StepStatsCollector."""
+    """A callback for Lightning's `Trainer` that records each training batch as a step.
+
+    `folder` and `options` are the arguments of `StepStatsCollector`.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._driver = StepDriver(folder, options)

@@ -25,9 +25,17 @@ _LAST_STACKS_SECONDS = 3
 async def sample(
     folder: str | os.PathLike[str], *, hertz: float = SAMPLES_PER_SECOND, hang_seconds: float = HANG_SECONDS
 ) -> None:
-    """Sample this machine into the run folder, and log the run's alerts there, until cancelled or the folder goes.
+    """Do the daemon's work in your own event loop: sample this machine, and log the run's alerts.
 
-    Raises InputError if this machine already has a daemon for the run.
+    It runs until it is cancelled or the folder is removed.
+
+    Args:
+        folder: The run folder, in which the samples and alerts are written.
+        hertz: How many samples to take in a second.
+        hang_seconds: After how long without progress a job is reported as hung.
+
+    Raises:
+        InputError: This machine already has a daemon for the run.
     """
     run = Run(Path(folder))
     with daemon_lock(run.folder):
@@ -35,7 +43,10 @@ async def sample(
 
 
 async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRecord]:
-    """Every step of every job that is running or starts later. It waits for one, and ends when all have ended."""
+    """Yield a `StepRecord` for every step of each job in the run `folder` that is running or starts later.
+
+    It waits for the first job to start, and ends when all jobs have ended.
+    """
     run = Run(Path(folder), reads_every_step=True)
     run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if board.is_locked(log) is False}
     while True:

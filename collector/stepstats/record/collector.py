@@ -40,14 +40,27 @@ class StepStatsCollector:
     Args:
         folder: Where to write this process's log. Without one, records stay in memory.
         model: A PyTorch module, or a dict of them by name, for the paths of its ops. By default, they are found.
-        level: "steps", "kernels", "ops", or "auto" to raise some steps within `budget`.
+        level: "steps", "kernels", "ops", or "auto" to record some steps in detail within `budget`.
         budget: The share of wall time that "auto" may cost.
         rank: This process's rank. By default, the launcher's.
         window: How many recent steps to keep in memory.
-        gpu_buffer_bytes: The most memory for CUPTI's records between the ends of two steps.
-        detach: Unload CUPTI between raised steps, unless CUDA graphs or another profiler make that unsafe.
+        gpu_buffer_bytes: The most memory for the records of kernel tracing between the ends of two steps.
+        detach: Unload kernel tracing between detailed steps, unless CUDA graphs or another profiler make that unsafe.
         frameworks: Whether to time the phases and name the ops of PyTorch, JAX and CuPy.
         daemon: Start `stepstats daemon` for the folder, for as long as the run has a job on this machine.
+
+    Example:
+        import time
+
+        from stepstats import StepStatsCollector
+
+        with StepStatsCollector("runs/example") as stats:
+            for batch in stats.iterate(range(10)):
+                with stats.step():
+                    with stats.node("forward"):
+                        time.sleep(0.001)
+                    with stats.node("update", inputs=["forward"]):
+                        time.sleep(0.001)
     """
 
     def __init__(
@@ -93,10 +106,14 @@ class StepStatsCollector:
     def step(
         self, level: LevelName | None = None, kind: str = TRAIN, samples: int | None = None, tokens: int | None = None
     ) -> Step:
-        """A context manager around one step. `level` overrides the choice of "auto" for this step.
+        """Return a context manager that records one step. It has the step's `number` and `level`.
 
-        Each `kind`, such as "eval", "prefill" or "decode", has its own statistics. `samples` and `tokens` replace
-        the counts that are read off the shape of a PyTorch model's input.
+        Args:
+            level: The level of this step, instead of the one that "auto" would choose.
+            kind: The kind of step, such as "eval", "prefill" or "decode". Each kind has its own statistics.
+            samples: How many samples the step handles. By default, this is read from the shape of a PyTorch model's
+                input.
+            tokens: The same for tokens.
         """
         # Step has no __init__, which would cost another call.
         step = Step() if kind is TRAIN and samples is None and tokens is None else LabelledStep(kind, samples, tokens)
@@ -113,10 +130,14 @@ class StepStatsCollector:
         outputs: Iterable[object] = _NOTHING,
         flops: int | None = None,
     ) -> Node:
-        """A context manager or decorator that records one node, nested in whichever is open in this task.
+        """Return a context manager or decorator that records one node, inside the node that is open in this task.
 
-        `inputs` are earlier nodes or their names: "name", "name:port", or "^name" for a control edge.
-        `outputs` are arrays or `Output`s; `Node.output()` adds one from inside the block.
+        Args:
+            name: The node's name. The names of nested nodes are joined with "/".
+            op: The type of operation, such as "MatMul".
+            inputs: Earlier nodes or their names: "name", "name:port", or "^name" for a control edge.
+            outputs: Arrays or `Output`s. To add one from inside the block, call `output()` on the node.
+            flops: How many floating-point operations the node does.
         """
         recorder = self._recorder
         node = GuardedNode() if recorder.guards and recorder.take_guard() else Node()
@@ -129,11 +150,14 @@ class StepStatsCollector:
         return node
 
     def iterate(self, batches: Iterable[_Batch]) -> TimedInput[_Batch]:
-        """Yields the same batches, and counts the wait for each towards the step that uses it."""
+        """Yield the same `batches`, and count the wait for each one towards the step that uses it."""
         return TimedInput(self._recorder, batches)
 
     def save(self, device: str, node_exec_stats: "NodeExecStats") -> None:
-        """Add a record that an executor timed itself to the current step. TensorFlow's class will do too."""
+        """Add a record that an executor timed itself to the current step.
+
+        `node_exec_stats` is our `NodeExecStats` or TensorFlow's, and `device` names the device on which it ran.
+        """
         from stepstats.formats.tensorflow.step_stats_reader import check_times
         from stepstats.protos import StepStats
 
@@ -145,7 +169,7 @@ class StepStatsCollector:
         self._recorder.save(message.SerializeToString())
 
     def save_thread_name(self, device: str, thread_id: int, name: str) -> None:
-        """Name a `thread_id` of the records given to save() in the current step."""
+        """Give a `name` to a `thread_id` in the records of `device` that `save()` got in the current step."""
         from stepstats.protos import StepStats
 
         message = StepStats()
@@ -175,18 +199,18 @@ class StepStatsCollector:
         return self._recorder.late_records
 
     def trace(self) -> Trace:
-        """The run so far: all of it with a run folder, and else the window of recent steps."""
+        """Return the run so far: all of it if there is a run folder, and otherwise the window of recent steps."""
         self._recorder.flush()
         return self._recorder.store.whole()
 
     def memory_report(self) -> MemoryReport:
-        """Which nodes own live memory now. `print` it to read it."""
+        """Return a report of which nodes own the memory that is in use now. Print it to read it."""
         recorder = self._recorder
         with recorder.lock:
             return recorder.memory.report(open_frame(recorder.current))
 
     def finalize(self) -> "StepStats":
-        """Stop recording, and return the records. Later calls return the same message."""
+        """Stop recording, and return the records as a `StepStats` message. Later calls return the same message."""
         from stepstats.formats.tensorflow.step_stats_writer import StepStatsWriter
 
         self.close()
@@ -204,9 +228,10 @@ class StepStatsCollector:
         return self._step_stats
 
     def run_metadata(self, step: int = -1) -> "RunMetadata":
-        """One step's records, with the cost graph of the run so far. A negative `step` counts from the last.
+        """Return one step's records as `RunMetadata`, with the cost graph of the run so far.
 
-        If no step was ever opened, the records form one step. This does not stop the recording.
+        A negative `step` counts from the end. If no step was ever opened, all records form one step. This does not
+        stop the recording.
         """
         from stepstats.formats.tensorflow.run_metadata import select_step, to_run_metadata
 
@@ -222,7 +247,7 @@ class StepStatsCollector:
         return to_run_metadata(selected, model.gpus, model.cost_graph())
 
     def graph(self, step: int | None = None) -> "GraphDef":
-        """The nodes and edges of one step: by default, the latest that has ops."""
+        """Return the nodes and edges of one `step` as a `GraphDef`. The default is the latest step that has ops."""
         from stepstats.formats.tensorflow.op_graph import to_graph
         from stepstats.formats.tensorflow.run_metadata import step_with_graph
 
@@ -230,14 +255,14 @@ class StepStatsCollector:
         return to_graph(trace, self._current_cost_model().gpus(trace.process.rank))
 
     def op_log(self, step: int | None = None) -> "OpLogProto":
-        """What tfprof takes beside graph(): each node's FLOPs, phase and call stack."""
+        """Return each node's FLOPs, phase and call stack, which tfprof needs. `step` is as in `graph()`."""
         from stepstats.formats.tensorflow.op_graph import to_op_log
         from stepstats.formats.tensorflow.run_metadata import step_with_graph
 
         return to_op_log(step_with_graph(self.trace(), step))
 
     def op_table(self) -> "list[OpSummary]":
-        """Time and FLOPs by type of op, heaviest first, in the latest raised step whose records are all in."""
+        """Return the time and FLOPs of each type of op, heaviest first, in the latest complete detailed step."""
         from stepstats.analysis.totals.ops import summarize_ops
 
         self._recorder.flush()
@@ -250,9 +275,10 @@ class StepStatsCollector:
     def build_cost_model(
         self, graph: "GraphDef | None" = None, manager: "CostModelManager | None" = None
     ) -> "CostModel":
-        """Stop recording, and return each node's cost over the whole run.
+        """Stop recording, and return a `CostModel` with each node's cost over the whole run.
 
-        With a `manager`, this run is added, once, to the model that it holds for `graph`.
+        With a `graph`, the model covers that graph's nodes. With a `manager`, this run is added, once, to the model
+        that the manager holds for `graph`.
         """
         from stepstats.analysis.costs.model import CostModel
 

@@ -25,7 +25,10 @@ _next_serial = itertools.count(1 << 62)  # Apart from the ids that users give.
 
 @dataclass(frozen=True)
 class Output:
-    """An output that is not at hand as an array. Outputs that share memory share an `allocation_id`."""
+    """Describes an output of a node, for when you do not have the array itself.
+
+    Outputs that share memory have the same `allocation_id`.
+    """
 
     dtype: Any  # A name such as "float32", or a dtype of NumPy or PyTorch.
     shape: Sequence[int] | None = None

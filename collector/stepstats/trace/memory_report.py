@@ -16,14 +16,18 @@ class AllocatorReport:
 
 @dataclass(frozen=True)
 class MemoryReport:
+    """Says which nodes own the memory that is in use, for each allocator. Print it to read it."""
+
     allocators: list[AllocatorReport]
     failed_node: str | None = None  # Where an out-of-memory error was raised.
 
     def to_json(self) -> dict[str, Any]:
+        """Return the report as a dict that `json.dumps` accepts."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "MemoryReport":
+        """Return the report that `body` describes. `body` is a result of `to_json()`."""
         return cls([AllocatorReport(**allocator) for allocator in body["allocators"]], body.get("failed_node"))
 
     def __str__(self) -> str:

@@ -316,7 +316,17 @@ class Samples(NamedTuple):
 
 @dataclass
 class Trace:
-    """The records of one process. `step` columns hold step numbers, and `span` columns rows of `spans`."""
+    """The records of one process, as tables of NumPy columns. Times are in nanoseconds, and sizes in bytes.
+
+    Get one from `load()` or from `StepStatsCollector.trace()`. In every table, a `step` column holds step numbers,
+    and a `span` column holds row numbers of `spans`. A span is one execution of a node.
+
+    Example:
+        from stepstats import load
+
+        [trace] = load("runs/example")
+        durations_ns = trace.steps["end"] - trace.steps["start"]
+    """
 
     process: Process = field(default_factory=Process)
     names: Names = field(default_factory=Names, repr=False)
@@ -345,15 +355,15 @@ class Trace:
     launches: list[Launch] = field(default_factory=list, repr=False)  # All those of its folder.
 
     def bodies(self, kind: str) -> list[Any]:
-        """Of the notes of this kind."""
+        """Return the body of each note of this `kind`."""
         return [note.body for note in self.notes if note.kind == kind]
 
     def of_steps(self, column: str, numbers: Array, missing: int) -> Array:
-        """A column of `steps` for each of some step numbers."""
+        """Return the values of a `column` of `steps` for the step `numbers`, with `missing` for an unknown step."""
         return lookup(self.steps[column], position_of(numbers, self.steps["number"]), missing)
 
     def select_steps(self, numbers: Array) -> "Trace":
-        """Only the records of these steps. NO_STEP selects the ones outside any step."""
+        """Return a trace with only the steps that have these `numbers`. NO_STEP selects what ran outside any step."""
         kept = np.isin(self.spans["step"], numbers)
         new_row = np.where(kept, np.cumsum(kept) - 1, -1)
 

@@ -37,10 +37,27 @@ def write_report(
     op_log: AnyPath | None = None,
     progress: Progress | None = None,
 ) -> int:
-    """Writes the page for some files, folders or traces, and returns its size in bytes.
+    """Write one HTML page about a run, as `stepstats report` does. Its figures always cover the whole input.
 
-    `steps` and `ranks` choose whose timelines it has. The figures are always those of the whole input.
-    Given the paths of two runs, it is the page of the second, with what has changed since the first.
+    Args:
+        inputs: Run folders, files or traces. With the paths of two runs, the page is about the second, and shows what
+            has changed since the first.
+        output: The file to write.
+        steps: The steps whose timelines the page includes.
+        ranks: The ranks whose timelines the page includes.
+        title: The page's heading. By default, it is the names of the inputs.
+        launch: The number of one launch of a run folder, or "all". By default it is the latest.
+        graph: As in `load()`.
+        op_log: As in `load()`.
+        progress: A function that is called with the share of the work that is done, from 0 to 1.
+
+    Returns:
+        The size of the page in bytes.
+
+    Example:
+        from stepstats import write_report
+
+        write_report("runs/example", output="example.html")
     """
     paths, output = [Path(each) for each in inputs if not isinstance(each, Trace)], Path(output)
     if not inputs:

@@ -14,21 +14,32 @@ from stepstats.trace.model import Trace
 
 
 class CostModel:
-    """The measured cost of each node, accumulated over steps.
+    """The measured time and memory of each node, accumulated over steps.
 
-    With a graph, it covers that graph's nodes and takes its edges. Without one, it covers every
-    recorded node, and the edges are the inputs that they declared.
+    Index it by a node's name to get a `NodeCost`, or iterate over it to get all of them.
+
+    Args:
+        graph: A `GraphDef`. The model then covers that graph's nodes and uses its edges. Without a graph, it covers
+            every recorded node, and the edges are the inputs that the nodes declared.
+        totals: Totals to start from, such as the `totals` of another model.
+
+    Example:
+        from stepstats import CostModel, load
+
+        model = CostModel()
+        model.add(load("runs/example")[0])
+        print(model["forward"].time.mean_ns)
     """
 
     def __init__(self, graph: GraphDef | None = None, *, totals: CostTotals | None = None) -> None:
-        # Through bytes, so that TensorFlow's own class will do, and later edits by the caller do not count.
+        # We copy through bytes, so that TensorFlow's own class works too, and the caller's later edits have no effect.
         self.graph = None if graph is None else GraphDef.FromString(graph.SerializeToString())
         self.totals = totals or CostTotals()
         self._costs: dict[str, list[NodeCost]] | None = None
         self._nearest = cost_graph.Nearest[NodeCost](())
 
     def add(self, trace: Trace) -> None:
-        """Accumulate the trace's steps."""
+        """Add the steps of `trace` to the model."""
         totals = CostTotals()
         totals.add(trace)
         self.merge(totals)
@@ -55,14 +66,18 @@ class CostModel:
         return self._by_name()[name][0]
 
     def get(self, name: str, device: str = "") -> NodeCost | None:
-        """For a name that ran on several devices or ranks, the one on `device`, or else the first."""
+        """Return the cost of the node called `name`, or None if there is no such node.
+
+        If it ran on several devices or ranks, the result is the one on `device`, or else the first.
+        """
         return self._nearest.get(name, device) if name in self._by_name() else None
 
     def gpus(self, rank: int = 0) -> dict[str, int]:
-        """For each node that used a GPU, the index of the one that it used most."""
+        """Return, for each node of `rank` that used a GPU, the index of the GPU that it used most."""
         return self.totals.gpus(rank)
 
     def cost_graph(self) -> CostGraphDef:
+        """Return the model as TensorFlow's `CostGraphDef` message."""
         message = CostGraphDef()
         self.append_to(message)
         return message
@@ -105,7 +120,10 @@ def _with_aliases(cost: NodeCost, producers: cost_graph.Nearest[NodeCost]) -> No
 
 
 class CostModelManager:
-    """One CostModel for each graph. Graphs with equal contents are the same graph."""
+    """Holds one `CostModel` for each graph. Graphs with equal contents count as the same graph.
+
+    Iterate over it to get the models.
+    """
 
     def __init__(self) -> None:
         self._models: dict[bytes | None, CostModel] = {}
@@ -114,7 +132,7 @@ class CostModelManager:
         return iter(self._models.values())
 
     def model(self, graph: GraphDef | None = None) -> CostModel:
-        """The graph's model, made on first use. No graph stands for "whatever was recorded"."""
+        """Return the model of `graph`, and create it on first use. With no graph, the model covers every node."""
         key = None
         if graph is not None:
             key = GraphDef.FromString(graph.SerializeToString()).SerializeToString(deterministic=True)
@@ -123,7 +141,10 @@ class CostModelManager:
         return self._models[key]
 
     def add(self, trace: Trace, graph: GraphDef | None = None) -> None:
-        """Accumulate each step in the models of the partitions that it ran, if known, and else in that of `graph`."""
+        """Add each step of `trace` to the models of the partition graphs that the step ran.
+
+        If the trace does not say which graphs a step ran, the step goes to the model of `graph`.
+        """
         for ran in trace.graphs:
             totals = CostTotals()
             totals.add(trace.select_steps(np.array(ran.steps, np.int64)))
@@ -135,7 +156,7 @@ class CostModelManager:
             self.model(graph).add(trace.select_steps(rest))
 
     def cost_graph(self) -> CostGraphDef:
-        """All the models in one message, with ids that do not collide."""
+        """Return all the models as one `CostGraphDef`, in which each node has a unique id."""
         message = CostGraphDef()
         for model in self:
             model.append_to(message)

@@ -9,17 +9,17 @@ from stepstats.analysis.totals.distributions import Timing
 
 
 class TimeSource(enum.StrEnum):
-    """Where a time was measured, best first."""
+    """Says how a time was measured. The members are in order of accuracy, best first."""
 
-    HARDWARE = "stream:all"
+    HARDWARE = "stream:all"  # The GPU's own times of the node's kernels.
     CUDA_EVENTS = "cuda_events"  # Includes the gaps between kernels.
     PARTIAL_HARDWARE = "stream:all, incomplete"  # From steps that lost records: a lower bound.
-    HOST = "host"
+    HOST = "host"  # The time between entering and leaving the node, on the CPU.
     INFLATED_HOST = "host, inflated"  # From `ops` steps, which tracking slows down.
 
 
 class AllocatorUse(NamedTuple):
-    """The largest of each figure over the node's executions."""
+    """A node's use of one allocator. Each figure is the largest over the node's executions."""
 
     total_bytes: int
     peak_bytes: int
@@ -28,7 +28,7 @@ class AllocatorUse(NamedTuple):
 
 
 class OutputCost(NamedTuple):
-    """An output at its largest."""
+    """One output of a node, in the execution in which that output was largest."""
 
     bytes: int
     dtype: int  # TensorFlow's DataType.
@@ -40,13 +40,13 @@ class OutputCost(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeCost:
-    """A node's own cost, without the nodes nested in it."""
+    """The time and memory of one node in a `CostModel`. They do not include the nodes that are nested in it."""
 
     name: str
     device: str
     op: str
     inputs: tuple[str, ...]
-    count: int  # Executions.
+    count: int  # How many times it ran.
     # A sample is the node's total in one step, or one execution if it ran outside any step.
     times: Mapping[TimeSource, Timing]
     # As TensorFlow defines it: the slowest step on a GPU, but the slowest single execution on the host.
@@ -57,15 +57,16 @@ class NodeCost:
     temporary_bytes: int
     persistent_bytes: int
     memory: Mapping[str, AllocatorUse]
-    outputs: Mapping[int, OutputCost]  # By slot.
+    outputs: Mapping[int, OutputCost]  # The key is the output's index.
 
     @property
     def source(self) -> TimeSource:
+        """The most accurate source that has measured this node."""
         return next(iter(self.times))
 
     @property
     def time(self) -> Timing:
-        """From the hardware if there is any record of it, and else from the host."""
+        """The node's time according to `source`: from the GPU if that was recorded, and otherwise from the host."""
         return self.times[self.source]
 
 

@@ -32,17 +32,17 @@ class Prediction:
 
     measured_ns: int
     predicted_ns: int  # With all the changes.
-    replayed_ns: int  # With none, and before it is scaled to `measured_ns`.
-    changes: dict[str, int]  # The step's time with each one alone.
+    replayed_ns: int  # With no change, and before it is scaled to `measured_ns`.
+    changes: dict[str, int]  # The step's time with each change alone.
     options: dict[str, int]  # The same for common changes, if none was asked about.
-    steps: list[int]  # Those that were replayed.
+    steps: list[int]  # The steps that were replayed.
     ranks: list[int]
     critical_path: CriticalPath | None  # With all the changes.
     remarks: list[str]
     launches: list[Launch] = dataclasses.field(default_factory=list)
 
     def instead(self, change: str, ns: int) -> "Prediction":
-        """For a change whose time comes from another model, which gives no critical path."""
+        """Return a copy for a change whose time comes from another model, which gives no critical path."""
         return dataclasses.replace(self, predicted_ns=ns, changes={change: ns}, options={}, critical_path=None)
 
 
@@ -56,9 +56,31 @@ def predict(
     faster_links: float = 1,
     step: int | None = None,
 ) -> Prediction:
-    """The time of a typical step, or of `step`, after these changes. A factor of 2 means twice as fast.
+    """Predict how long a step would take after changes that you have not made yet.
 
-    Raises InputError for a name that nothing has, and for a step that is not there.
+    A factor of 2 means twice as fast. The changes combine.
+
+    Args:
+        traces: The `Trace` of one process, or one for each rank.
+        faster: A factor for each name of a node, module, phase, op or kernel. It applies on the host and on the GPU.
+        faster_kernels: The same, but the factor applies only to the work on the GPU.
+        no_input_wait: Suppose that every batch is ready when the loop asks for it.
+        no_launch_cost: Suppose that the step is a CUDA graph.
+        faster_links: A factor for collectives, and for copies to, from and between GPUs.
+        step: The number of the step to replay. By default, the prediction is for a typical step.
+
+    Returns:
+        The step's `measured_ns` and `predicted_ns`, its critical path, and the other keys of
+        `stepstats predict --json` as attributes.
+
+    Raises:
+        InputError: Nothing has one of the names, or the step does not exist.
+
+    Example:
+        from stepstats import load, predict
+
+        result = predict(load("runs/example"), faster={"forward": 2})
+        print(result.measured_ns, result.predicted_ns)
     """
     what_if = WhatIf(faster or {}, faster_kernels or {}, no_input_wait, no_launch_cost, faster_links)
     reading = Reading([traces] if isinstance(traces, Trace) else traces)
@@ -66,7 +88,20 @@ def predict(
 
 
 def predict_files(*inputs: AnyPath, step: int | None = None, launch: LaunchChoice = None, **changes: Any) -> Prediction:
-    """`predict(load(*inputs))`, but from a sample of a long log's steps, and holding only a few ranks in memory."""
+    """Predict a step's time from a run on disk, as `stepstats predict` does.
+
+    This is like `predict(load(*inputs))`, but it reads only a sample of a long log's steps, and holds only a few
+    ranks in memory.
+
+    Args:
+        inputs: The paths of run folders or files.
+        step: As in `predict()`.
+        launch: The number of one launch of a run folder, or "all". By default it is the latest.
+        changes: The other keyword arguments of `predict()`.
+
+    Returns:
+        The same as `predict()`.
+    """
     what_if, reading = WhatIf(**changes), Reading(inputs, launch=launch, with_samples=False)
     ranks = Ranks(read_excerpts(reading, step), step)
     try:
@@ -98,7 +133,7 @@ def _predict(reading: Reading, ranks: Ranks, what_if: WhatIf, step: int | None) 
 
 
 def _samples(samplers: Sequence[Sampler], what_if: WhatIf, step: int | None) -> list[Sample]:
-    """From the most detailed steps in which every name that was asked about occurs."""
+    """Choose the most detailed steps that contain every name that the user asked about."""
     first = Sampler.marked_steps if what_if.faster else Sampler.detailed_steps
     for choose in (first, Sampler.ops_steps, Sampler.plain_steps):
         if step is not None:

@@ -65,7 +65,11 @@ class Measurements:
         op_log: AnyPath | None = None,
         progress: Progress | None = None,
     ) -> Self:
-        """`Profile(load(*inputs))`, a batch at a time. Only `Node.runs` loads them whole."""
+        """Read a run from disk in batches. Only `Node.runs` loads the whole run into memory.
+
+        `inputs`, `launch`, `graph` and `op_log` are as in `load()`, and `step` and `phase` as in `Profile`. `rank`
+        selects one rank. `progress` is called with the share of the reading that is done, from 0 to 1.
+        """
         reading = Reading(inputs, launch=launch, rank=rank, graph=graph, op_log=op_log, progress=progress)
         return cls(reading, step=step, phase=phase)
 
@@ -159,11 +163,11 @@ class Measurements:
         return Node(self.nodes.names[number], self, number)
 
     def matching(self, *type_patterns: str) -> list["Node"]:
-        """The nodes that have a type which one of the patterns matches. Each is listed once."""
+        """Return the nodes whose type matches one of the regular expressions in `type_patterns`, each once."""
         return list(map(self.node, np.flatnonzero(self.has_type(type_patterns)).tolist()))
 
     def total(self, *type_patterns: str) -> Figures:
-        """The figures of those nodes together."""
+        """Return the sum of the figures of the nodes that `matching(*type_patterns)` returns."""
         return Figures._make(self.figures[:-1][self.has_type(type_patterns)].sum(axis=0).tolist())
 
     def has_type(self, patterns: Sequence[str]) -> Array:

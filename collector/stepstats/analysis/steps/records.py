@@ -18,6 +18,8 @@ _IN_ANY_KIND = frozenset({INPUT_WAIT, BETWEEN_STEPS, "garbage collection"})
 
 @dataclass(slots=True)
 class StepRecord:
+    """One finished step of one rank, as `finished_steps()` yields it. Times are in nanoseconds."""
+
     rank: int
     number: int
     start: int

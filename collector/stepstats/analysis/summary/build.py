@@ -133,10 +133,13 @@ class Summary(DeviceFigures):
 
 
 def summarize(traces: Trace | Sequence[Trace]) -> Summary:
-    """Add up traces that are in memory, such as those from `load()` or `StepStatsCollector.trace()`.
+    """Summarize traces that are in memory. For a run on disk, `summarize_files()` needs less memory.
 
-    The result has the verdict, the advice and every figure that `stepstats summary --json` prints.
-    For a run on disk, `summarize_files()` needs less memory.
+    Args:
+        traces: One `Trace` or several, from `load()` or `StepStatsCollector.trace()`.
+
+    Returns:
+        The verdict, the advice and every figure that `stepstats summary --json` prints.
     """
     totals, reading = Totals(), Reading([traces] if isinstance(traces, Trace) else traces)
     for process, trace in reading:

@@ -22,10 +22,27 @@ def summarize_files(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Summary:
-    """`summarize(load(*inputs))`, without holding a whole log, or more than one rank, in memory.
+    """Summarize a run on disk, as `stepstats summary` does.
 
-    `launch` is the number of a launch in a run folder, or "all". By default it is the latest.
-    `scheduler` is the address of a Dask cluster whose workers have stepstats, and see the files under the same paths.
+    The result equals that of `summarize(load(*inputs))`, but this function never holds a whole log, or more than one
+    rank, in memory.
+
+    Args:
+        inputs: The paths of run folders or files.
+        launch: The number of one launch of a run folder, or "all". By default it is the latest.
+        graph: As in `load()`.
+        op_log: As in `load()`.
+        scheduler: The address of a Dask cluster to do the work. Its workers need stepstats, and must see the files
+            under the same paths.
+        progress: A function that is called with the share of the reading that is done, from 0 to 1.
+
+    Returns:
+        The verdict, the advice and every figure that `stepstats summary --json` prints.
+
+    Example:
+        from stepstats import summarize_files
+
+        print(summarize_files("runs/example").verdict)
     """
     if not inputs:
         raise InputError("no input was given")

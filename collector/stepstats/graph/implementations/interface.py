@@ -23,7 +23,10 @@ _trying = threading.RLock()  # Trials borrow the global random generators, and w
 
 
 class Disagreement(UserWarning):
-    """A candidate's results are not those of the first. It is warned of and never used; `check` raises it."""
+    """Says that a candidate's results differ from those of the reference.
+
+    A call issues it as a warning, and never uses that candidate. `Interface.check()` raises it.
+    """
 
 
 class Candidate(NamedTuple):
@@ -33,7 +36,21 @@ class Candidate(NamedTuple):
 
 
 class Interface:
-    """The first function is the reference: the others must have its parameters, and give its results."""
+    """A function with several implementations. Each call uses the fastest one for its device and shapes.
+
+    Make one with the `interface` decorator. The implementations are called candidates.
+
+    Args:
+        reference: The first candidate. The others must have its parameters, and give its results.
+        device: The type of device that the reference prefers, such as "GPU".
+        rtol: The relative tolerance for comparing results. By default, it depends on the dtype.
+        atol: The absolute tolerance. By default, it depends on the dtype and on the size of the elements.
+        key: A function of the arguments. Calls for which it returns equal values share one choice. By default,
+            the arguments' shapes decide.
+        budget_s: For how many seconds to go on timing the candidates, after three rounds.
+        measure: Whether to time the candidates at all.
+        cache: The folder in which to keep the choices between runs. True is the default folder, and False is none.
+    """
 
     def __init__(
         self,
@@ -57,7 +74,11 @@ class Interface:
         self._refuted: tuple[str, ...] = ()
 
     def implementation(self, function: Any = None, /, *, device: str = "", name: str = "") -> Any:
-        """A decorator that adds a candidate, and gives it back as it is. One of the same name is replaced."""
+        """Add `function` as a candidate, and return it unchanged. Use this as a decorator.
+
+        `device` is the type of device that the candidate prefers. `name` is by default the function's name, and an
+        earlier candidate with the same name is replaced.
+        """
         if function is None:
             return functools.partial(self.implementation, device=device, name=name)
         _check_parameters(self.candidates[0], function)
@@ -91,27 +112,30 @@ class Interface:
         return str(getattr(self, "__qualname__", self.name))
 
     def choice(self, *args: Any, **kwargs: Any) -> Choice:
-        """Which candidate such a call gets, with the times of all. It is made now if it has not been."""
+        """Return the candidate that a call with `args` and `kwargs` uses, with the times of all candidates.
+
+        If the choice has not been made yet, it is made now.
+        """
         return self._resolve(args, kwargs)[1]
 
     def known_choice(self, *args: Any, **kwargs: Any) -> Candidate | None:
-        """From this run or an earlier one. It runs nothing."""
+        """Return the candidate that this run or an earlier one chose for `args` and `kwargs`, or None. Nothing runs."""
         key = self._key_of(args, kwargs)
         choice = self._choices[key][1] if key in self._choices else self._stored(key, args, kwargs)
         return None if choice is None else self._candidate(choice.name)
 
     def preferring(self, device: str) -> Candidate | None:
-        """The first that prefers this type of device, and has not failed a check."""
+        """Return the first candidate that prefers this type of `device` and has failed no check, or None."""
         kind = _device_type(device)
         trusted = [each for each in self.candidates if each.name not in self._refuted]
         return next((each for each in trusted if kind and each.preferred_device == kind), None)
 
     def equivalents(self, name: str | None = None) -> list[str]:
-        """The names of the other candidates: by default, of all but the reference."""
+        """Return the names of all candidates except `name`, which is by default the reference."""
         return [each.name for each in self.candidates if each.name != self._candidate(name or self.name).name]
 
     def check(self, *args: Any, **kwargs: Any) -> None:
-        """For tests: raises Disagreement unless every candidate gives the reference's results for these arguments."""
+        """Raise Disagreement unless all candidates give the same results for `args` and `kwargs`. Use it in tests."""
         with _trying, isolated():
             trial = Trial(args, kwargs)
             expected = trial.outcome(self.candidates[0].function)
@@ -217,7 +241,25 @@ class Interface:
 
 
 def interface(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """A decorator that makes a function an Interface, with or without its options."""
+    """Turn a function into an `Interface`. Use it as `@interface` or as `@interface(...)`.
+
+    Args:
+        function: The reference implementation.
+        options: The keyword arguments of `Interface`.
+
+    Example:
+        from stepstats.graph import interface
+
+        @interface(cache=False)
+        def square(x):
+            return x**2
+
+        @square.implementation
+        def by_multiplying(x):
+            return x * x
+
+        assert square(3) == 9
+    """
     return functools.partial(Interface, **options) if function is None else Interface(function, **options)
 
 

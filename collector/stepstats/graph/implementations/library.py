@@ -35,7 +35,11 @@ class Implementation(NamedTuple):
 
 
 class ImplementationLibrary:
-    """Made from a GraphDef, its library or a Graph. A fault turns off its own interface only: see `problems`."""
+    """Chooses among the functions of a `GraphDef` that implement the same interface.
+
+    `source` is a `GraphDef`, its library or a `Graph`. A faulty function turns off only its own interface, and
+    `problems` lists the faults.
+    """
 
     def __init__(self, source: Any) -> None:
         message = FunctionDefLibrary.FromString(getattr(source, "library", source).SerializeToString())
@@ -49,20 +53,23 @@ class ImplementationLibrary:
             self._add(function)
 
     def check(self) -> None:
-        """Raises InputError if any signatures disagree, or a function has a preference and no interface."""
+        """Raise InputError if signatures disagree, or if a function prefers a device but has no interface."""
         if self.problems:
             raise InputError("; ".join(self.problems))
 
     def equivalents(self, function: str) -> list[str]:
-        """The other functions that can take its place, in library order."""
+        """Return the other functions that can replace `function`, in the order of the library."""
         return [each.name for each in self._group_of(function) if each.name != function]
 
     def record(self, function: str, device: str, nanoseconds: float, shapes: Hashable = None) -> None:
-        """One measured call. Only times for equal `shapes` are ever compared."""
+        """Record that one call of `function` on `device` took `nanoseconds`.
+
+        Only times with equal `shapes` are compared with each other.
+        """
         self.times.setdefault((function, device_type(device)), {}).setdefault(shapes, []).append(nanoseconds)
 
     def learn(self, graph: Any, costs: CostModel) -> dict[str, Hashable]:
-        """Record each call that a run of this graph measured. Gives the shapes of their arguments, by node."""
+        """Record each call in `graph` that `costs` has measured. Return the shapes of each call's arguments."""
         found: dict[str, Hashable] = {}
         for node, cost in self._measured_calls(Graph.of(graph), costs):
             if device_type(cost.device):
@@ -71,9 +78,9 @@ class ImplementationLibrary:
         return found
 
     def best(self, function: str, device: str, shapes: Hashable = None) -> str:
-        """The fastest on this type of device if at least two have been measured, and else the one that prefers it.
+        """Return the function to call instead of `function` on this type of `device`.
 
-        The function itself is the answer if it already suits the device, or if none does.
+        It is the fastest if at least two have been measured with these `shapes`. Otherwise their preferences decide.
         """
         group, kind = self._group_of(function), device_type(device)
         if not group:

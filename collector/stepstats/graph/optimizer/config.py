@@ -12,7 +12,10 @@ from stepstats.graph.optimizer.registry import pass_names
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    """By default every built-in pass runs, then the custom ones. Raises InputError for a name that no pass has."""
+    """Says which passes the optimizer runs, with what parameters, and for how long.
+
+    By default, every built-in pass runs, and then the `custom` ones. An unknown name of a pass raises InputError.
+    """
 
     pruning: bool = True
     implementation_selection: bool = True
@@ -23,9 +26,9 @@ class OptimizerConfig:
     dependency: bool = True
     custom: Sequence[str] = ()  # Registered passes, to run after the others.
     passes: Sequence[str] | None = None  # The whole list in its order, instead of all the above.
-    parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By pass.
+    parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # The key is a pass's name.
 
-    max_iterations: int = 10  # They stop sooner when one changes nothing.
+    max_iterations: int = 10  # The optimizer stops sooner when an iteration changes nothing.
     min_graph_nodes: int = 4  # A smaller graph, or function, is left as it is.
     timeout_s: float | None = None  # After that, the result is the graph as the last whole pass left it.
     optimize_functions: bool = True
@@ -43,10 +46,12 @@ class OptimizerConfig:
             raise InputError(f"there are parameters for the pass {min(unused)}, which does not run")
 
     def order(self) -> list[str]:
+        """Return the names of the passes that will run, in order."""
         default = [*(name for name in BUILT_IN if getattr(self, name)), *self.custom]
         return [full_name(name) for name in (default if self.passes is None else self.passes)]
 
     def parameters_of(self, name: str) -> dict[str, Any]:
+        """Return the parameters for the pass called `name`."""
         given = (values for key, values in self.parameters.items() if full_name(key) == name)
         return {key: value for values in given for key, value in values.items()}
 

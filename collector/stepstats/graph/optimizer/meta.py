@@ -24,7 +24,14 @@ Measurement = float | CostModel  # A step's time in nanoseconds, or the costs of
 
 
 class MetaOptimizer:
-    """Takes an OptimizerConfig, or its fields as keywords. It never changes the graph that it is given."""
+    """Runs passes that simplify a graph, and learns from measurements which passes to leave out.
+
+    It never changes the graph that you give it.
+
+    Args:
+        config: Which passes run, and how.
+        options: The fields of `OptimizerConfig` as keywords, instead of `config`.
+    """
 
     def __init__(self, config: OptimizerConfig | None = None, /, **options: Any) -> None:
         if config is not None and options:
@@ -32,16 +39,13 @@ class MetaOptimizer:
         self.config = config or OptimizerConfig(**options)
         self._order = self.config.order()
         self.passes = {name: make_pass(name, self.config.parameters_of(name)) for name in self._order}
-        self._dropped: dict[bytes, set[str]] = {}  # By graph.
+        self._dropped: dict[bytes, set[str]] = {}  # The names of the dropped passes, by the graph's fingerprint.
 
     @paused_gc()
     def optimize(
         self, source: Any, keep: Iterable[str] = (), *, feeds: Iterable[str] = (), costs: CostModel | None = None
     ) -> Result:
-        """`keep` and `feeds` name nodes or their outputs. With nothing to keep, every node that none uses is kept.
-
-        `costs` are those of a run of this graph.
-        """
+        """Optimize a graph, and return the `Result`. `source`, `keep`, `feeds` and `costs` are as in `optimize()`."""
         graph = Graph.of(source).copy()
         graph.sort()
         keep, feeds = _node_names(graph, keep, "keep"), _node_names(graph, feeds, "feed")
@@ -49,11 +53,20 @@ class MetaOptimizer:
         return self._optimize(graph, keep, feeds, costs, dropped)
 
     def feedback(self, result: Result, *, before: Measurement, after: Measurement) -> Result:
-        """Tell the passes how the original and the optimized graph measured. Gives the result to use from now on.
+        """Tell the optimizer how fast the original and the optimized graph ran.
 
-        If the graph has become slower, the passes to blame are dropped for it. With costs, those are the passes
-        whose nodes take longer than the ones that they replaced. With bare times, or if there are none such, they are
-        all that wrote any node, or failing that all that changed anything. `tune` finds out by trying.
+        If the graph has become slower, the passes that caused it are dropped for this graph. With cost models, those
+        are the passes whose nodes take longer than the nodes that they replaced. With plain times, or if there is no
+        such pass, they are all passes that wrote a node, or else all that changed anything. `tune()` finds them by
+        trying instead.
+
+        Args:
+            result: What `optimize()` returned.
+            before: The original graph's step time in nanoseconds, or a `CostModel` of its run.
+            after: The same kind of measurement for the optimized graph.
+
+        Returns:
+            The result to use from now on.
         """
         old = node_times(result.original, before) if isinstance(before, CostModel) else None
         new = node_times(result.graph, after) if isinstance(after, CostModel) else None
@@ -77,7 +90,11 @@ class MetaOptimizer:
         feeds: Iterable[str] = (),
         costs: CostModel | None = None,
     ) -> Result:
-        """Optimize, and drop each pass without which `measure(graph)`, in nanoseconds, is lower."""
+        """Optimize a graph, drop each pass without which it runs faster, and return the best `Result`.
+
+        `measure` takes a `Graph`, runs it, and returns its time in nanoseconds. `source`, `keep`, `feeds` and `costs`
+        are as in `optimize()`.
+        """
         first = best = self.optimize(source, keep, feeds=feeds, costs=costs)
         before_ns = _total(measure(first.original.copy()), None)
         first_ns = best_ns = _total(measure(first.graph.copy()), None)
@@ -137,7 +154,28 @@ class MetaOptimizer:
 def optimize(
     source: Any, keep: Iterable[str] = (), *, feeds: Iterable[str] = (), costs: CostModel | None = None, **options: Any
 ) -> Result:
-    """One use of a MetaOptimizer. The options are those of OptimizerConfig."""
+    """Simplify a graph without changing what it computes, as `stepstats optimize` does.
+
+    Args:
+        source: Anything that `Graph.of()` accepts. It is not changed.
+        keep: The nodes or outputs that you will fetch. By default, every node that no other node uses is kept.
+        feeds: The nodes or outputs whose values you will supply.
+        costs: The measured costs of a run of this graph.
+        options: The fields of `OptimizerConfig`.
+
+    Returns:
+        The optimized graph, and what each pass did.
+
+    Example:
+        from stepstats.graph import optimize
+        from stepstats.protos import GraphDef
+
+        graph = GraphDef()
+        graph.node.add(name="x", op="Placeholder").attr["dtype"].type = "DT_FLOAT"
+        for name in ("y", "unused", "also_unused"):
+            graph.node.add(name=name, op="Relu", input=["x"]).attr["T"].type = "DT_FLOAT"
+        assert [node.name for node in optimize(graph, keep=["y"]).graph] == ["x", "y"]
+    """
     return MetaOptimizer(**options).optimize(source, keep, feeds=feeds, costs=costs)
 
 

@@ -23,7 +23,7 @@ _COLOCATION = b"loc:@"
 
 
 class PassError(RuntimeError):
-    """A pass failed, and the configuration asked for that to be raised."""
+    """Raised when a pass fails, if `fail_on_errors` is set."""
 
 
 def run_passes(

@@ -16,7 +16,17 @@ _REGISTRY: dict[str, _Factory] = {}
 
 
 def register_pass(name: str, *, replace: bool = False) -> Callable[[_Registered], _Registered]:
-    """A decorator for a subclass of Pass, or for a function `(graph, context, **parameters)`."""
+    """Return a decorator that registers your own pass.
+
+    Decorate a subclass of `Pass`, or a function `(graph, context, **parameters)`.
+
+    Args:
+        name: The name by which `OptimizerConfig` selects the pass.
+        replace: Whether to replace a registered pass that has this name.
+
+    Raises:
+        ValueError: The name is taken.
+    """
 
     def register(target: _Registered) -> _Registered:
         if name in BUILT_IN or name in ALIASES or (name in _REGISTRY and not replace):
@@ -28,7 +38,7 @@ def register_pass(name: str, *, replace: bool = False) -> Callable[[_Registered]
 
 
 def pass_names() -> list[str]:
-    """The built-in passes in their default order, then the registered ones."""
+    """Return the names of the built-in passes in their default order, and then those of the registered passes."""
     return [*BUILT_IN, *_REGISTRY]
 
 

@@ -48,7 +48,7 @@ class GraphResult:
 
 @dataclass
 class Result:
-    """`print` it for a table of each graph and pass."""
+    """The optimized graph, and what each pass did. Print it for a table of each graph and pass."""
 
     graph: Graph
     original: Graph
@@ -60,22 +60,27 @@ class Result:
     timed_out: bool = False
 
     def to_graph_def(self) -> GraphDef:
+        """Return the optimized graph as a `GraphDef`."""
         return self.graph.to_graph_def()
 
     def to_fx(self) -> Any:
+        """Return the optimized graph as a `GraphModule` or an `ExportedProgram`, whichever it came from."""
         return self.graph.to_fx()
 
     @property
     def errors(self) -> list[str]:
+        """A message for each pass that failed and was undone."""
         failed = ((graph, each) for graph in self.graphs for each in graph.passes if each.error)
         return [f"{each.name} failed on {_title(graph)}, and was undone: {each.error}" for graph, each in failed]
 
     @property
     def effective_passes(self) -> list[str]:
-        """Those that changed something."""
+        """The names of the passes that changed something."""
         return list(dict.fromkeys(each.name for graph in self.graphs for each in graph.passes if each.changed))
 
     def to_json(self) -> dict[str, Any]:
+        """Return what each pass did, as a dict that `json.dumps` accepts."""
+
         def sizes(entry: GraphResult | PassResult) -> dict[str, Any]:
             return {"name": entry.name, "before": entry.before._asdict(), "after": entry.after._asdict()}
 

@@ -15,10 +15,16 @@ __all__ = ["Part", "Position", "partition", "split_stages"]
 def split_stages(
     source: Any, *, devices: Mapping[str, Any] | None = None, split_points: Sequence[str] = ()
 ) -> "Stages":
-    """Splits a GraphModule, an ExportedProgram or their Graph. The stages share the original's weights.
+    """Split a PyTorch program into the stages of a pipeline. The stages share the original's weights.
 
-    A stage begins at each module in `split_points`, or else wherever the device changes. A node's device is its own,
-    or what `devices` gives for its name or for a module around it.
+    Args:
+        source: A `GraphModule`, an `ExportedProgram`, or the `Graph` of one.
+        devices: A device for some nodes or modules, by name, such as a `device_map`. A node uses its own device, or
+            the one given for its name or for a module around it.
+        split_points: The modules at which a new stage begins. Without them, one begins wherever the device changes.
+
+    Returns:
+        An object that you can call like the original. Its `stages` each have a device and a module.
     """
     from stepstats.graph.partition import stages  # It imports PyTorch.
 

@@ -22,7 +22,7 @@ _LOCAL_INCARNATION, _UNKNOWN_INCARNATION = 1, 0
 
 @dataclass(frozen=True)
 class Part:
-    """What one device runs."""
+    """The part of a graph that one device runs. `partition()` returns these."""
 
     device: str
     graph_def: GraphDef
@@ -31,7 +31,10 @@ class Part:
     function_name: str  # Neither the library nor another part has it.
 
     def to_function(self) -> FunctionDef:
-        """The part as a function of that name. Whatever no result depends on, such as a send, is a control output."""
+        """Return the part as a `FunctionDef` called `function_name`.
+
+        A node that no result depends on, such as a send, becomes a control output.
+        """
         graph, function = Graph.of(self.graph_def), FunctionDef()
         signatures, consumers, names = Signatures(graph), graph.consumers(), FreshNames(graph.nodes)
         function.signature.name, function.signature.is_stateful = self.function_name, True
@@ -76,7 +79,32 @@ def partition(
     ints_on_device: bool = False,
     name: str = "partition",
 ) -> list[Part]:
-    """One Part for each device of a Graph or a GraphDef, in order of device. The source is left as it is."""
+    """Split a graph into one graph for each device, as `stepstats partition` does.
+
+    An edge between two devices becomes a pair of nodes that send and receive.
+
+    Args:
+        source: A `Graph` or a `GraphDef` whose nodes have devices. It is not changed.
+        feeds: The outputs whose values you will supply. They become `_Arg` nodes on CPU:0.
+        fetches: The outputs that you want back. They become `_Retval` nodes on CPU:0.
+        targets: Other nodes that must run. What no fetch or target needs is left out.
+        default_device: The device of nodes that have none. It also completes partial names, such as "/job:ps".
+        incarnations: Each device's incarnation number. Without any, all are 1. With some, the others are 0.
+        ints_on_device: Do not mark int32 arguments and results for host memory.
+        name: The start of each part's `function_name`.
+
+    Returns:
+        One `Part` for each device, in order of device.
+
+    Example:
+        from stepstats.graph.partition import partition
+        from stepstats.protos import GraphDef
+
+        graph = GraphDef()
+        graph.node.add(name="x", op="Placeholder", device="/cpu:0").attr["dtype"].type = "DT_FLOAT"
+        graph.node.add(name="y", op="Relu", input=["x"], device="/gpu:0").attr["T"].type = "DT_FLOAT"
+        on_host, on_gpu = partition(graph, feeds=["x"], fetches=["y"])
+    """
     graph = Graph.of(source)
     if graph.origin is not None:
         raise TypeError("a graph from PyTorch has no sends and receives: use split_stages")

@@ -20,23 +20,38 @@ _KEYS_OF_RESULTS = {
 
 
 class Device(NamedTuple):
+    """One device of a `Cluster`, with its memory and its speed."""
+
     name: str
     memory_bytes: int | None = None  # None for no limit.
-    speed: float = 1.0  # Against the device that was measured: at 2, everything takes half as long.
+    speed: float = 1.0  # Relative to the device that was measured: at 2, everything takes half as long.
 
 
 class Link(NamedTuple):
-    """A transfer takes latency + bytes / bandwidth, each way. The defaults are about those of PCIe 4 x16."""
+    """The connection between two devices.
+
+    A transfer takes latency + bytes / bandwidth, in each direction. The defaults are about those of PCIe 4 x16.
+    """
 
     bytes_per_second: float = 25e9
     latency_ns: float = 10_000
 
     def transfer_ns(self, size: Any) -> Any:
+        """Return how many nanoseconds a transfer of `size` bytes takes."""
         return self.latency_ns + size * (1e9 / self.bytes_per_second)
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The devices on which a model can be placed, and the links between them.
+
+    Example:
+        from stepstats.graph.placement import Cluster, Device, Link
+
+        devices = [Device("cuda:0", memory_bytes=24 << 30), Device("cuda:1", speed=2)]
+        cluster = Cluster(devices, Link(bytes_per_second=50e9))
+    """
+
     devices: Sequence[Device]
     link: Link = field(default_factory=Link)  # Between any two devices that `links` does not name.
     links: Mapping[tuple[str, str], Link] = field(default_factory=dict)
@@ -58,17 +73,21 @@ class Cluster:
 
     @property
     def names(self) -> list[str]:
+        """The names of the devices, in order."""
         return [device.name for device in self.devices]
 
     @property
     def capacities(self) -> list[float]:
+        """The memory of each device in bytes, or infinity if it has no limit."""
         return [math.inf if device.memory_bytes is None else device.memory_bytes for device in self.devices]
 
     def link_between(self, first: int, second: int) -> Link:
+        """Return the link between the devices at the indexes `first` and `second`."""
         pair = self.devices[first].name, self.devices[second].name
         return self.links.get(pair) or self.links.get((pair[1], pair[0])) or self.link
 
     def to_json(self) -> dict[str, Any]:
+        """Return the cluster as a dict with the keys `devices`, `link` and `links`."""
         return {
             "devices": [device._asdict() for device in self.devices],
             "link": self.link._asdict(),
@@ -77,7 +96,10 @@ class Cluster:
 
     @staticmethod
     def from_json(body: Mapping[str, Any]) -> "Cluster":
-        """Raises InputError for a key that is not known, since a misspelt one would leave a default in force."""
+        """Return the cluster that `body` describes, in the form of `to_json()`.
+
+        An unknown key raises InputError, because a misspelt key would otherwise leave a default in place.
+        """
         try:
             file = msgspec.convert({key: body[key] for key in body if key not in _KEYS_OF_RESULTS}, _ClusterFile)
         except msgspec.ValidationError as error:

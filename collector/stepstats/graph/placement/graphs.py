@@ -25,7 +25,10 @@ def first_rank(traces: Sequence[Trace]) -> list[Trace]:
 
 
 def load_first_rank(*inputs: AnyPath, launch: LaunchChoice = None) -> list[Trace]:
-    """What placement needs of these files: the lowest rank that has nodes, and of a long log a sample of its steps."""
+    """Read only what placement needs: the lowest rank that has nodes, and a sample of the steps if the log is long.
+
+    `inputs` and `launch` are as in `summarize_files()`. The result is a list of traces, like that of `load()`.
+    """
     return read_first_rank(Reading(inputs, launch=launch, with_samples=False))
 
 

@@ -39,26 +39,28 @@ class DeviceLoad(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """Its figures are predictions."""
+    """A device for each node of a graph. Its times and sizes are predictions."""
 
     cluster: Cluster
-    nodes: Mapping[str, str]  # Each one's device.
+    nodes: Mapping[str, str]  # The device of each node.
     step_ns: int
-    one_device_ns: int  # On the fastest, if memory were no object.
+    one_device_ns: int  # The step's time on the fastest device alone, if it had enough memory.
     loads: Sequence[DeviceLoad]
     notes: Sequence[str]
-    graph: Graph = field(repr=False)  # As it was given.
+    graph: Graph = field(repr=False)  # The graph before placement.
     costs: Mapping[str, NodeCost] = field(repr=False)
 
     @property
     def over_bytes(self) -> int:
-        """What the device that is shortest of memory lacks. 0 if all fits."""
+        """The most bytes by which any device exceeds its memory. It is 0 if everything fits."""
         return max(load.over_bytes for load in self.loads)
 
     def to_graph_def(self) -> GraphDef:
+        """Return the graph as a `GraphDef` in which each node has its device."""
         return placed_graph_def(self.graph, self.nodes, self.costs)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the placement as `stepstats place --json` prints it."""
         return {
             "kind": "nodes",
             **self.cluster.to_json(),
@@ -75,9 +77,18 @@ class Placement:
 def place_nodes(
     graph: Any, costs: CostModel, cluster: Cluster, *, pinned: Mapping[str, str] | None = None, effort: float = 1
 ) -> Placement:
-    """The fastest placement found that fits. If none does, the nearest to fitting, with `over_bytes` above 0.
+    """Choose a device for each node of a graph, so that a step is as fast as possible.
 
-    `pinned` fixes some nodes' devices, and with all of them this is a prediction. More `effort` searches for longer.
+    Args:
+        graph: Anything that `Graph.of()` accepts.
+        costs: The measured costs of the graph's nodes.
+        cluster: The devices and their links.
+        pinned: Fixed devices for some nodes, by name. Pin every node to get a prediction for your own placement.
+        effort: How long to search. 10 searches ten times as long as the default.
+
+    Returns:
+        The fastest placement found that fits in memory. If none fits, the result is the nearest to fitting, and its
+        `over_bytes` is above 0.
     """
     graph, by_name = Graph.of(graph), costs_by_name(costs)
     signatures = Signatures(graph)

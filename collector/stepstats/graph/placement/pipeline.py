@@ -32,14 +32,14 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class PipelinePlan:
-    """Its figures are predictions, for the recorded batch."""
+    """How to split a PyTorch model into stages. Its times and sizes are predictions for the recorded batch."""
 
     cluster: Cluster
     microbatches: int
     schedule: str
     stages: Sequence[Stage]
     step_ns: int
-    one_device_ns: int  # On the fastest, if memory were no object.
+    one_device_ns: int  # The step's time on the fastest device alone, if it had enough memory.
     device_map: Mapping[str, int | str]
     device_map_bytes: Sequence[int]  # By device. It has no microbatches, and keeps tied weights together.
     device_map_over_bytes: int
@@ -49,15 +49,16 @@ class PipelinePlan:
 
     @property
     def split_points(self) -> list[str]:
-        """The modules at whose beginning a new stage begins."""
+        """The modules at which a new stage begins."""
         return [stage.first_module for stage in self.stages[1:]]
 
     @property
     def over_bytes(self) -> int:
-        """What the stage that is shortest of memory lacks. 0 if all fit."""
+        """The most bytes by which any stage exceeds its device's memory. It is 0 if all stages fit."""
         return max(stage.over_bytes for stage in self.stages)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the plan as `stepstats place --json` prints it."""
         stages = [
             {**each._asdict(), "memory": each.memory._asdict(), "peak_bytes": each.peak_bytes} for each in self.stages
         ]
@@ -80,9 +81,17 @@ def place_pipeline(
     schedule: str = SCHEDULES[0],
     split_points: Sequence[str] | None = None,
 ) -> PipelinePlan:
-    """One stage for each device, in their order: the fastest split that fits, or else the nearest to fitting.
+    """Split a recorded PyTorch model into one pipeline stage for each device.
 
-    With `split_points`, this is a prediction for those.
+    Args:
+        traces: A run that has a step at the level `ops`.
+        cluster: The devices, in the order of their stages.
+        microbatches: Into how many parts the recorded batch is cut.
+        schedule: "gpipe" or "1f1b".
+        split_points: The modules at which stages begin. Give them to get a prediction for your own split.
+
+    Returns:
+        The fastest split that fits in memory, or else the one that is nearest to fitting.
     """
     if type(microbatches) is not int or not 1 <= microbatches <= MAX_MICROBATCHES:
         raise InputError(f"microbatches must be a whole number from 1 to {MAX_MICROBATCHES:,}")

@@ -20,13 +20,32 @@ _MAX_FILE_BYTES = 1 << 30
 
 
 def place_run(traces: Sequence[Trace], cluster: Cluster, graph: Any = None, **options: Any) -> Placement:
-    """`place_nodes` with the traces' costs, and with their own graph unless one is given."""
+    """Choose a device for each node of a recorded run. This calls `place_nodes()` with the run's costs.
+
+    Args:
+        traces: The run.
+        cluster: The devices and their links.
+        graph: The graph to place. By default, it is the run's own.
+        options: The keyword arguments of `place_nodes()`.
+
+    Returns:
+        The same as `place_nodes()`.
+
+    Example:
+        from stepstats.graph.placement import Cluster, Device, load_first_rank, place_run
+
+        placement = place_run(load_first_rank("runs/example"), Cluster([Device("CPU:0"), Device("CPU:1")]))
+        print(placement.nodes, placement.step_ns)
+    """
     traces = first_rank(traces)
     return place_nodes(recorded_graph(traces) if graph is None else graph, cost_model_of(traces), cluster, **options)
 
 
 def predict_placement(traces: Sequence[Trace], placement_file: Path) -> int:
-    """The step time, in ns, of what `stepstats place --json` wrote. Of that, only the choices are read, no figures."""
+    """Return the step time, in nanoseconds, that the run in `traces` would have with a saved placement.
+
+    `placement_file` is what `stepstats place --json` wrote. Only its choices are read, and none of its figures.
+    """
     body = _read_object(placement_file)
     with naming(placement_file):
         cluster = Cluster.from_json(body)
@@ -48,7 +67,7 @@ def predict_placement(traces: Sequence[Trace], placement_file: Path) -> int:
 
 
 def read_cluster(path: Path) -> Cluster:
-    """From the keys `devices`, `link` and `links`, as a placement has them."""
+    """Read a `Cluster` from the keys `devices`, `link` and `links` of the JSON file at `path`."""
     body = _read_object(path)
     with naming(path):
         return Cluster.from_json(body)
