@@ -47,7 +47,7 @@ def test_imports_point_one_way():
     packages = {path.parent.name for path in ROOT.glob("collector/stepstats/*/__init__.py")}
     assert packages == set(LAYERS)
     for level, package in enumerate(LAYERS):
-        forbidden = {*LAYERS[level + 1 :], *["graph"] * (package in RECORDING)}
+        forbidden = {*LAYERS[level + 1 :], *(["graph"] if package in RECORDING else [])}
         for source in (ROOT / "collector/stepstats" / package).rglob("*.py"):
             assert not set(imported_packages(source)) & forbidden, source
     for source in set(ROOT.glob("collector/stepstats/*.py")) - set(ROOT.glob("collector/stepstats/__*.py")):
@@ -83,6 +83,24 @@ def test_a_circle_through_a_function_is_found(tmp_path):
     (tmp_path / "second.py").write_text("def later():\n    from first import name")
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(import_graph(tmp_path)).prepare()
+
+
+def test_the_recorder_and_the_frameworks_do_not_know_cupti():
+    for package in ("record", "frameworks", "integrations"):
+        for source in (ROOT / "collector/stepstats" / package).rglob("*.py"):
+            assert "cupti" not in source.read_text().lower(), source
+
+
+def test_kernel_tracing_is_reached_only_through_the_device_monitor():
+    """The rest of `cuda` is about the driver, memory pools and tasks, and is open to every package."""
+    open_to_all = {f"stepstats.cuda.{name}" for name in ("driver", "options", "pools", "tasks", "torch_gpu")}
+    users = {
+        module
+        for module, imported in import_graph(ROOT / "collector").items()
+        if not module.startswith(("stepstats.cuda", "stepstats.doctor"))
+        and any(name.startswith("stepstats.cuda") for name in imported - open_to_all)
+    }
+    assert users == {"stepstats.record.gpu"}
 
 
 def test_the_cuda_folder_holds_no_python():

@@ -20,6 +20,7 @@ from stepstats.cuda.results import GpuStep, Results
 from stepstats.cuda.step_times import StepTimes
 from stepstats.cuda.tracer import CuptiTaken, Tracer
 from stepstats.formats.runlog.journal import Journal
+from stepstats.trace.lessons import Teaching
 from stepstats.trace.model import NO_STEP, GpuSource
 from stepstats.trace.table import Table
 
@@ -30,7 +31,9 @@ _NONE = GpuSource.NONE
 
 
 class GpuMonitor:
-    """Not thread-safe: the caller holds `lock`, which we take ourselves when torch.profiler calls in.
+    """The recorder's DeviceMonitor for GPUs. It traces kernels with CUPTI, or else times nodes with CUDA events.
+
+    It is not thread-safe: the caller holds `lock`, which we take ourselves when torch.profiler calls in.
 
     `driver` is None on a GPU that is not NVIDIA's, where there are only PyTorch's events.
     """
@@ -38,7 +41,7 @@ class GpuMonitor:
     def __init__(
         self, driver: Driver | None, journal: Journal, lock: threading.RLock, options: Options, learner: Learner
     ) -> None:
-        self._driver, self._journal, self._lock, self.learner = driver, journal, lock, learner
+        self._driver, self._journal, self._lock, self._learner = driver, journal, lock, learner
         self._relaxed_capture = driver.relaxed_capture if driver else contextlib.nullcontext()
         self._always_trace, self._options = options.always_trace, options
         self._torch_profiler: TorchProfilerWatch | None = None
@@ -76,6 +79,9 @@ class GpuMonitor:
 
     def launch_counter(self) -> c_size_t | None:
         return self._tracer.launch_counter if self._tracer else None
+
+    def learn_names(self, step: int, teaching: Teaching) -> None:
+        self._learner.expect(step, teaching)
 
     def begin_capture(self) -> bool:
         """Trace until end_capture(), as if for a step. A graph's launches leave no records, but are reported."""

@@ -57,10 +57,10 @@ class Host(Protocol):
     def has_gpu_context(self) -> bool: ...
 
     def is_tracing(self) -> bool:
-        """Whether CUPTI is recording."""
+        """Whether kernel tracing is on."""
 
     def launch_counter(self) -> c_size_t | None:
-        """It moves with each launch. None unless CUPTI is reporting them as they happen."""
+        """Return a value that changes with each launch, or None if launches are not reported as they happen."""
 
     def teach(self, step: int, teaching: Teaching) -> None:
         """Learn from this step's device events when they come."""

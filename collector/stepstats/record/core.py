@@ -188,9 +188,10 @@ class RecorderCore:
                 self._keep_house(now)
 
     def _update_attention(self) -> None:
-        source = self.gpu.monitor.source if self.gpu.monitor else GpuSource.NONE
+        monitor = self.gpu.monitor
+        source = monitor.source if monitor else GpuSource.NONE
         needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
-        self._needs_tasks = source is GpuSource.CUPTI
+        self._needs_tasks = monitor is not None and monitor.is_tracing
         self._needs_no_lock = not needs_more and source is not GpuSource.CUDA_EVENTS
         needs_each = source or needs_more or self.watched.board or self._node_listener
         self.attention_at = 0 if needs_each else self._housekeeping_at

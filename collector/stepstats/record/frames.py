@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from stepstats.formats.runlog.journal import Scope
 from stepstats.frameworks.host import Step
+from stepstats.record.device import DeviceStep
 from stepstats.trace.model import UNKNOWN
-
-if TYPE_CHECKING:
-    from stepstats.cuda.results import GpuStep
 
 
 class StepState(Step):
     overhead_ns = 0
     input_wait_ns = host_peak_bytes = UNKNOWN
     first_span_byte = 0  # How many bytes of SPANS the journal had given when a detailed step began.
-    gpu: "GpuStep | None" = None
+    gpu: DeviceStep | None = None
     # The innermost node that an exception left, and the id of that exception.
     failed_node: str | None = None
     failure = 0

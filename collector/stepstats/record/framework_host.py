@@ -5,7 +5,6 @@ from collections.abc import Callable
 from ctypes import c_size_t
 
 from stepstats import clock
-from stepstats.cuda import detaching
 from stepstats.formats.runlog import spool
 from stepstats.frameworks.host import Step
 from stepstats.record.core import RecorderCore
@@ -68,7 +67,7 @@ class FrameworkHost:
 
     def teach(self, step: int, teaching: Teaching) -> None:
         if self._gpu.monitor:
-            self._gpu.monitor.learner.expect(step, teaching)
+            self._gpu.monitor.learn_names(step, teaching)
 
     def begin_capture(self) -> bool:
         with self._lock:
@@ -84,4 +83,4 @@ class FrameworkHost:
             return self._gpu.guarded(self._gpu.monitor.end_capture, since) if self._gpu.monitor else None
 
     def saw_graph(self) -> None:
-        detaching.saw_graph()
+        self._gpu.saw_graph()

@@ -2,16 +2,15 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from stepstats import torch_private_gpu
+from stepstats.cuda import detaching
 from stepstats.cuda.driver import Driver, initialized_driver
 from stepstats.cuda.options import Options
 from stepstats.formats.runlog.journal import Journal, logger
+from stepstats.record.device import DeviceMonitor
 from stepstats.trace.model import NO_STEP
-
-if TYPE_CHECKING:
-    from stepstats.cuda.monitor import GpuMonitor
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,7 +30,7 @@ class GpuConnection:
         self, journal: Journal, lock: threading.RLock, options: Options, on_novel_step: Callable[[int], object]
     ) -> None:
         self.driver: Driver | None = None
-        self.monitor: GpuMonitor | None = None
+        self.monitor: DeviceMonitor | None = None
         self.probe_at: float = 0  # When to call find() next.
         self._journal, self._lock = journal, lock
         self._options, self._on_novel_step = options, on_novel_step
@@ -64,6 +63,10 @@ class GpuConnection:
             self._device = uuid, name = device
             self._journal.note("gpu", NO_STEP, uuid)
             self._journal.note("gpu_name", NO_STEP, name)
+
+    def saw_graph(self) -> None:
+        """Note that the program uses CUDA graphs. Kernel tracing must then stay loaded, even if it starts later."""
+        detaching.saw_graph()
 
     def close(self) -> None:
         if self.monitor:

@@ -30,7 +30,7 @@ def op_times(traces: Sequence[Trace], infos: Sequence[NodeInfo], is_on_gpu: bool
     if is_on_gpu or any(cost and cost.source not in _ON_HOST for cost in costs):
         times = np.array([cost.time.p50_ns if cost and cost.source not in _ON_HOST else 0 for cost in costs], float)
         if not times.any():
-            raise InputError("the model ran on a GPU, but no op has a kernel's time: record it with CUPTI")
+            raise InputError("the model ran on a GPU, but no op has a kernel's time: record it with kernel tracing")
         return OpTimes(times, "kernels")
 
     times = np.array([cost.time.p50_ns if cost else 0 for cost in costs], float)
