@@ -48,6 +48,7 @@ class Run:
         self.messages: list[str] = []
         self.alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)
         self.unlogged_alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)  # For the daemon to write.
+        self.unsent_alerts: deque[Alert] = deque(maxlen=_KEPT_ALERTS)  # For its webhook and command.
         self.alert_counts: Counter[str] = Counter()
         self.slowdowns = Slowdowns()
         self._seen_alerts: set[Alert] = set()
@@ -141,6 +142,7 @@ class Run:
                     self._logged_alerts.setdefault((alert.kind, alert.rank, alert.subject), []).append(alert)
                 else:
                     self.unlogged_alerts.append(alert)
+                    self.unsent_alerts.append(alert)
 
     def end_alerts(self, kind: str, subject: str, time: int, message: str) -> None:
         """Raises a recovery for each alert of that kind and subject that has none yet."""

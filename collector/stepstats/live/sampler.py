@@ -29,7 +29,7 @@ class Sampler:
         self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
         run.skip_samples(self._log.path)
         self._lost_since: int | None = None  # While the log's backlog is full.
-        self._nvml = nvml = Nvml(lambda message: self._journal.report(message, message))
+        self._nvml = nvml = Nvml(self.report)
         self._described = [
             {"uuid": gpu.uuid, "name": gpu.name, "total_bytes": nvml.total_memory(gpu)} for gpu in nvml.gpus
         ]
@@ -45,6 +45,10 @@ class Sampler:
     @property
     def has_lost_its_folder(self) -> bool:
         return self._log.is_removed
+
+    def report(self, message: str) -> None:
+        """Logs the message, unless it has been logged before."""
+        self._journal.report(message, message)
 
     def sample_gpus(self) -> None:
         """One of them gives its energy each second, since that is slow."""

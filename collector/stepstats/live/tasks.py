@@ -12,6 +12,7 @@ from stepstats.formats.runlog import board
 from stepstats.formats.runlog.daemon_lock import daemon_lock
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.live.hangs import Hangs
+from stepstats.live.notifier import Notifier
 from stepstats.live.run import Run
 from stepstats.live.sampler import Sampler
 
@@ -58,9 +59,13 @@ async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRe
 
 
 async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callable[[], bool] = bool) -> None:
-    with contextlib.closing(Sampler(run)) as sampler:
+    sampler = Sampler(run)
+    notifier = Notifier(run, sampler.report)
+    with contextlib.ExitStack() as stack:
+        stack.callback(notifier.send, is_last=True)  # After the sampler's close, which raises the alerts that it held.
+        stack.callback(sampler.close)
         try:
-            await _keep_watch(run, sampler, hertz, Hangs(run, hang_seconds), is_done)
+            await _keep_watch(run, sampler, notifier, hertz, Hangs(run, hang_seconds), is_done)
         finally:
             with anyio.move_on_after(_LAST_STACKS_SECONDS, shield=True):
                 while sampler.stacks.pids:
@@ -68,7 +73,9 @@ async def watch(run: Run, *, hertz: float, hang_seconds: float, is_done: Callabl
                     await anyio.sleep(sampler.stacks.seconds_to_next_look if sampler.stacks.pids else 0)
 
 
-async def _keep_watch(run: Run, sampler: Sampler, hertz: float, hangs: Hangs, is_done: Callable[[], bool]) -> None:
+async def _keep_watch(
+    run: Run, sampler: Sampler, notifier: Notifier, hertz: float, hangs: Hangs, is_done: Callable[[], bool]
+) -> None:
     poll_at = sample_at = look_at = anyio.current_time()
     while True:
         now = anyio.current_time()
@@ -80,6 +87,7 @@ async def _keep_watch(run: Run, sampler: Sampler, hertz: float, hangs: Hangs, is
             poll_at = now if run.is_behind else max(poll_at + POLL_SECONDS, now)
             if not run.is_behind:
                 await hangs.check()
+            notifier.send()
             sampler.write()
             if sampler.has_lost_its_folder or (not run.is_behind and is_done()):
                 return
