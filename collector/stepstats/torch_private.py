@@ -157,8 +157,12 @@ class Tensors:
 
     def __init__(self) -> None:
         c = sys.modules["torch"]._C
-        # While it exists, no other tensor gets the same identity. A Python weak reference would break swap_tensors().
+        # While it exists, no other tensor gets the same identity.
         self.weak_reference: Callable[[Any], Any] = c._WeakTensorRef
+        # The owner and name of the function behind swap_tensors(), which refuses a tensor that has a weak reference.
+        # Unlike one of Python's, ours is not looked for until this is called.
+        self.swap: tuple[object, str] = c, "_swap_tensor_impl"
+        getattr(*self.swap)
         self.storage_identity: Callable[[Any], int] = c._storage_address
         self._no_dispatch = c._disabled_torch_dispatch_impl
         self._saved_names: dict[type, list[str]] = {}

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from stepstats import StepStatsCollector, summarize
+from stepstats.frameworks.pytorch import calls
 from tests.frameworks.models import BATCH, PRODUCTS, Net, flops_by_module, ops_of, record, trainer
 from tests.helpers import run_code
 
@@ -271,6 +272,20 @@ def test_a_gradient_is_still_taken_over_and_not_copied(level):
     weight, addresses = torch.ones(4, requires_grad=True), []
     record(lambda: Calling()(Known.apply, Calling()(torch.add, weight, 1)).backward(), 1, level=level)
     assert [weight.grad.data_ptr()] == addresses
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("most_work", [3, 1000])
+def test_a_tensor_that_passed_through_a_module_can_be_swapped(level, most_work, monkeypatch, caplog):
+    """Module.to() and load_state_dict() swap tensors, and a parametrization passes a weight through a module."""
+    monkeypatch.setattr(calls, "MAX_WORK", most_work)
+    layer, x = nn.Tanh(), torch.ones(2)
+    with StepStatsCollector() as stats, stats.step(level):
+        for _ in range(5):
+            layer(x)
+        torch.utils.swap_tensors(x, torch.zeros(3))
+        assert layer(x).tolist() == [0, 0, 0]
+    assert "internal error" not in caplog.text
 
 
 @pytest.mark.parametrize("level", LEVELS)

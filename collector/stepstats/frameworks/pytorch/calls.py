@@ -15,6 +15,7 @@ from stepstats import clock, torch_private, torch_private_marks
 from stepstats.frameworks.pytorch.marks import HEARD_CALL_CODE
 from stepstats.frameworks.pytorch.ops import Op
 from stepstats.frameworks.stacks import MAX_DEPTH, RawStack, Stacks, is_python_or_ours
+from stepstats.patching import CallObserver
 
 # Autograd's nodes and calls of modules, together. Ops cannot be counted while they run, but these can.
 MAX_WORK = 20_000
@@ -27,7 +28,7 @@ _MAX_TENSORS = 16  # In one call's arguments, or in its result.
 class Value:
     """A tensor that has passed into or out of a module."""
 
-    reference: Any
+    reference: Any  # A weak one, or None once we have let go of the tensor.
     id: int
     dtype: Any
     shape: tuple[int, ...]
@@ -35,6 +36,9 @@ class Value:
     # What edges.py works out:
     producer: tuple[Op, int] | None = None
     is_used: bool = False
+
+    def is_alive(self) -> bool:
+        return (reference := self.reference) is not None and not reference.expired()
 
 
 class Boundary(NamedTuple):
@@ -67,6 +71,7 @@ class CallLog:
         self._codes, self._marking, self._tensors, self._on_too_much = stacks.codes, marking, tensors, on_too_much
         self._calls: dict[int, list[_Call]] = {}
         self._values: dict[int, Value] = {}
+        self._swaps: CallObserver | None = None
         self._is_program: dict[int, bool] = {}  # By the id of code.
         self._forwards: dict[type, RawStack] = {}
         self._owner, self._work_until = get_ident(), marking.next_sequence_number() + MAX_WORK
@@ -74,7 +79,15 @@ class CallLog:
     def start(self) -> None:
         """Ops outside any module have the stack of this moment."""
         self.is_on = True
+        self._swaps = CallObserver(*self._tensors.swap, before=self._forget_tensors)
         self.enter_module(None, (), {})
+
+    def stop(self) -> None:
+        self.is_on, self._on_too_much = False, bool
+        self._forget_tensors()
+        if self._swaps:
+            self._swaps.remove()
+            self._swaps = None
 
     def enter_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`module` is None for another call that gives its ops a stack, such as an optimizer's."""
@@ -105,7 +118,7 @@ class CallLog:
         try:
             values, caller = self._describe((result,)), calls[-1] if calls else _Call((), (), [])
             recent = caller.values[-_MAX_TENSORS:]
-            caller.values[:] = [each for each in recent if not each.reference.expired() and each not in values] + values
+            caller.values[:] = [each for each in recent if each.is_alive() and each not in values] + values
             boundary = Boundary(clock.now(), False, caller.stack, values, list(caller.values))
             self.boundaries.setdefault(ident, []).append(boundary)
         except RecursionError:
@@ -113,9 +126,9 @@ class CallLog:
         except Exception as error:
             self.error, self.is_on = error, False
 
-    def release(self) -> None:
-        self._on_too_much = bool
-        self._values.clear()
+    def _forget_tensors(self, *_: object) -> None:
+        while self._values:
+            self._values.popitem()[1].reference = None
 
     def check_work(self) -> None:
         if self._marking.next_sequence_number() > self._work_until:

@@ -167,7 +167,7 @@ class Observation:
             if session in self.sessions:
                 session.recording = self._tools.observer.stop()
             if session.calls:
-                session.calls.is_on = False
+                session.calls.stop()
             if session.collectives:
                 session.collectives.remove()
             for run in session.runs:

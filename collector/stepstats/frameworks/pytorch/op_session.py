@@ -130,7 +130,7 @@ class OpSession:
             for node in thread.nodes:
                 node.ops, node.origin = [], None
         if self.calls:
-            self.calls.release()
+            self.calls.stop()
         self.graphs.graphs.clear()
         self.ops, self._threads, self._changes, self._sources, self._flops = [], {}, [], {}, {}
         while self.runs:
