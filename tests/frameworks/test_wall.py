@@ -53,7 +53,7 @@ def get_batch():
     own["input"] += (time.monotonic_ns() - start) * bool(own["steps"])  # The first comes before we know the loop.
     return tokens[:2]
 
-optimizer = torch.optim.SGD(model.parameters())
+optimizer, weights = torch.optim.SGD(model.parameters()), {"weights": torch.zeros(1 << 22)}
 for index in range(32):
     batch = get_batch()
     with STEP:
@@ -67,7 +67,7 @@ for index in range(32):
                 model(batch)
         with timed("checkpoint"):
             save(Slow(), "slow.pt")  # The line that saves.
-            save_file({"weights": torch.zeros(1 << 22)}, "weights.safetensors")
+            save_file(weights, "weights.safetensors")
             dcp.save({"slow": Slow()}, checkpoint_id="sharded")
 """
 TRAINER = """
