@@ -50,17 +50,16 @@ from torch import save
 def get_batch():
     start = time.monotonic_ns()
     time.sleep(0.03)
-    own["input"] += (time.monotonic_ns() - start) * bool(own["steps"])  # The first comes before we know the loop.
+    own["input"] += (time.monotonic_ns() - start) * bool(index)  # The first comes before we know the loop.
     return tokens[:2]
 
 optimizer, weights = torch.optim.SGD(model.parameters()), {"weights": torch.zeros(1 << 22)}
 for index in range(32):
     batch = get_batch()
-    with STEP:
+    with timed("around steps") if index else contextlib.nullcontext(), STEP:
         with timed("steps") if index else contextlib.nullcontext():
             model(batch).backward()
         optimizer.step()
-    own["steps"] += 0 if index else 50_000_000  # The first also starts the collector.
     if index % 8 == 5:
         with timed("evaluation"), torch.no_grad():
             for batch in DataLoader(tokens, 3):
@@ -162,8 +161,11 @@ def test_a_plain_loop(with_collector):
     started = time.time_ns()
     # On a busy machine, naming the ops of a step takes long, and the job's clock would count that.
     summary, own = run(code, "--level=steps", with_collector=with_collector)
-    assert_agree(summary, own)
     [trace] = load("run")
+    # The first step also starts the collector. The two clocks differ by the optimizer, and by any wait for a core.
+    later_steps = summary.wall["steps"] - (trace.steps["end"] - trace.steps["start"])[0]
+    assert 0.95 * own.pop("steps") < later_steps < 1.05 * own.pop("around steps")
+    assert_agree(summary, own)
     # Importing PyTorch takes longer than it takes to start the process.
     assert (
         (trace.steps["start"][0] - started) / 2 < summary.wall["startup"] < trace.steps["start"][0] - started + 20 * MS
