@@ -30,6 +30,7 @@ from stepstats.ui.page.document import live_page, live_policy
 from stepstats.ui.status import Status
 
 _STATUS_LIFETIME_NS = 400_000_000
+_STATUS_REST_FACTOR = 4  # With a thousand ranks, an open page would otherwise keep the daemon busy.
 _REQUEST_SECONDS = 5
 # Together these keep us far below the usual limit of 1,024 open files.
 _MAX_CONNECTIONS, _ACCEPTED_AT_ONCE = 128, 16
@@ -131,7 +132,8 @@ def _application(run: Run, page: LivePage, token: str | None) -> Starlette:
     def current_status() -> Status:
         nonlocal cached
         if cached is None or clock.now() > cached[0]:
-            cached = clock.now() + _STATUS_LIFETIME_NS, status(run)
+            began, current = clock.now(), status(run)
+            cached = began + max(_STATUS_LIFETIME_NS, _STATUS_REST_FACTOR * (clock.now() - began)), current
         return cached[1]
 
     def route(path: str, body: Callable[[Request], bytes], media_type: str = _JSON, method: str = "GET") -> Route:

@@ -48,6 +48,7 @@ class LiveRun {
 
   async poll() {
     try {
+      if (!this.run) await this.showAtOnce();
       const now = await ask("now.json");
       [this.heardAt, this.trouble] = [Date.now(), null];
       if (now.version !== this.run?.version) this.run = await ask("run.json");
@@ -65,6 +66,12 @@ class LiveRun {
     }
     this.showConnection();
     setTimeout(() => this.poll(), POLL_MS);
+  }
+
+  // The status of many ranks takes a while, and the daemon often has the description of the run ready.
+  async showAtOnce() {
+    this.run = await ask("run.json");
+    this.sections.show({ ...this.run, is_live: true, steps: this.steps });
   }
 
   show() {
