@@ -42,6 +42,7 @@ class Streams:
         events = Table(every.columns | {"label": labels + 1, "is_collective": is_collective(trace)})
         events = events.take((every["end"] > 0) & (every["kind"] != DeviceKind.INTERVAL))
         events = self.events = events.take(np.lexsort([events[key] for key in ("start", "stream", "device", "host")]))
+        events["is_fetch"] = (events["launch"] == 0) & (events["copy_kind"] == COPY_KINDS.index("DtoH"))
         _add_missing_launches(events, trace)
         groups = Groups(events["host"], events["device"], events["stream"])
         self._rows = [slice(start, start + size) for start, size in zip(groups.starts, groups.sizes, strict=True)]
@@ -99,7 +100,11 @@ class Streams:
         free = np.append(leftover, ends[:-1])
         starts = events["start"][rows] = np.maximum(events["start"][rows], free)
         # With no launch on record, one that followed at once was queued, and any other had just been launched.
-        guesses = np.where(starts - free > _HAND_OVER_NS, starts - _USUAL_LATENCY_NS, 0)
+        # What it followed may be on any stream. A fetch was waiting for its value, however long that took.
+        every_end = np.sort(np.append(events["end"], leftover))
+        latest = lookup(every_end, np.searchsorted(every_end, starts, "right") - 1, 0)
+        was_queued = (starts - latest <= _HAND_OVER_NS) | (events["is_fetch"][rows] & (latest > 0))
+        guesses = np.where(was_queued, 0, starts - _USUAL_LATENCY_NS)
         launches = np.where(events["launch"][rows] > 0, events["launch"][rows] - self._graph.origin, guesses)
         events["launch"][rows] = np.clip(launches, 0, starts)
 
@@ -122,7 +127,8 @@ class Streams:
         by_end = np.argsort(events["end"], kind="stable")
         place = np.searchsorted(events["end"][by_end], events["start"], "right") - 1
         latest = by_end[place]
-        is_prompt = (events["end"][latest] > ready) & (events["start"] - events["end"][latest] <= _HAND_OVER_NS)
+        is_soon = events["start"] - events["end"][latest] <= _HAND_OVER_NS
+        is_prompt = (events["end"][latest] > ready) & (is_soon | events["is_fetch"])
         found.append(np.where((place >= 0) & is_prompt, events["ended"][latest], -1))
 
         # These two also hold where they cost nothing. A collective sends what was computed before its launch,
