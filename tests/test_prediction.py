@@ -465,3 +465,39 @@ def test_names_stay_text(capsys):
     print_prediction(predict(drawing.trace, faster={name: 2}), Console(), rows=5)
     output = capsys.readouterr().out
     assert output.count(r"[bold]a[1]\x1b[2J") == 2 and "50.0 us" in output
+
+
+@pytest.mark.parametrize("pieces", [0, 1, 100])
+def test_a_cuda_graph_keeps_host_work_that_launches_nothing(pieces):
+    """20 ms of preprocessing, in no op, in one or in many short ones, and then ten kernels of 1 ms."""
+    drawing = Drawing(level=IMPORTED)
+    drawing.step(0, 30_010, level=Level.KERNELS)
+    for index in range(pieces):
+        drawing.span(op("aten.resize"), 20_000 * index // pieces, 20_000 * (index + 1) // pieces - 10)
+    for index in range(10):
+        drawing.kernel("gelu", 20_005 + 1000 * index, 21_004 + 1000 * index, launch=20_000 + 20 * index)
+    drawing.wait("cudaDeviceSynchronize", 20_200, 30_010)
+    assert micros(drawing.trace, no_launch_cost=True) == pytest.approx(30_000, abs=20)
+
+
+@pytest.mark.parametrize("delay", [8, 300])
+@pytest.mark.parametrize("copied", ["edge_2_second", "second"])
+def test_tensorflows_fetch_follows_the_kernels(tmp_path, delay, copied):
+    metadata, job = RunMetadata(), "/job:localhost/replica:0/task:0/device:"
+    kernels = [("first:LRN", "", 30, 100_000), ("second:MatMul", "", 100_032, 20_000)]
+    copies = [(f"{copied}:MEMCPYDtoH", "MEMCPYDtoH 256 bytes (Device to Pinned)", 120_032 + delay, 5)]
+    for device, records in {
+        f"{job}GPU:0": [("first", "first = LRN(x)", 0, 20), ("second", "second = MatMul(first)", 25, 20)],
+        f"{job}CPU:0": [("_retval_second_0_1", "_retval_second_0_1 = _Retval(second/_3)", 120_100 + delay, 2)],
+        "/device:GPU:0/stream:all": kernels,
+        "/device:GPU:0/stream:13": kernels,
+        "/device:GPU:0/memcpy": copies,
+        "/device:GPU:0/stream:15": copies,
+    }.items():
+        stats = metadata.step_stats.dev_stats.add(device=device).node_stats
+        for name, label, start, length in records:
+            times = {"all_start_micros": 10**15 + start, "op_end_rel_micros": length, "all_end_rel_micros": length}
+            stats.add(node_name=name, timeline_label=label, **times)
+    (tmp_path / "step.pb").write_bytes(metadata.SerializeToString())
+    predicted = micros(load(tmp_path / "step.pb"), faster_kernels={"first": math.inf})
+    assert predicted == pytest.approx(20_102 + delay, abs=30)

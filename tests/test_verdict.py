@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -9,9 +10,9 @@ from hypothesis import strategies as st
 
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.analysis.summary.peak_flops import peak_flops
-from stepstats.trace.model import Level, Phase
+from stepstats.trace.model import NO_STEP, Level, Note, Phase
 from tests.helpers import DATA, MS, ROOT, spin, stepstats
-from tests.kineto_traces import training
+from tests.kineto_traces import Kineto, training
 from tests.timelines import US, timeline
 
 KINETO = ROOT.parent / "shared/data/kineto"
@@ -76,7 +77,7 @@ def test_collectives_are_known_whatever_their_library(kernel, communicates):
 def test_idle_time_is_a_syncs_fault_only_as_far_as_the_host_was_blocked():
     events = [("work", 0, 0, 2990), ("Memcpy DtoH", 1000, 2990, 3000), ("next", 7990, 8000, 10_000)]
     summary = summarize(timeline(10_000, events))
-    assert savings(summary) == {"launch": 3000, "sync": 2000} and summary.bound == "host"
+    assert savings(summary) == {"host_work": 3000, "sync": 2000} and summary.bound == "host"
     assert "longest in net" in summary.advice[1].evidence
 
 
@@ -198,3 +199,26 @@ def test_ops_outside_steps_are_timed_and_names_come_before_spare_columns(tmp_pat
     path = kineto.write(tmp_path / "trace.json")
     assert summarize(load(path)).nodes_outside_steps[0].host_ns == 40 * US
     assert "a_name_that_needs_thirty_letters" in stepstats("summary", path, COLUMNS="80").stdout
+
+
+def test_host_work_that_launches_nothing_is_named_and_is_not_launching(tmp_path):
+    kineto = Kineto()
+    kineto.annotation("ProfilerStep#1", 0, 30_000)
+    kineto.annotation("preprocess", 1, 19_990)
+    for index in range(10):
+        kineto.kernel("gelu", 19_995 + 20 * index, 20_000 + 1000 * index, 21_000 + 1000 * index)
+    summary = summarize(load(kineto.write(tmp_path / "trace.json")))
+    assert (summary.bound, parts(summary)) == ("host", {"compute": 10_000, "idle_host": 20_000})
+    assert savings(summary) == {"host_work": 20_000}
+    assert summary.advice[0].evidence.endswith("longest in preprocess")
+
+
+def test_advice_for_another_framework_names_nothing_of_pytorch():
+    events = [("Memcpy HtoD (Pageable -> Device)", 0, 0, 500), ("volta_sgemm_128x64_nn", 990, 1000, 2000)]
+    trace = timeline(2000, events)
+    of_pytorch = summarize(trace).advice
+    trace.notes.append(Note("not_pytorch", NO_STEP, True))
+    assert {each.kind for each in of_pytorch} == {"launch", "pageable", "float32"}
+    assert [bool(re.search("torch|pin_memory", each.remedy)) for each in of_pytorch] == [True] * 3
+    assert [bool(re.search("torch|pin_memory", each.remedy)) for each in summarize(trace).advice] == [False] * 3
+    assert load(next(DATA.glob("tensorflow/*/run_metadata_1.pb")))[0].bodies("not_pytorch")

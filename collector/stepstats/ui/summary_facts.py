@@ -10,6 +10,7 @@ from stepstats.trace.activities import TRAIN
 _PART_LABELS = {
     "input": "input wait",
     "idle_input": "idle for input",
+    "idle_host": "idle for host work",
     "idle_launch": "idle for launches",
     "idle_sync": "idle after syncs",
     "idle_other": "otherwise idle",

@@ -51,6 +51,16 @@ class Evidence:
         return min(self.busiest_in(part).activities.mean().with_all_beside(part), self.step_ns)
 
     @property
+    def idle_for_host_ns(self) -> int:
+        """How long the GPU waits while the host launches or does other work in the step."""
+        return self.gpu_split["idle_launch"] + self.gpu_split["idle_host"]
+
+    @property
+    def is_pytorch(self) -> bool:
+        """Whether advice may name PyTorch's functions. It may unless the run is known to be JAX's or TensorFlow's."""
+        return not any(each.note("xla") or each.note("not_pytorch") for each in self.processes)
+
+    @property
     def late_ns(self) -> int:
         return self.late_rank.delay_ns if self.late_rank else 0
 

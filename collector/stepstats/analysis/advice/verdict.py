@@ -15,6 +15,7 @@ _COMPUTING_SHARE = 0.75
 _OPS_SHARE = 0.5  # PyTorch's own Python between the ops takes much of the rest.
 _WASTEFUL_SHARE = 0.05
 _HOST_CAUSES = "slow_python", "logging", "garbage_collection", "gil", "disk"
+_IDLE_FOR_HOST = "idle_host", "idle_launch", "idle_sync"
 _NAMED_MODULES = 3
 _ACTIVITIES = {
     CHECKPOINT: "saving checkpoints",
@@ -62,7 +63,7 @@ def _wastes(run: Evidence) -> dict[str, tuple[int, str]]:
         return time, f"{run.share(time)} of a step is spent {doing}"
 
     split, between = run.split, run.between_steps_ns
-    launching = 0 if run.is_timeline_inflated else split.get("idle_launch", 0) + split.get("idle_sync", 0)
+    launching = 0 if run.is_timeline_inflated else sum(split.get(part, 0) for part in _IDLE_FOR_HOST)
     host_reason = f"the GPU waits for the host for {run.share(launching + between)} of a step"
     if between > launching:
         host_reason = f"{run.share(between)} of the loop's time is spent between steps"

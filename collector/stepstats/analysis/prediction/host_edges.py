@@ -8,8 +8,9 @@ import numpy as np
 from stepstats.analysis.prediction.step_graph import Kind, StepGraph
 from stepstats.analysis.prediction.streams import Stream, Streams
 from stepstats.analysis.prediction.stretches import MAIN, Stretches
+from stepstats.analysis.steps.waits import LONGEST_LAUNCH_NS
 from stepstats.trace.intervals import innermost
-from stepstats.trace.table import Array, Groups, lookup
+from stepstats.trace.table import Array, Groups, Table, lookup
 
 # A thread that goes on this soon after other work ends, or within this share of its silence, was waiting for it.
 _WAKE_UP_NS, _WAKE_UP_SHARE = 200_000, 0.05
@@ -42,9 +43,22 @@ def add_host_edges(graph: StepGraph, stretches: Stretches, streams: Streams) -> 
     # The main thread has no time of its own left while a helper works for it, and that helper's is counted.
     is_awaiting_helper = np.isin(source, rows["moment"][np.isin(rows["lane"], stretches.helpers)])
     is_wait = groups.spread(groups.max(is_twin & ~is_awaiting_helper & (edges["lane"] == MAIN))) > 0
+    edges["is_launching"] &= ~_is_other_work(rows, row, edges["end"] - last, streams)
     names = "kind", "node", "within", "phase", "in_op", "is_launching", "is_in_loop"
     columns = {name: edges[name] for name in names}
     graph.add_edges(source, edges["moment"], ns=edges["end"] - last, is_twin=is_twin, is_wait=is_wait, **columns)
+
+
+def _is_other_work(rows: Table, row: Array, own_ns: Array, streams: Streams) -> Array:
+    """For each edge, whether its thread works for too long between two launches to be only preparing the second."""
+    launches = np.sort(np.append(streams.events["launch"], 0))
+    before = np.searchsorted(launches, rows["end"]).clip(1) - 1
+    own = np.zeros(len(rows), np.int64)
+    own[row] = own_ns
+    gaps = Groups(rows["lane"], before)
+    worked = gaps.spread(gaps.sum(np.minimum(own, rows["end"] - launches[before]) * rows["is_launching"]))
+    result: Array = worked[row] > LONGEST_LAUNCH_NS
+    return result
 
 
 def _is_prompt(starts: Array, ends: Array, woken: Array) -> Array:

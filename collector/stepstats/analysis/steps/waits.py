@@ -7,6 +7,10 @@ from stepstats.trace.model import COPY_KINDS, LATEST_TIME, NO_NODE, Trace
 from stepstats.trace.own_code import StackFrame, own_frames
 from stepstats.trace.table import Table, lookup
 
+# A framework's own work for one launch takes tens of microseconds, and up to 1.5 ms while ops are recorded.
+# A host that works for longer than this and launches nothing is doing something else, which a CUDA graph would keep.
+LONGEST_LAUNCH_NS = 2_000_000
+
 Place = tuple[str, list[StackFrame]]  # What to call it, and the user's frames.
 
 

@@ -29,7 +29,8 @@ from stepstats.trace.model import UNKNOWN, WARM_UP_STEPS, DeviceKind, Note, Proc
 from stepstats.trace.notes import AlertNote, RankMemoryReport
 from stepstats.trace.table import Table
 
-_LATEST_NOTES = "xla", "model", "world_size", "gpu_name", "peaks", "collectives", "loader", *LATEST_CAUSES
+_LATEST_NOTES = {"xla", "not_pytorch", "model", "world_size", "gpu_name", "peaks", "collectives", "loader"}
+_LATEST_NOTES |= set(LATEST_CAUSES)
 _COMPILING = re.compile(r"(compile_inner|entire_frame_compile)[^/]*$")  # Regions of PyTorch's traces.
 
 

@@ -11,18 +11,18 @@ from typing import Self
 import numpy as np
 
 from stepstats.analysis.steps.selection import Chosen
-from stepstats.analysis.steps.waits import host_waits
+from stepstats.analysis.steps.waits import LONGEST_LAUNCH_NS, host_waits
 from stepstats.analysis.totals.devices import named_like
 from stepstats.analysis.totals.steps import Turns
 from stepstats.analysis.totals.sums import ByName, Latest, OverSteps
-from stepstats.trace.intervals import covered_within, merged
-from stepstats.trace.model import NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
+from stepstats.trace.intervals import covered_within, innermost, merged
+from stepstats.trace.model import NO_NODE, NO_STEP, UNKNOWN, DeviceKind, Phase, Trace
 from stepstats.trace.own_code import StackFrame
 from stepstats.trace.steps import is_inflated, waits_before_steps
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
 BUSY_PARTS = "compute", "exposed_communication", "copies"
-GPU_PARTS = *BUSY_PARTS, "idle_input", "between_steps", "idle_launch", "idle_sync", "idle_other"
+GPU_PARTS = *BUSY_PARTS, "idle_input", "between_steps", "idle_host", "idle_launch", "idle_sync", "idle_other"
 
 _LAUNCH_LATENCY_NS = 30_000
 _QUEUED_NS = 1_000_000
@@ -49,6 +49,7 @@ class GpuTimeline(OverSteps):
     syncs: float = 0
     sync_ns_by_place: ByName = field(default_factory=ByName)
     sync_stacks: Latest[list[StackFrame]] = field(default_factory=Latest)  # By place.
+    host_work_ns_by_node: ByName = field(default_factory=ByName)  # What ran during `idle_host`. "" is no node.
     launches: float = 0  # Of kernels and copies that are not replayed from a CUDA graph.
     launched_ns: float = 0
     replayed_kernels: float = 0
@@ -138,14 +139,18 @@ def _add_parts(timeline: GpuTimeline, trace: Trace, events: Table, windows: Tabl
     is_kernel = events["is_compute"] | events["is_collective"]
     compute, kernels, busy = covered(events["is_compute"]), covered(is_kernel), covered(np.ones(len(events), bool))
     idle = int((windows["end"] - windows["start"]).sum()) - busy
-    for_input, between, for_host = _idle_by_cause(trace, events, windows)
+    for_input, between, late = _idle_by_cause(trace, events, windows)
+    for_host, host_work = int(late["ns"].sum()), late.take(late["is_host_work"])
     waits, places = host_waits(trace, events)
     waits = waits.take(np.isin(waits["step"], windows["number"]))
     # Had the host not been blocked, it would have launched that much further ahead.
     for_sync = min(int((waits["end"] - waits["start"]).sum()), for_host)
-    parts = compute, kernels - compute, busy - kernels, for_input, between, for_host - for_sync, for_sync
-    for name, time in zip(GPU_PARTS, (*parts, idle - for_input - between - for_host), strict=True):
+    for_work = int(host_work["ns"].sum()) * (for_host - for_sync) // (for_host or 1)
+    busy_parts = compute, kernels - compute, busy - kernels
+    late_parts = for_input, between, for_work, for_host - for_sync - for_work, for_sync
+    for name, time in zip(GPU_PARTS, (*busy_parts, *late_parts, idle - sum(late_parts)), strict=True):
         timeline.parts[name] += time
+    timeline.host_work_ns_by_node.merge(_by_node(trace, host_work))
 
     timeline.syncs += len(waits)
     names = [name for name, _ in places]
@@ -155,10 +160,22 @@ def _add_parts(timeline: GpuTimeline, trace: Trace, events: Table, windows: Tabl
     timeline.pageable_ns += covered(is_kernel | is_pageable) - kernels
 
 
-def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int, int]:
+def _by_node(trace: Trace, stretches: Table) -> ByName:
+    """The stretches' time, by the innermost node that is open in the middle of each and long enough to explain it."""
+    if not len(stretches):
+        return ByName()
+    spans = trace.spans.take(trace.spans["end"] - trace.spans["start"] >= LONGEST_LAUNCH_NS // 2)
+    middles = stretches["start"] + (stretches["end"] - stretches["start"]) // 2
+    found = innermost(np.zeros(len(spans), int), spans["start"], spans["end"], np.zeros(len(middles), int), middles)
+    nodes, which = np.unique(lookup(spans["node"], found, NO_NODE), return_inverse=True)
+    return ByName.of([trace.names.nodes[node].name for node in nodes.tolist()], which, stretches["ns"])
+
+
+def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, int, Table]:
     """The time in which the GPU's next work had yet to be launched.
 
     It has three parts: while the host waited for input, while the host was between steps, and the rest.
+    The rest comes as stretches, each with its `ns`, and whether the host did more in it than prepare a launch.
     """
     taken_starts, taken_ends = merged(
         np.concatenate(([0], windows["end"], events["start"])),
@@ -174,11 +191,9 @@ def _idle_by_cause(trace: Trace, events: Table, windows: Table) -> tuple[int, in
     elsewhere = covered_within(
         np.append(input_starts, trace.steps["end"]), np.append(input_ends, turn_ends), starts, late_until
     )
-    return (
-        int(for_input.sum()),
-        int((elsewhere - for_input).sum()),
-        int((late_until - starts - elsewhere)[is_known].sum()),
-    )
+    rest = Table({"start": starts, "end": late_until, "ns": late_until - starts - elsewhere})
+    rest["is_host_work"] = rest["ns"] > LONGEST_LAUNCH_NS + _LAUNCH_LATENCY_NS
+    return int(for_input.sum()), int((elsewhere - for_input).sum()), rest.take(is_known)
 
 
 def _input_waits(trace: Trace) -> tuple[Array, Array]:

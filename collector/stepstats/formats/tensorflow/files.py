@@ -17,7 +17,19 @@ from stepstats.formats.tensorflow.step_stats_reader import add_saved
 from stepstats.formats.tensorflow.step_stats_records import RecordError
 from stepstats.garbage import paused_gc
 from stepstats.protos import GraphDef, OpLogProto, ProfileProto, RunMetadata, StepStats
-from stepstats.trace.model import IMPORTED, STEP, UNKNOWN, DeviceKind, GpuSource, Graph, Process, Saved, Trace
+from stepstats.trace.model import (
+    IMPORTED,
+    NO_STEP,
+    STEP,
+    UNKNOWN,
+    DeviceKind,
+    GpuSource,
+    Graph,
+    Note,
+    Process,
+    Saved,
+    Trace,
+)
 from stepstats.trace.table import Groups, Table
 
 _ANY_INPUT = "a run log, a PyTorch trace, RunMetadata, StepStats, a ProfileProto or an event file"
@@ -121,6 +133,9 @@ class _Files:
         except DecodeError as error:
             raise InputError(f"{', '.join(map(str, dict.fromkeys(self._paths.values())))}: {error}") from error
         trace.steps = _steps(trace, list(self._paths))
+        # Our own exports of PyTorch's runs are in this format too.
+        if not any(node.op.startswith("aten") for node in trace.names.nodes):
+            trace.notes.append(Note("not_pytorch", NO_STEP, True))
         if trace.graphs:
             self._match_graphs(trace)
         if self._graphs:

@@ -76,6 +76,7 @@ class _Reader:
         if steps.are_on_host and not len(work):
             steps.move_to(ops)
         builder.add_steps(steps.table, phases)
+        builder.note("not_pytorch", True)
         add_memory(space, host, spans, steps, builder)
         if steps.are_on_host:
             mark_late_work(builder.trace)

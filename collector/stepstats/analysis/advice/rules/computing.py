@@ -17,9 +17,11 @@ def float32_matmuls(run: Evidence) -> Advice | None:
         return None
     evidence = "matrix kernels take " + " and ".join(f"{text.duration(time)} in {name}" for name, time in times.items())
     remedy = "Run the model under torch.autocast with bfloat16 or float16"
+    if not run.is_pytorch:
+        remedy = "Compute in bfloat16 or float16, with mixed precision"
     if run.timeline.sixteen_bit_kernels:
         remedy = "Run these in 16 bits too, like the rest of the model"
-    if "tf32" not in times:
+    if "tf32" not in times and run.is_pytorch:
         remedy += ', or set torch.set_float32_matmul_precision("high")'
     saving = round(sum(time * _SAVED_BY_16_BITS[name] for name, time in times.items()))
     return Advice("float32", "Matmuls in float32", min(saving, run.gpu_split["compute"]), evidence, f"{remedy}.")
@@ -38,4 +40,5 @@ def unfused_optimizer(run: Evidence) -> Advice | None:
     if run.gpu_split:  # The host's share matters only as far as the GPU waits for it.
         time = timeline.optimizer_ns + min(time, run.gpu_split["idle_launch"], count * _LAUNCH_NS)
     evidence = f"the optimizer takes {text.duration(time)} a step, in {count:,.0f} {unit}"
-    return Advice("optimizer", "Unfused optimizer", round(time * _SAVED_BY_FUSING), evidence, "Give it fused=True.")
+    remedy = "Give it fused=True." if run.is_pytorch else "Compile the update with XLA, which fuses it."
+    return Advice("optimizer", "Unfused optimizer", round(time * _SAVED_BY_FUSING), evidence, remedy)

@@ -19,11 +19,25 @@ def launch_bound(run: Evidence) -> Advice | None:
     )
     if timeline.replayed_kernels:
         remedy = "Move more of the step into the part that is replayed, or use a larger batch or less Python."
+    elif not run.is_pytorch:
+        remedy = "Compile more of the step as one function, with jax.jit or tf.function, or use a larger batch."
     elif timeline.compiled_kernels:
         remedy = 'Compile with mode="reduce-overhead", or use a larger batch or less Python in the step.'
     else:
         remedy = 'Use CUDA graphs or torch.compile(mode="reduce-overhead"), a larger batch, or less Python in the step.'
     return Advice("launch", "Launch-bound", idle, evidence, remedy)
+
+
+@rule
+def host_work(run: Evidence) -> Advice | None:
+    if not (times := run.timeline.host_work_ns_by_node) or run.is_timeline_inflated:
+        return None
+    idle = run.gpu_split["idle_host"]
+    evidence = f"the GPU waits {text.duration(idle)} a step while the host does work that launches nothing"
+    if longest := max(times, key=times.__getitem__):
+        evidence += f", longest in {longest}"
+    remedy = "Move that work into the loader's workers, or onto the GPU. A CUDA graph would keep it."
+    return Advice("host_work", "Host work", idle, evidence, remedy)
 
 
 @rule
@@ -44,7 +58,7 @@ def hidden_synchronisation(run: Evidence) -> Advice | None:
     else:
         remedy = "Keep values on the GPU, and read them only now and then: each read waits for all queued work."
     # Without the waits, the host would be that far ahead, wherever it now leaves the GPU idle.
-    idle = sum(run.gpu_split[part] for part in ("idle_sync", "idle_launch", "between_steps", "idle_input"))
+    idle = run.idle_for_host_ns + sum(run.gpu_split[part] for part in ("idle_sync", "between_steps", "idle_input"))
     saving = round(min(sum(places.values()), idle))
     return Advice("sync", "Hidden synchronisation", saving, evidence, remedy, run.timeline.sync_stacks[longest[0]])
 
@@ -54,4 +68,6 @@ def pageable_copies(run: Evidence) -> Advice:
     size = text.size(run.timeline.pageable_bytes)
     evidence = f"{size} a step goes to or from pageable memory with no kernel running"
     remedy = "Use pin_memory=True, and .to(device, non_blocking=True)."
+    if not run.is_pytorch:
+        remedy = "Copy each batch to the GPU ahead of its step, with jax.device_put or tf.data's prefetch_to_device."
     return Advice("pageable", "Pageable copies", round(run.timeline.pageable_ns), evidence, remedy)

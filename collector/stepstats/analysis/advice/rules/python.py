@@ -61,7 +61,7 @@ def garbage_collection(run: Evidence) -> Advice:
         return Advice("garbage_collection", "Garbage collection", saving, evidence, remedy, explicit.line.own_stack)
     evidence = f"Python's garbage collector takes {text.duration(pauses)} a step"
     remedy = "Call gc.freeze() after set-up, or collect by hand at the same step on every rank."
-    saving = round(min(pauses, run.gpu_split["idle_launch"]) if run.gpu_split else pauses)
+    saving = round(min(pauses, run.idle_for_host_ns) if run.gpu_split else pauses)
     # A collection runs inside the line whose new objects set it off.
     found = sampled.slow_python(run)
     stack = found.line.own_stack if found and _automatic_collections_ns(run, found) >= pauses / 2 else []

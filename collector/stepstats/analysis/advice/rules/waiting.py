@@ -13,7 +13,7 @@ _NOTICEABLE_GAP_NS = 1_000_000  # Any loop spends a little between steps, and so
 def input_wait(run: Evidence) -> Advice:
     loaders = [options for each in run.processes if (options := each.note("loader"))]
     useful = ["persistent_workers", "pin_memory"] if run.has_gpu else ["persistent_workers"]
-    unused = [option for option in useful if not any(loader[option] for loader in loaders)]
+    unused = [option for option in useful if run.is_pytorch and not any(loader[option] for loader in loaders)]
     options = f", with {' and '.join(unused)}" if unused else ""
     evidence = f"a step waits {text.duration(run.host_split.get('input', 0))} for its batch"
     remedy = f"Give the loader more workers{options}, or prepare the data ahead."
@@ -46,5 +46,6 @@ def exposed_collectives(run: Evidence) -> Advice | None:
     if not (exposed := run.gpu_split.get("exposed_communication")):
         return None
     evidence = f"collectives run for {text.duration(exposed)} a step with no computation beside them"
-    remedy = "Overlap them with backward, skip them while accumulating (no_sync), or send 16-bit gradients."
+    how = " (no_sync)" if run.is_pytorch else ""
+    remedy = f"Overlap them with backward, skip them while accumulating{how}, or send 16-bit gradients."
     return Advice("collectives", "Exposed collectives", max(exposed - run.late_ns, 0), evidence, remedy)
