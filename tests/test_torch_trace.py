@@ -334,4 +334,4 @@ def test_events_of_another_accelerator_are_named_and_the_job_is_not_judged_by_it
     summary = summarize(read(kineto))
     assert summary.bound == "unknown"
     assert ["1 of mtia_ccp_events" in message for message in summary.messages] == [True]
-    assert not summarize(read(training())).messages
+    assert not read(training()).bodies("message")

@@ -2,7 +2,6 @@
 
 import copy
 import heapq
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +41,7 @@ from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
-_MATRIX_OP = re.compile(r"(mm(?![a-z])|matmul)|(conv(?!ert))|(attention)|(rnn|lstm)")
+_WHOLE_SHARE = 0.95  # FLOPs that cover this share of the time of matrix work pass for the total.
 
 
 @dataclass
@@ -100,6 +99,7 @@ class Summary(DeviceFigures):
     gpu_step_time: Spread | None = figure("GPU step time", Unit.SPREAD)
     input_wait: Spread | None = figure("Input wait", Unit.SPREAD, "(part of the step time)")
     flops: int | None = figure("FLOPs", Unit.FLOPS, "a step")
+    flops_time_share: float | None  # Of the time of matrix work, how much has its FLOPs in that total.
     mfu: float | None = figure("MFU", Unit.SHARE, "of the GPU's peak for dense 16-bit arithmetic")
     host_peak_bytes: int | None = figure("Peak host memory", Unit.BYTES)
     device_peak_bytes: int | None = figure("Peak GPU memory", Unit.BYTES)
@@ -172,6 +172,8 @@ def summary_of(totals: Totals) -> Summary:
     is_inflated = bool(steps.turns.inflated_steps)
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
+    counted_share = details.matrix_time.counted_share if flops else None
+    partial_flops = _partial_flops(counted_share)
     joules = [gpu.joules_per_step for gpu in gpus if gpu.joules_per_step is not None]
     evidence = Evidence(totals, processes, gpus)
     advice = advise(evidence)
@@ -208,7 +210,8 @@ def summary_of(totals: Totals) -> Summary:
         gpu_step_time=gpu_time,
         input_wait=steps.input_wait.spread(),
         flops=sum(flops) if flops else xla_flops(xla_programs(xla)),
-        mfu=None if is_inflated else _mfu(totals, sum(flops), ops, sum(evidence.split.values())),
+        flops_time_share=counted_share,
+        mfu=None if is_inflated or partial_flops else _mfu(totals, sum(flops), sum(evidence.split.values())),
         host_peak_bytes=if_known(max((each.host_peak_bytes for each in processes), default=UNKNOWN)),
         device_peak_bytes=if_known(max((each.device_peak_bytes for each in processes), default=UNKNOWN)),
         joules_per_step=sum(joules) if joules else None,
@@ -233,7 +236,7 @@ def summary_of(totals: Totals) -> Summary:
         kernels=heaviest_kernels(totals, _TOP_KERNELS),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
-        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
+        messages=[*details.messages, *partial_flops, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
         memory_reports=details.memory_reports,
         recompilations=details.recompilations,
         graph_breaks=evidence.graph_breaks,
@@ -305,16 +308,18 @@ def _gpus(processes: Sequence[ProcessTotals]) -> list[GpuSummary]:
     return [by_rank[min(by_rank)].summary(uuid, list(by_rank)) for uuid, by_rank in uses.items()]
 
 
-def _mfu(totals: Totals, flops: int, ops: list[OpSummary], step_ns: int) -> float | None:
-    """Recomputation does not count as useful work. If a matrix op has no FLOPs, the result would be too low."""
+def _partial_flops(counted_share: float | None) -> list[str]:
+    if counted_share is None or counted_share >= _WHOLE_SHARE:
+        return []
+    work = "matrix products, convolutions and attention"
+    return [f"the FLOPs are only a part: they cover {counted_share:.1%} of the time of {work}, so there is no MFU"]
+
+
+def _mfu(totals: Totals, flops: int, step_ns: int) -> float | None:
+    """Recomputation does not count as useful work."""
     peaks = {peak_flops(name) for each in totals.processes.values() if (name := each.note("gpu_name"))}
     gpus = max((len(each.devices) for each in totals.processes.values()), default=0) or 1
-    # In PyTorch's traces an op can have the figure, and an op of its kind inside it the kernels.
-    kinds = [(each, (kind.lastindex, "backward" in each.op)) for each in ops if (kind := _MATRIX_OP.search(each.op))]
-    is_lacking = {kind for each, kind in kinds if each.gpu_ns} - {
-        kind for each, kind in kinds if each.flops is not None
-    }
-    if len(peaks) != 1 or (peak := peaks.pop()) is None or not flops or not step_ns or is_lacking:
+    if len(peaks) != 1 or (peak := peaks.pop()) is None or not flops or not step_ns:
         return None
     return (flops - totals.details.ops.ops.mean().recomputed_flops) / (step_ns / 1e9 * peak * gpus)
 

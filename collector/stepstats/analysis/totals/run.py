@@ -17,6 +17,7 @@ from stepstats.analysis.totals.devices import DeviceSummary, activities_by_devic
 from stepstats.analysis.totals.gpus import GpuUse, gpu_uses
 from stepstats.analysis.totals.kinds import KindTotals, kind_totals
 from stepstats.analysis.totals.lines import LineTotals
+from stepstats.analysis.totals.matrix_time import MatrixTime
 from stepstats.analysis.totals.nodes import NodeTotals
 from stepstats.analysis.totals.ops import OpTotals
 from stepstats.analysis.totals.split import GpuTimeline
@@ -114,6 +115,7 @@ class Details(Additive):
     nodes: NodeTotals = field(default_factory=NodeTotals)
     nodes_outside_steps: NodeTotals = field(default_factory=NodeTotals)
     ops: OpTotals = field(default_factory=OpTotals)
+    matrix_time: MatrixTime = field(default_factory=MatrixTime)
     timeline: GpuTimeline = field(default_factory=GpuTimeline)
     compiling: Compiling = field(default_factory=Compiling)
     # The rest count every step.
@@ -142,6 +144,7 @@ class Details(Additive):
             nodes=NodeTotals.in_steps(trace, measured),
             nodes_outside_steps=NodeTotals.outside_steps(trace),
             ops=OpTotals.of(trace, measured),
+            matrix_time=MatrixTime.of(trace, measured.ops),
             timeline=GpuTimeline.of(trace, measured.timeline, list(devices)),
             steps=len(trace.steps),
             steps_by_error=ByName.of(trace.names.strings, errors[errors > 0]),
