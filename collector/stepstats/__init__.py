@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from stepstats import displayed
+
 if TYPE_CHECKING:
     from stepstats.analysis.comparison import compare
     from stepstats.analysis.costs.model import CostModel, CostModelManager
@@ -65,6 +67,14 @@ _MODULES = {
     "summarize": "analysis.summary.build",
     "summarize_files": "analysis.summary.scan",
 }
+
+displayed.load_forms = lambda: importlib.import_module(f"{__name__}.ui.results")
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext stepstats` calls this, which adds the `%%stepstats` cell magic."""
+    importlib.import_module(f"{__name__}.integrations.magic").register(shell)
+
 
 if not TYPE_CHECKING:
 

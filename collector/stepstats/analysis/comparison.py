@@ -20,6 +20,7 @@ from stepstats.analysis.totals.split import gpu_step_times
 from stepstats.analysis.totals.steps import Throughput
 from stepstats.analysis.totals.sums import Additive, ByName, OverSteps
 from stepstats.analysis.totals.wall import WallTotals, whole_run
+from stepstats.displayed import Displayed
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath
 from stepstats.formats.reading import Progress, Reading
@@ -52,8 +53,8 @@ class Change:
     noise_ns: int | None  # A change up to this could be chance. None if either side has only one step.
 
 
-@dataclass
-class Comparison:
+@dataclass(repr=False)
+class Comparison(Displayed):
     """Each list has what changed by more than its noise, in a mean step, largest first."""
 
     step: Change  # Named "median step" or "typical mean step".

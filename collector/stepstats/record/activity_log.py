@@ -1,7 +1,6 @@
 """Writes when a collector's share of the process began and ended, and the activities in between."""
 
 import os
-import sys
 import threading
 import time
 import weakref
@@ -12,6 +11,7 @@ from stepstats.frameworks import activities
 from stepstats.frameworks.activities import Activity
 from stepstats.record.core import RecorderCore
 from stepstats.record.frames import OUTSIDE_STEPS
+from stepstats.record.launch import notebook_shell
 from stepstats.trace.activities import Role
 from stepstats.trace.model import NO_STEP
 
@@ -81,7 +81,7 @@ def label_row(step: int, kind_id: int, samples: int, tokens: int) -> bytes:
 def _unrecorded_since() -> int:
     """The start of the process, unless the time since then is an earlier collector's, or a notebook's idle time."""
     now = clock.now()
-    if (get_shell := getattr(sys.modules.get("IPython"), "get_ipython", None)) and get_shell():
+    if notebook_shell():
         return now
     try:
         with open("/proc/self/stat", "rb") as file:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from stepstats.displayed import Displayed
 from stepstats.record.frames import OUTSIDE_STEPS, open_frame
 from stepstats.record.node import CompiledNode, GuardedNode, Node, describe_node
 from stepstats.record.recorder import Recorder
@@ -22,6 +23,7 @@ from stepstats.trace.model import NO_STEP, Level, Trace
 
 if TYPE_CHECKING:  # Protobuf is loaded on first use, which keeps `import stepstats` quick.
     from stepstats.analysis.costs.model import CostModel, CostModelManager
+    from stepstats.analysis.summary.build import Summary
     from stepstats.analysis.totals.ops import OpSummary
     from stepstats.protos import GraphDef, NodeExecStats, OpLogProto, RunMetadata, StepStats
 
@@ -34,7 +36,7 @@ _MAX_LOG_BYTES_IN_STEP_STATS = 64 << 20
 _NOTHING: tuple[()] = ()
 
 
-class StepStatsCollector:
+class StepStatsCollector(Displayed):
     """Records the time and memory of steps and of the nodes in them. Every method is thread-safe.
 
     Args:
@@ -202,6 +204,30 @@ class StepStatsCollector:
         """Return the run so far: all of it if there is a run folder, and otherwise the window of recent steps."""
         self._recorder.flush()
         return self._recorder.store.whole()
+
+    def summary(self) -> "Summary":
+        """The verdict, the advice and the figures of `trace()`. This does not stop the recording."""
+        from stepstats.analysis.summary.build import summarize
+
+        summary = summarize(self.trace())
+        if not self._recorder.store.has_everything:
+            summary.messages.append(f"this covers only the latest {summary.steps:,} steps, which are still in memory")
+        return summary
+
+    def metrics(self, steps: int = 50) -> dict[str, float]:
+        """The mean figures of this process's latest `steps`, as a flat dict for an experiment tracker.
+
+        It reads no file and never waits for the GPU. What was not measured is left out, so at first it is empty.
+        """
+        from stepstats.analysis.summary.metrics import flat_metrics
+
+        if not isinstance(steps, int) or steps < 1:
+            raise ValueError(f"steps must be a whole number of at least 1, not {steps!r}")
+        try:
+            return flat_metrics(self._recorder.store.latest_steps(steps, self._recorder.usual_size))
+        except Exception as error:  # It is called in training loops, which our failure must not stop.
+            self._recorder.report_failure(error)
+            return {}
 
     def memory_report(self) -> MemoryReport:
         """Return a report of which nodes own the memory that is in use now. Print it to read it."""

@@ -4,6 +4,7 @@ import hashlib
 import multiprocessing
 import os
 import sys
+from typing import Any
 
 from stepstats.trace.model import Process
 
@@ -47,8 +48,13 @@ def _torchrun_folder() -> str:
 
 def _notebook_cell() -> object:
     """Running a cell again is a notebook's way to run a command again."""
+    return getattr(notebook_shell(), "execution_count", None)
+
+
+def notebook_shell() -> Any:
+    """IPython's, or None if this process is no notebook."""
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return getattr(get_shell and get_shell(), "execution_count", None)
+    return get_shell and get_shell()
 
 
 def _peers() -> tuple[object, ...]:

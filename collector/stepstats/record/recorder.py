@@ -40,6 +40,7 @@ from stepstats.record.activity_log import ActivityLog, label_row
 from stepstats.record.core import GUARDS_PER_PERIOD, SPAN_BYTES, RecorderCore
 from stepstats.record.frames import OUTSIDE_STEPS, Frame, StepState, open_frame
 from stepstats.record.framework_host import FrameworkHost
+from stepstats.record.launch import notebook_shell
 from stepstats.record.schedule import FULL_STEP_PERIOD_NS, Abilities, Schedule, Usage
 from stepstats.record.settings import Settings
 from stepstats.trace.model import NO_STEP, UNKNOWN, Level, Phase
@@ -76,6 +77,7 @@ class Recorder(RecorderCore):
         self._pending, self._pause_stamps = self.journal.pending, self.pauses.stamps
         self._owed_ns = 0  # The cost of writing a step is known only afterwards, so it counts towards the next one.
         self._runs_event_loop = False
+        self._paused_at: int | None = None  # The latest step's end, once its cell of a notebook has ended.
         self._labelled_samples = self._labelled_tokens = 0  # The size of the latest training step.
 
         self._activities = ActivityLog(self, sees_frameworks=settings.frameworks)
@@ -83,6 +85,8 @@ class Recorder(RecorderCore):
         self._watchers = Watchers(self._host, model, is_on=settings.frameworks)
         _recorders.add(self)
         open_recorders.add(id(self))
+        if shell := notebook_shell():
+            shell.events.register("post_run_cell", _end_cell)  # Once, however often this is called.
         with self.lock:
             self.gpu.find(self._committed_at)
             self._watchers.find()
@@ -93,6 +97,10 @@ class Recorder(RecorderCore):
             if settings.daemon:
                 self.watched.start_daemon()
             self._commit(self._committed_at)
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        return self._labelled_samples, self._labelled_tokens
 
     def _find_frameworks(self) -> None:
         self._watchers.find()
@@ -150,7 +158,9 @@ class Recorder(RecorderCore):
         step.start = clock.now()
         # Time in which the system ran another process is the job's own loss, and no cost of ours.
         step.overhead_ns = min(step.start - called_at, thread_time_ns() - cpu_at)
-        if step.start - called_at > _LONG_PREPARATION_NS:
+        paused_at, self._paused_at = self._paused_at, None
+        if paused_at or step.start - called_at > _LONG_PREPARATION_NS:
+            called_at = paused_at or called_at
             row = _pack_phase(called_at, step.start, step.start - called_at, step.number, PREPARING)
             self.journal.add(Section.PHASES, row)
 
@@ -341,6 +351,15 @@ class Recorder(RecorderCore):
                 self.gpu.guarded(self.gpu.monitor.end_step, step.gpu)
             self._update_attention()
 
+    def end_cell(self) -> None:
+        """A loop ends with its cell. All that passes until the next step counts as preparing that one."""
+        with self.lock:
+            if self.is_closed or self._open_steps or self._activities.last_step.thread != self.local.thread:
+                return  # A loop in another thread goes on.
+            self._paused_at, self._light_until_step = self.store.last_step_end(), 0
+            self.end_turn()
+            self.commit_pending()
+
     # The end
 
     def close(self) -> None:
@@ -422,6 +441,11 @@ def silent_recorder() -> Recorder:
     recorder = Recorder(None, Settings())
     recorder.silence()
     return recorder
+
+
+def _end_cell(_result: object) -> None:
+    for recorder in list(_recorders):
+        recorder.end_cell()
 
 
 def _silence_all() -> None:

@@ -15,15 +15,19 @@ from stepstats.formats.runlog import spool
 from stepstats.formats.runlog.batches import Batches
 from stepstats.formats.runlog.frames import FrameReader
 from stepstats.formats.runlog.journal import Journal
+from stepstats.formats.runlog.labels import NO_SIZE, Size
 from stepstats.formats.runlog.reader import build_trace
 from stepstats.formats.runlog.records import Records
 from stepstats.formats.runlog.rows import Section
 from stepstats.record.spooled_log import SpooledLog
+from stepstats.trace.activities import Role
 from stepstats.trace.model import NO_STEP, Names, Process, Trace
 
 _WINDOW_BYTES = 48 << 20
 _WINDOW_BYTES_BESIDE_LOG = 4 << 20  # There it only spares recent steps a read of the whole log.
 _FRAME_OVERHEAD_BYTES = 150
+_MOST_FRAMES_A_STEP = 16  # Bounds the search for the latest steps in a job that has few.
+_STEP_SECTIONS = Section.STEPS, Section.GPU_STEPS, Section.PHASES, Section.ACTIVITIES
 
 _Frame = tuple[bytes, bool, int]  # Its payload, whether it ends a step, and its time.
 
@@ -194,6 +198,31 @@ class Store:
         if not is_in_window:
             return self.whole()
         return build_trace(Records.decode(frame[0] for frame in reversed(frames)), self.process, self._journal.names)
+
+    def latest_steps(self, count: int, usual_size: Size) -> Trace:
+        """Those steps' own rows, without their nodes and kernels, which are what takes time to read.
+
+        A light step has a label only if its size has changed. So if none of these has one, all have `usual_size`.
+        """
+        payloads = []
+        with self._lock:
+            for payload, ends_step, _ in itertools.islice(self._latest_first(), count * _MOST_FRAMES_A_STEP):
+                if (count := count - ends_step) < 0:
+                    break
+                payloads.append(payload)
+        rows = Records.decode(reversed(payloads)).rows
+        rows = {section: own if section in _STEP_SECTIONS else own[:0] for section, own in rows.items()}
+        activities = rows[Section.ACTIVITIES]
+        has_label = ((activities["role"] == Role.LABEL) & (activities["name"] == 0)).any()
+        size = NO_SIZE if has_label else usual_size
+        return build_trace(Records(rows, [], []), self.process, self._journal.names, size_before=size)
+
+    def last_step_end(self) -> int | None:
+        with self._lock:
+            return next((time for _, ends_step, time in self._latest_first() if ends_step), None)
+
+    def _latest_first(self) -> Iterable[_Frame]:
+        return itertools.chain(reversed(self._new), reversed(self._window))
 
     def whole(self) -> Trace:
         """Every step if the log has all that left the window, and else the window."""

@@ -22,8 +22,7 @@ _FRAMES_SHOWN = 3
 
 
 def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None:
-    headlines = *wall_facts(summary), ("Verdict", summary.verdict), *_split_line(summary)
-    print_facts([*headlines, *summary_facts(summary)], console)
+    print_facts([*headline_facts(summary), *summary_facts(summary)], console)
     if summary.advice:
         _print_advice(summary.advice, console)
     print_tables(summary_tables(summary, rows=_ROWS, rank_rows=_ROWS, node_rows=node_rows, as_tree=True), console)
@@ -35,6 +34,10 @@ def print_summary(summary: Summary, console: Console, *, node_rows: int) -> None
             plain(f"Alert, {alert['kind']}: {alert['message']}", "green" if alert["kind"] == "recovery" else "red")
         )
     print_notes(summary_caveats(summary), console)
+
+
+def headline_facts(summary: Summary) -> list[tuple[str, str]]:
+    return [*wall_facts(summary), ("Verdict", summary.verdict), *_split_line(summary)]
 
 
 def _split_line(summary: Summary) -> Iterator[tuple[str, str]]:

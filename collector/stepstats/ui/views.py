@@ -1,5 +1,6 @@
 """A view in the terminal: its heaviest entries, with the figures that add up to a mean step."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -29,6 +30,16 @@ _Cell = Callable[[Entry], str]
 
 
 def print_view(view: View, console: Console, *, rows: int, select: Sequence[str] = ()) -> None:
+    table = view_table(view, rows, select)
+    console.print(Text(view_title(view.profile), "bold"))
+    print_table(dataclasses.replace(table, notes=[]), console, styles=["bold", *[""] * (len(table.rows) - 1)])
+    for note in table.notes:
+        console.print(Text(text.printable(note), "dim"))
+    if view.kind == "code":
+        print_tables([line_table(view.profile, rows)], console)
+
+
+def view_table(view: View, rows: int, select: Sequence[str] = ()) -> Table:
     """`select` takes tfprof's names of columns, which then replace ours."""
     # A total in the op or graph view is mostly of other entries, which are there only for their place in a chain.
     figures = view.own if view.kind in ("op", "graph") else view.total
@@ -48,14 +59,10 @@ def print_view(view: View, console: Console, *, rows: int, select: Sequence[str]
     labels = ["(all)", *_labels(view, shown)]
     headings = [Column(heading, Unit.ID, is_spare=heading in _SPARE and not select) for heading in cells]
     lines = list(zip(labels, *cells.values(), strict=True))
-    console.print(Text(_title(view.profile), "bold"))
-    table = Table(view.kind, _HEADINGS[view.kind], [Column("Name"), *headings], lines)
-    print_table(table, console, styles=["bold", *[""] * len(shown)])
     marks = {mark for column in cells.values() for cell in column for mark in ("?", ">=") if cell.startswith(mark)}
-    for note in _notes(view, len(candidates) - len(shown), marks):
-        console.print(Text(text.printable(note), "dim"))
-    if view.kind == "code":
-        print_tables([line_table(view.profile, rows)], console)
+    hidden = len(candidates) - len(shown)
+    notes = list(_notes(view, hidden, marks))
+    return Table(view.kind, _HEADINGS[view.kind], [Column("Name"), *headings], lines, hidden, notes)
 
 
 def _candidates(view: View, figures: Array, keeps_idle: bool) -> Array:
@@ -169,7 +176,7 @@ def _selected(view: View, name: str) -> _Cell:
     return listed
 
 
-def _title(profile: Measurements) -> str:
+def view_title(profile: Measurements) -> str:
     ranks = len(profile.ranks)
     if profile.step_numbers <= {NO_STEP}:
         title = "All that ran outside steps"

@@ -9,11 +9,12 @@ import numpy as np
 from stepstats.analysis.costs import cost_graph
 from stepstats.analysis.costs.node_cost import NodeCost, parse_input
 from stepstats.analysis.costs.totals import CostTotals
+from stepstats.displayed import Displayed
 from stepstats.protos import CostGraphDef, GraphDef
 from stepstats.trace.model import Trace
 
 
-class CostModel:
+class CostModel(Displayed):
     """The measured time and memory of each node, accumulated over steps.
 
     Index it by a node's name to get a `NodeCost`, or iterate over it to get all of them.

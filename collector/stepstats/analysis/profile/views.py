@@ -14,6 +14,7 @@ from stepstats.analysis.profile.nodes import NONE
 from stepstats.analysis.profile.options import ANYTHING, FIGURES, Options, matcher
 from stepstats.analysis.profile.peaks import Peak, Peaks
 from stepstats.analysis.profile.trees import TREES, Layout, Tree, lay_out
+from stepstats.displayed import Displayed
 from stepstats.formats.tensorflow.profile_proto import shape_as_message
 from stepstats.protos import GraphNodeProto, MultiGraphNodeProto
 from stepstats.trace.table import Array
@@ -30,7 +31,7 @@ _UNMEASURED = {"host_ns": "unmeasured_on_host", "gpu_ns": "unmeasured_on_gpu", "
 _CHUNK_ROWS = 2048
 
 
-class View:
+class View(Displayed):
     """Its entries are in depth-first order, with the root first. The arrays have a row for each."""
 
     def __init__(self, profile: Measurements, kind: str, options: Options) -> None:

@@ -32,6 +32,7 @@ from stepstats.analysis.totals.spreads import Spread
 from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES, StepTotals
 from stepstats.analysis.totals.sums import ByName
 from stepstats.analysis.totals.wall import whole_run
+from stepstats.displayed import Displayed
 from stepstats.formats.reading import Reading
 from stepstats.trace.activities import DECODE, PREFILL, TRAIN
 from stepstats.trace.cause_notes import GraphBreakNote, RankRecompile
@@ -66,8 +67,8 @@ class ProcessSummary:
     device_peak_bytes: int | None = figure("GPU peak", Unit.BYTES)
 
 
-@dataclass(kw_only=True)
-class Summary(DeviceFigures):
+@dataclass(kw_only=True, repr=False)
+class Summary(Displayed, DeviceFigures):
     """`dataclasses.asdict` of this is the JSON of `stepstats summary`. None means "not measured"."""
 
     wall_ns: int | None

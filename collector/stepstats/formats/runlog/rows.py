@@ -39,7 +39,7 @@ SAMPLED = 64  # One pass of inference, recorded for its detail. The ACTIVITIES r
 OPS_INSIDE_NODES = 128  # The `self_ns` of the program's nodes has the time of the ops in them, which readers take out.
 
 # Two values of a PHASES row's `phase` that stand for stepstats' own work, and are no phase of the program.
-PREPARING = 8  # Getting ready to record the step.
+PREPARING = 8  # Getting ready to record the step. In a notebook, also the time since an earlier cell's last step.
 TRACING_AFTER_STEP = 9
 
 # No name's id reaches this, which bounds the memory of both the writer and the reader.
