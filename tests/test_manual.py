@@ -150,7 +150,7 @@ def test_the_manual_has_every_option_and_no_other():
         for usage in re.findall(rf"`stepstats {name} ([^`]*)`", manual):
             assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage)) <= known, usage
         for spellings in options:
-            family = ["--min-FIGURE"] * (name == "view" and spellings[0].startswith("--min-"))
+            family = ["--min-FIGURE"] if name == "view" and spellings[0].startswith("--min-") else []
             assert any(re.search(rf"[`\[ ]{each}\b(?!-)", manual) for each in spellings + family), (name, spellings)
 
 

@@ -215,7 +215,9 @@ class _Run(Additive):
         _estimate_gpu_times(times)
         parts = Parts(trace)
         in_turns = parts.within(parts.turn_starts, parts.turn_ends)
-        activities = {part: in_turns[part] * (steps["kind"] == 0) for part in _NAMED_PARTS if part in in_turns}
+        activities = {
+            part: np.where(steps["kind"] == 0, in_turns[part], 0) for part in _NAMED_PARTS if part in in_turns
+        }
         is_paused = sum((activities.get(part, 0) for part in PAUSES), np.zeros(len(steps)))[is_timed] > 0
         times, run.periods.pause_ns = _with_pauses_shared(times, is_paused)
         run.throughput = Throughput.of(Table(steps.columns | {"period_ns": step_periods(trace)}), measured.turns)
@@ -261,7 +263,7 @@ def _with_pauses_shared(times: Array, is_paused: Array) -> tuple[Array, float]:
     """Checkpoints and evaluations that recur are a cost of every step, however rare. Also returns their total."""
     if is_paused.sum() < 2 or is_paused.all():
         return times, 0
-    excess = (times[:, 0] - np.median(times[~is_paused, 0])).clip(0) * is_paused
+    excess = np.where(is_paused, (times[:, 0] - np.median(times[~is_paused, 0])).clip(0), 0)
     without = np.where(is_paused[:, None], np.minimum(times, (times[:, 0] - excess)[:, None]), times)
     return without + excess.mean(), float(excess.sum())
 

@@ -79,7 +79,7 @@ class Cupti:
 
         version = ctypes.c_uint32()
         self._call("cuptiGetVersion", ctypes.byref(version))
-        self.version = version.value  # Of its API.
+        self.version = version.value  # This is the version of CUPTI's API.
         if self.version not in _KNOWN_VERSIONS:
             raise CuptiError(f"CUPTI API version {self.version} is not one of those of CUDA 12.4 to 13")
         self.next_record = library.cuptiActivityGetNextRecord

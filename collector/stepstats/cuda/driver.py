@@ -13,7 +13,7 @@ _CAPTURE_MODE_RELAXED = 2
 
 
 def initialized_driver() -> "Driver | None":
-    # Not ctypes.CDLL: each attempt with it leaves garbage that only the cycle collector frees.
+    # We avoid ctypes.CDLL, because each attempt with it leaves garbage that only the cycle collector frees.
     if sys.platform != "linux" or not _dlopen()(_LIBRARY.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
         return None
     return _driver() if _driver().is_initialized() else None

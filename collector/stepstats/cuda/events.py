@@ -35,10 +35,11 @@ class NodeTimer:
 
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
-        # By thread: the mark and task at its last node boundary. A threading.local would free them in a forked child.
+        # This has each thread's mark and task at its last node boundary. A threading.local would free them in a forked
+        # child.
         self._open: dict[int, tuple[Mark, int]] = {}
         self._intervals: deque[_Interval] = deque()
-        self._anchors: dict[int, tuple[Mark, int]] = {}  # By device: a mark, and when the GPU reached it.
+        self._anchors: dict[int, tuple[Mark, int]] = {}  # Each device has a mark, and the time at which it reached it.
         self._stream_numbers = {0: 0}
         self.dropped = 0
         event_owners.add(self)

@@ -21,7 +21,7 @@ class PendingLaunches:
         # Nothing says how many records a launch has, and a graph's can be spread over buffers that come back at
         # different times. So a matched launch stays here until every buffer that was out when it retired is back.
         self._retired: deque[tuple[int, Array]] = deque()
-        self._first_correlation: int | None = None  # Since tracing last began.
+        self._first_correlation: int | None = None  # It is the first since tracing last began.
 
     def begin_session(self) -> None:
         self._first_correlation = None

@@ -76,7 +76,10 @@ class Learner:
                 journal.add_sequence(lesson)
 
     def _novelties(self, events: Table) -> list[float]:
-        """Beside each observed step: the share of time in surplus events, or the share of events that are missing."""
+        """Return how much these events differ from each observed step.
+
+        That is the share of time in surplus events, or the share of events that are missing, whichever is larger.
+        """
         tokens, rows, counts = np.unique(activities(events), return_inverse=True, return_counts=True)
         times = np.bincount(rows, events["end"] - events["start"])
         novelties = []

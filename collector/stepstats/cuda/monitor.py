@@ -54,10 +54,10 @@ class GpuMonitor:
 
         self._results = Results(journal, learner, expects_tracing=options.will_trace)
         self._outcomes = checks.Outcomes(journal)
-        self.has_given_up = False  # On tracing, because the steps kept failing their checks.
-        self._must_restart = False  # To take CUPTI's buffers and clock back from another client.
+        self.has_given_up = False  # We give up tracing when steps keep failing their checks.
+        self._must_restart = False  # A restart takes CUPTI's buffers and clock back from another client.
 
-        self._open: list[GpuStep] = []  # Only the traced ones.
+        self._open: list[GpuStep] = []  # Only traced steps are listed here.
         self._awaiting_events: deque[GpuStep] = deque()
         self._awaiting_records: deque[GpuStep] = deque()
         self._capture: GpuStep | None = None
@@ -122,7 +122,7 @@ class GpuMonitor:
             step.captures = bool(self._capture or (timer and not stopwatch and timer.is_capturing()))
             if stopwatch and self._tracer and self._driver and self.is_tracing:
                 step.stream = self._tracer.stream_id(self._driver, stopwatch.device, stopwatch.handle)
-            step.start = clock.now()  # After the first event, so that all its launches lie between the two.
+            step.start = clock.now()  # This follows the first event, so that all launches lie between the two events.
             self._open.append(step)
         return step
 

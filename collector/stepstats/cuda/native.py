@@ -40,8 +40,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 class Walked(NamedTuple):
     events: Array  # DEVICE_EVENT rows, with no name or launch yet.
     name_pointers: Array  # One for each event: into CUPTI's memory, or 0.
-    launches: Array  # From API records.
-    status: int  # Not 0 if CUPTI could not read the buffer to its end.
+    launches: Array  # These come from CUPTI's API records.
+    status: int  # It is not 0 if CUPTI could not read the buffer to its end.
 
 
 @functools.cache

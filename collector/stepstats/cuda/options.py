@@ -1,10 +1,10 @@
-"""How a collector uses CUPTI."""
+"""The collector's options for kernel tracing."""
 
 from typing import NamedTuple
 
 
 class Options(NamedTuple):
-    always_trace: bool  # Between steps too.
+    always_trace: bool  # Whether to trace between steps too.
     buffer_bytes: int
     may_detach: bool
     will_trace: bool = False  # Whether steps are traced without the program's asking.

@@ -14,7 +14,7 @@ _KINETO = "kineto"
 
 
 def other_client() -> str | None:
-    """One that may be in this process, apart from torch.profiler."""
+    """Return the name of another client of CUPTI that may be in this process, apart from torch.profiler."""
     if any(variable in os.environ for variable in _INJECTION_VARIABLES):
         return "an NVIDIA tool"
     return next((name for name in _OTHER_PROFILERS if name in sys.modules), None)
@@ -29,7 +29,7 @@ class TorchProfilerWatch:
     def __init__(self, before_start: Callable[[], None], after_stop: Callable[[], None]) -> None:
         self._before_start, self._after_stop = before_start, after_stop
         self._observers: list[CallObserver] = []
-        self._holders: set[str] = set()  # Of its two backends.
+        self._holders: set[str] = set()  # Either of its two backends can hold CUPTI.
         self._has_run = False
 
     def is_active(self) -> bool:

@@ -32,18 +32,18 @@ class GpuStep:
     gpu_ns: int = UNKNOWN
     dropped: int = 0
     incomplete: bool = False
-    has_failed_checks: bool = False  # So badly that none of its records may be used.
+    has_failed_checks: bool = False  # If this is set, none of its records may be used.
     # The rest is only for the checks of a traced step.
     thread: int = 0
-    stream: int | None = None  # CUPTI's number for the one that the stopwatch is on.
-    captures: bool = False  # A graph, whose launches run nothing.
+    stream: int | None = None  # CUPTI's number for the stream that the stopwatch is on.
+    captures: bool = False  # The step captures a CUDA graph, so some of its launches run nothing.
 
 
 class Results:
     def __init__(self, journal: Journal, learner: Learner, *, expects_tracing: bool) -> None:
         self._journal, self._learner = journal, learner
         self._unwritten: list[Array] = []  # Device events.
-        self._unsettled: list[Array] = []  # Those that have been written, until their steps are settled.
+        self._unsettled: list[Array] = []  # Written events stay here until their steps are settled.
         # Only a traced step shows whether the events are on the stream that has the work. The first plain steps
         # wait for one, and the later ones go by the latest.
         self._do_events_cover_work = True
@@ -70,7 +70,7 @@ class Results:
                 self._unsettled.append(events)
 
     def take_events(self, step: GpuStep) -> Array:
-        """Those that were launched during it. The earlier ones are forgotten."""
+        """Return the events that were launched during the step, and forget the earlier ones."""
         events, self._unsettled = joined(self._unsettled or [_NO_EVENTS]), []
         times = events["launch"].copy()
         if not len(times) or (step.start <= times.min() and times.max() <= step.end):

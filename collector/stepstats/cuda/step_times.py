@@ -25,7 +25,7 @@ class Stopwatch:
     def __init__(self, timer: Timer, device: int) -> None:
         self.timer, self.device, self.handle = timer, device, 0
         self.first, self.last = timer.new_event(), timer.new_event()
-        self.side_events: list[Any] = []  # For the other streams that the step switched to.
+        self.side_events: list[Any] = []  # These are on the other streams that the step switched to.
         self.sides_used = 0
         self.is_stopped = False  # If not, there is no figure.
 

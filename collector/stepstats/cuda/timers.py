@@ -26,7 +26,7 @@ class Timer(Protocol):
     def is_capturing(self) -> bool: ...
 
     def take_side_streams(self) -> Sequence[Stream]:
-        """Those that this thread is known to have switched to since the last call."""
+        """Return the streams that this thread is known to have switched to since the last call."""
 
     def new_event(self) -> Any: ...
 

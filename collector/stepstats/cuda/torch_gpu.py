@@ -11,7 +11,8 @@ from stepstats.patching import Patch
 
 _SCAN_PERIOD_NS = 1_000_000_000
 _EAGER_SCANS = 8  # A program often moves its model in its first steps.
-_MAIN_DEVICE_SHARE = 0.99  # Of the memory in use. A stray scalar on GPU 0 does not make a job use two GPUs.
+# This is a share of the memory in use. A stray scalar on GPU 0 does not make a job use two GPUs.
+_MAIN_DEVICE_SHARE = 0.99
 
 
 class DevicesInUse:
@@ -45,7 +46,7 @@ class Peaks:
 
     def __init__(self, accelerator: torch_private_gpu.Accelerator) -> None:
         self._accelerator, self._devices = accelerator, DevicesInUse(accelerator)
-        self._highest: dict[int, int] = {}  # By device: PyTorch's own peak when we last read it.
+        self._highest: dict[int, int] = {}  # PyTorch's own peak on each device, when we last read it.
         self._has_read = False
 
     def read(self, *, is_first_step: bool, has_failed: bool) -> int:
@@ -67,7 +68,8 @@ class TorchTimer:
         self._devices = DevicesInUse(accelerator)
         self._device: int | None = None
         self._stream = Stream(-1, 0, None)  # The latest, since making PyTorch's object for one is slow.
-        self._switches: dict[int, set[tuple[int, int, int]]] = {}  # By thread: PyTorch's ids of the streams.
+        # PyTorch's ids of the streams that each thread switched to.
+        self._switches: dict[int, set[tuple[int, int, int]]] = {}
         self._streams: dict[tuple[int, int, int], Stream] = {}
         self._patch: Patch | None = None
 
@@ -109,7 +111,8 @@ class TorchTimer:
         return [self._streams[ids] for ids in switches]
 
     def new_event(self) -> Any:
-        # Not torch.Event: recording one switches back to the current device in a way that creates a context there.
+        # We avoid torch.Event, because recording one switches back to the current device in a way that creates a
+        # context there.
         return self._module.Event(enable_timing=True)
 
     def is_done(self, event: Any) -> bool:

@@ -30,7 +30,8 @@ def to_pprof(processes: Iterable[Iterable[Trace]], remarks: list[str]) -> PprofP
     """Each process comes in batches. Ranks add up; of one that was restarted, the process with most steps counts."""
     frames: dict[str, Frame] = {}
     keys: dict[_Key, int] = {}
-    chosen: dict[int, tuple[int, Array]] = {}  # By rank: its steps, and rows of a key's number and the values.
+    # Each rank has its steps, and rows that hold a key's number and the values.
+    chosen: dict[int, tuple[int, Array]] = {}
     sampled: dict[int, ProcessLines | None] = {}
     for batches in processes:
         samples, reader = _Samples(frames), LineReader()
@@ -74,13 +75,13 @@ def _stack(node: str, kernel: str, frames: dict[str, Frame]) -> Iterator[Frame]:
 
 @dataclass
 class _Amounts(OverSteps):
-    """Of one unit. Only some steps record each unit, so its mean is over those."""
+    """The amounts in one unit. Only some steps record each unit, so its mean is over those steps."""
 
     totals: Counter[_Key] = field(default_factory=Counter)
 
 
 class _Samples:
-    """Of one process. If it has no steps, what ran outside them is one."""
+    """The samples of one process. If it has no steps, all that it ran counts as one step."""
 
     def __init__(self, frames: dict[str, Frame]) -> None:
         self.rank = self.steps = 0

@@ -69,7 +69,10 @@ class Request:
             )
 
     def one_step(self, notice: Callable[[Trace], object] | None = None) -> dict[int, Trace]:
-        """By process, in order of rank. If no process has steps, their records form one. `notice` sees every batch."""
+        """Return the chosen step of each process, in order of rank.
+
+        If no process has steps, their records form one. `notice` sees every batch.
+        """
         step, kinds = self.single_step(), set()
 
         def look(batch: Trace) -> None:

@@ -57,7 +57,10 @@ def write_op_log(request: Request) -> None:
 
 
 def telling_steps(kept: Trace | None, batch: Trace, last: int) -> Trace:
-    """Of a process so far: the default steps of select_step() and step_with_graph(), and the `last` that have nodes."""
+    """Keep only the steps of a process so far that an export may need.
+
+    Those are the default steps of select_step() and step_with_graph(), and the `last` steps that have nodes.
+    """
     trace = joined([kept, batch]) if kept else batch
     if not len(trace.steps):
         return trace

@@ -74,7 +74,7 @@ class TraceBuilder:
         self.trace.notes.append(Note(kind, NO_STEP, body))
 
     def add_spans(self, spans: Table) -> None:
-        """From `lane`, `start`, `end`, `step`, `node` and `flops`. The rows keep their order."""
+        """Add spans from the columns `lane`, `start`, `end`, `step`, `node` and `flops`. The rows keep their order."""
         parents = enclosing(spans["lane"], spans["start"], spans["end"])
         lengths, inner = spans["end"] - spans["start"], np.flatnonzero(parents >= 0)
         own = lengths.copy()
@@ -84,7 +84,7 @@ class TraceBuilder:
         self.trace.spans = _filled(SPAN, Table(spans.columns | derived))
 
     def add_device_events(self, events: Table) -> None:
-        """From any of the columns of DEVICE_EVENT. The node is the span's."""
+        """Add events that have any of the columns of DEVICE_EVENT. Each gets the node of its span."""
         if len(events) and not 0 <= events["device"].min() <= events["device"].max() <= MAX_DEVICE:
             raise ValueError(f"a device's number is not from 0 to {MAX_DEVICE}")
         table = _filled(DEVICE_EVENT, events)
@@ -95,13 +95,19 @@ class TraceBuilder:
         self.trace.device_events = table.take(np.argsort(table["start"], kind="stable"))
 
     def add_waits(self, calls: Table) -> None:
-        """From `lane`, `start`, `end`, `step`, `span` and `name`. A call to the runtime can hold one to the driver."""
+        """Add waits from the columns `lane`, `start`, `end`, `step`, `span` and `name`.
+
+        A call to the runtime can contain a call to the driver, so only the outer call counts.
+        """
         calls = calls.take(enclosing(calls["lane"], calls["start"], calls["end"]) < 0)
         calls["thread"] = self._thread_ids(calls["lane"])
         self.trace.waits = _filled(WAIT, calls)
 
     def add_steps(self, given: Table, phases: Table) -> None:
-        """From the steps' `number`, `start` and `end`, and the host's work, with `start`, `end`, `step` and `phase`."""
+        """Add steps from the columns `number`, `start` and `end`.
+
+        `phases` is the host's work, with the columns `start`, `end`, `step` and `phase`.
+        """
         trace = self.trace
         steps = trace.steps = _filled(STEP, given)
         for column in ("input_wait_ns", "overhead_ns", "host_peak_bytes", "device_peak_bytes", "gpu_ns"):

@@ -62,7 +62,7 @@ def write_bytes(path: Path, contents: bytes) -> None:
 
 
 def format_suffix(path: Path) -> str:
-    """In lower case, and from before any .gz: ".pbtxt" for "graph.PBTXT.gz"."""
+    """Return the suffix in lower case, ignoring .gz: ".pbtxt" for "graph.PBTXT.gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -27,7 +27,7 @@ class Format(NamedTuple):
     name: str
     # Whether a file that the user named is of this format, given its first HEAD_BYTES, unpacked. A pipe gives none.
     claims: Callable[[Path, bytes], bool]
-    # Which files to read, given the entries of a folder in order. They include its subfolders.
+    # This chooses the files to read, given the entries of a folder in order. They include its subfolders.
     in_folder: Callable[[list[Path]], list[Path]]
     # The records of one process. Raises InputError.
     read: Callable[[Sequence[Path], OnError], Trace]

@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
     format: str  # A key of FORMATS.
     paths: tuple[Path, ...]
-    named: tuple[Path, ...] = ()  # Those of `paths` that the user named. The others were found in a folder.
+    named: tuple[Path, ...] = ()  # The user named these of the `paths`. The others were found in a folder.
     part: int = 0  # Which of the file's processes it is, in a format that has `parts`.
 
     @property
@@ -75,7 +75,10 @@ def sources(*inputs: AnyPath) -> list[Source]:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """With step2 before step10. macOS leaves a hidden "._name" beside each file that it copies."""
+    """Return the entries that are not hidden, with step2 before step10.
+
+    macOS leaves a hidden "._name" beside each file that it copies.
+    """
 
     def order(file: Path) -> tuple[str, str]:
         return re.sub("[0-9]+", lambda digits: digits[0].zfill(24), file.name), file.name

@@ -21,7 +21,7 @@ from stepstats.trace.table import Array, Table, lookup
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-PARTS = "*/process-*.stepstats.parquet"  # In a folder for each table, a file for each process.
+PARTS = "*/process-*.stepstats.parquet"  # Each table has a folder, with a file for each process.
 _GROUP_ROWS = 1 << 18
 
 
@@ -53,7 +53,7 @@ def write_process(batches: Iterable[Trace], process: int, folder: Path) -> None:
                 continue
             columns = {"process": np.full(count, process), "rank": np.full(count, rank), **columns}
             choices = {
-                key: arrow.array([text or None for text in column.choices] * bool(count), arrow.large_string())
+                key: arrow.array([text or None for text in column.choices] if count else [], arrow.large_string())
                 for key, column in columns.items()
                 if isinstance(column, _Texts)
             }
@@ -135,7 +135,7 @@ def _choice(members: Any, column: Array) -> _Texts:
 
 
 def _all_tables(batches: Iterable[Trace]) -> Iterator[tuple[int, tuple[str, int, _Columns]]]:
-    """With the rank. A table comes in a piece for each batch."""
+    """Yield the rank and each table. A table comes in one piece for each batch."""
     batch, spans, dropped, one = Trace(), 0, 0, np.zeros(1, np.int64)
     for batch in batches:
         yield from ((batch.process.rank, table) for table in _tables(batch, spans))
@@ -195,7 +195,7 @@ def _tables(trace: Trace, first_span: int) -> Iterator[tuple[str, int, _Columns]
     yield "device_events", len(events), {
         "name": _Texts(*device_event_labels(trace)),
         "kind": _choice(DeviceKind, events["kind"]),
-        "copy_kind": _Texts(COPY_KINDS, events["copy_kind"] * (events["copy_kind"] < len(COPY_KINDS))),
+        "copy_kind": _Texts(COPY_KINDS, np.where(events["copy_kind"] < len(COPY_KINDS), events["copy_kind"], 0)),
         "node": _Texts(nodes, events["node"]),
         "op": _Texts(ops, events["node"]),
         "phase": _Texts(PHASE_LABELS, events["phase"]),

@@ -91,7 +91,7 @@ class Reading:
         self._models, self._has_several = Models(), len(traces) + len(found) > 1
         self._named = {path for source in found for path in source.named}
         self._sampled_folders = {_absolute(path) for path in paths} if with_samples else set()
-        self._samples: dict[tuple[Path, str | None], list[Samples]] = {}  # Of the latest machine.
+        self._samples: dict[tuple[Path, str | None], list[Samples]] = {}  # Only the latest machine's are kept.
         self._latest: dict[int, Trace] = {}  # Another tool's file, which would be slow to parse again.
         self._guesses = GuessedRanks()
         self._ranks: list[int | None] = []  # The guesses for the first of `sources`. Each depends on those before it.
@@ -108,7 +108,7 @@ class Reading:
 
     @property
     def launches(self) -> list[Launch]:
-        """Of all the run folders among the inputs."""
+        """The launches of all the run folders among the inputs."""
         return [launch for _, launches in self._launches_by_folder() for launch in launches]
 
     def remarks(self) -> list[str]:
@@ -243,7 +243,7 @@ class Reading:
         return found, ordered
 
     def steps(self, process: int, numbers: Sequence[int]) -> dict[int, Trace]:
-        """Those that the process has, each alone. It stops reading when it has them all."""
+        """Return a Trace for each of these steps that the process has. It stops reading when it has them all."""
         found = {}
         for batch in self.batches(process):
             for number in np.intersect1d(batch.steps["number"], numbers).tolist():
@@ -271,7 +271,7 @@ class Reading:
 
     def _launches_by_folder(self) -> list[tuple[str, list[Launch]]]:
         """For traces in memory, the launches that are covered are those that were given."""
-        given: dict[Launch, tuple[list[Launch], set[int]]] = {}  # By the folder's first launch.
+        given: dict[Launch, tuple[list[Launch], set[int]]] = {}  # The key is the folder's first launch.
         for trace in self.sources:
             if isinstance(trace, Trace) and trace.launch:
                 given.setdefault(trace.launches[0], (trace.launches, set()))[1].add(trace.launch)

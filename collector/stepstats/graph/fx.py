@@ -34,7 +34,7 @@ class Call(NamedTuple):
     type: Any = None
 
     def arguments(self, value_of: Callable[[int], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """With `value_of(index)` in the place of each Input."""
+        """Return the call's arguments, with `value_of(index)` in the place of each Input."""
         args, kwargs = torch.fx.node.map_aggregate(
             (self.args, self.kwargs), lambda each: value_of(each.index) if isinstance(each, Input) else each
         )
@@ -129,7 +129,10 @@ def _op_name(node: Any, module: Any) -> str:
 
 
 def _same_state(original: Any) -> Any:
-    """With all of its modules, parameters and buffers, used or not, so that checkpoints still load."""
+    """Return an empty module with all the original's modules, parameters and buffers.
+
+    Unused ones are kept too, so that checkpoints still load.
+    """
     module = torch.fx.GraphModule(original, torch.fx.Graph(), type(original).__name__)
     saved = original.state_dict(keep_vars=True)
     for name, child in original.named_modules(remove_duplicate=False):

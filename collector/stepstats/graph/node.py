@@ -25,7 +25,7 @@ class Node(NamedTuple):
     # Holds the attributes, and any fields that we do not know. Its name, op, inputs and device do not count.
     # It is shared: never edit it.
     source: NodeDef = _BLANK
-    call: Any = None  # In a graph from PyTorch, an `fx.Call`.
+    call: Any = None  # In a graph from PyTorch, this has the call's target and arguments.
 
     @property
     def attr(self) -> Mapping[str, AttrValue]:

@@ -27,7 +27,7 @@ ACTIVITY = np.dtype(
     [
         ("start", "i8"),
         ("end", "i8"),
-        ("samples", "i8"),  # Of all its passes. 0 if unknown, and so is `tokens`.
+        ("samples", "i8"),  # It counts all passes. This and `tokens` are 0 if unknown.
         ("tokens", "i8"),
         ("passes", "i8"),
         ("step", "i8"),  # The step in whose turn of the loop it began.

@@ -1,4 +1,4 @@
-"""Which span, and which step, launched each device event."""
+"""Finds which span, and which step, launched each device event."""
 
 from typing import NamedTuple
 

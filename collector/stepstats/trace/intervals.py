@@ -69,7 +69,10 @@ def enclosing(lanes: Array, starts: Array, ends: Array) -> Array:
 
 
 def _last_begun(lanes: Array, starts: Array, query_lanes: Array, times: Array) -> Array:
-    """In intervals sorted by lane and start, the last on each query's lane to start by its time, or -1."""
+    """Return, for each query, the last interval on its lane that starts by its time, or -1.
+
+    The intervals must be sorted by lane and start.
+    """
     if lanes[0] == lanes[-1]:
         found = np.searchsorted(starts, times, "right") - 1
     else:
@@ -82,7 +85,7 @@ def _last_begun(lanes: Array, starts: Array, query_lanes: Array, times: Array) -
 
 
 def _last_outlasting(lanes: Array, ends: Array) -> Array:
-    """For each interval, the nearest earlier one on its lane that ends later, or -1."""
+    """Return, for each interval, the nearest earlier one on its lane that ends later, or -1."""
     result = np.arange(-1, len(ends) - 1)
     result[1:][lanes[1:] != lanes[:-1]] = -1
     unsettled = np.flatnonzero(result >= 0)

@@ -9,7 +9,7 @@ from stepstats.trace.table import Array, Groups
 
 PHASE_LABELS = [phase.name.lower() if phase else "" for phase in Phase]
 
-# Of the program's own nodes.
+# This matches the names of the program's own nodes that communicate.
 COMMUNICATING_NODE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast|sync|comm|collective", re.I)
 _COMMUNICATION_LIBRARY = re.compile(
     r"(?<![a-z])[nr]ccl|mscclpp|(nv|roc)shmem"
@@ -36,7 +36,7 @@ def device_event_labels(trace: Trace) -> tuple[list[str], Array]:
 
 
 def is_collective(trace: Trace) -> Array:
-    """For each of `device_events`."""
+    """Return, for each row of `device_events`, whether it is a collective."""
     if not len(trace.device_events):
         return np.zeros(0, bool)
     names, index = np.unique(trace.device_events["name"], return_inverse=True)

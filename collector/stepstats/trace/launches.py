@@ -11,7 +11,7 @@ LaunchChoice = int | Literal["all"] | None
 
 @dataclass(frozen=True)
 class Launch:
-    number: int  # From 1, in the order in which the launches of the folder started.
+    number: int  # It counts from 1, in the order in which the launches of the folder started.
     started: int
     ranks: int
     restarts: int

@@ -22,7 +22,7 @@ class Teaching(NamedTuple):
 
     ops: Table  # start, end, ident, node
     phases: Table
-    marks: Table | None = None  # As in the log.
+    marks: Table | None = None  # They have the same columns as in the log.
     until: int = LATEST_TIME  # When the observer stopped, if the step had too many ops.
 
 

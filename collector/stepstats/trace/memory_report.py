@@ -1,4 +1,4 @@
-"""Which nodes own live memory."""
+"""The report of which nodes own live memory."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,7 +11,7 @@ class AllocatorReport:
     name: str
     in_use_bytes: int
     owners: dict[str, int]  # Bytes by node, largest first. The rest of `in_use_bytes` has no known owner.
-    estimated: bool  # From how the total grew and shrank, not from the blocks themselves.
+    estimated: bool  # The owners come from how the total grew and shrank, not from the blocks themselves.
 
 
 @dataclass(frozen=True)

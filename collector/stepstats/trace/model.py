@@ -17,13 +17,13 @@ NO_STEP = -1
 NO_NODE = 0
 UNKNOWN = -1
 MAX_RANK = 8
-LATEST_TIME = 1 << 62  # In the year 2116. Two times can be added.
+LATEST_TIME = 1 << 62  # This is in the year 2116. Two times can be added without overflow.
 WARM_UP_STEPS = 2
 MOST_WARM_UP_STEPS = 32  # Among this many steps, warm-up lasts until the last one that captures a CUDA graph.
 IMPORTED = "imported"
 # The ops of nodes that stand for a tensor from before the step.
 SOURCE_OPS = PARAMETER_OP, BUFFER_OP, INPUT_OP = "Parameter", "Buffer", "Input"
-LINE_OP = "Line"  # That of a line of the program which launched CuPy's kernels.
+LINE_OP = "Line"  # This is the op of a line of the program that launched CuPy's kernels.
 
 
 class Level(enum.IntEnum):
@@ -61,7 +61,7 @@ class Phase(enum.IntEnum):
     CATCHING_UP = 7  # From a step's end until JAX had done the work that it left.
 
 
-# In the order of CUPTI's CUpti_ActivityMemcpyKind.
+# These are in the order of CUPTI's CUpti_ActivityMemcpyKind.
 COPY_KINDS = ("", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
 
 
@@ -69,7 +69,7 @@ class NodeInfo(NamedTuple):
     name: str  # The full path.
     op: str = ""
     inputs: tuple[str, ...] = ()  # "node", "node:port", or "^node" for a control edge.
-    device: str = ""  # Only for another executor's records. Ours belong where their kernels ran.
+    device: str = ""  # Only another executor's records have one. Ours belong where their kernels ran.
     # The rest is for ops: the nodes that we name ourselves, from a framework's own calls.
     within: str | None = None  # The path of the program's node that was open, or "". None if this is no op.
     phase: int = Phase.OTHER
@@ -130,7 +130,7 @@ class ThreadInfo(NamedTuple):
 class Process(NamedTuple):
     rank: int = 0
     pid: int = 0
-    level: str = ""  # As given to the collector, or IMPORTED.
+    level: str = ""  # The level that the collector was given, or IMPORTED.
     machine: str = ""
     clock_offset: int = 0  # What it adds to the machine's monotonic clock.
     started: int = 0  # When its collector was made. This and the rest tell its launch; older logs lack them.
@@ -178,8 +178,8 @@ STEP = np.dtype(
         ("input_wait_ns", "i8"),  # UNKNOWN without iterate().
         ("overhead_ns", "i8"),  # Our own work at the step's boundaries.
         ("host_peak_bytes", "i8"),  # Resident memory, or UNKNOWN.
-        ("device_peak_bytes", "i8"),  # In use in CuPy's pool or PyTorch's, or UNKNOWN.
-        ("gpu_ns", "i8"),  # Between CUDA events at the step's ends, or UNKNOWN.
+        ("device_peak_bytes", "i8"),  # The most bytes in use in CuPy's pool or PyTorch's, or UNKNOWN.
+        ("gpu_ns", "i8"),  # The time between CUDA events at the step's ends, or UNKNOWN.
         ("gpu_source", "u1"),
         ("dropped", "i8"),  # Device records that found no room.
         ("incomplete", "?"),  # Some of its records are, or may be, missing.
@@ -295,7 +295,7 @@ class Names:
     lessons: dict[int, Lesson] = field(default_factory=dict)
     captures: dict[int, Capture] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
-    # By node id: the tensors that an op was given, where a trace has those in place of edges.
+    # Some traces have no edges, but list the tensors that each op was given. The key is the node's id.
     operands: dict[int, tuple[Operand, ...]] = field(default_factory=dict)
 
     def of_nodes(self, attribute: str) -> Array:
@@ -339,12 +339,12 @@ class Trace:
     saved: list[Saved] = field(default_factory=list, repr=False)
     graphs: list[Graph] = field(default_factory=list, repr=False)
     notes: list[Note] = field(default_factory=list)
-    dropped_records: int = 0  # Those of `steps`, and those outside any step.
-    damaged_bytes: int = 0  # Of the log, skipped because they were torn or failed their checksum.
+    dropped_records: int = 0  # It counts the records dropped in steps and outside them.
+    damaged_bytes: int = 0  # These bytes of the log were skipped because they were torn or failed their checksum.
     # In a batch of a longer run: spans that began before this may have had device events in an earlier batch.
     orphans_until: int = 0
     phases: Table = field(default_factory=lambda: Table.from_tuples(PHASE))
-    samples: list[Samples] = field(default_factory=list, repr=False)  # Of the whole run.
+    samples: list[Samples] = field(default_factory=list, repr=False)  # They cover the whole run.
     waits: Table = field(default_factory=lambda: Table.from_tuples(WAIT))
     # Serialized, from --graph and --op-log or from a ProfileProto.
     source_graph: bytes = field(default=b"", repr=False)

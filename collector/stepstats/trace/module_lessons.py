@@ -9,7 +9,7 @@ from stepstats.trace.model import NO_NODE, Lesson, Names, NodeInfo, Phase
 from stepstats.trace.ops.names import OTHER_KERNELS, join
 
 UNKNOWN_OP = -1
-_MAX_COMPARISONS = 1 << 18  # For one module: its events, times those of its lesson.
+_MAX_COMPARISONS = 1 << 18  # This limits one module's events times the events of its lesson.
 _NUMBER = re.compile(r"\d+")
 
 # A mark's node and 0. Outside the modules it is NO_NODE and the phase.
@@ -50,7 +50,7 @@ class ModuleLessons:
                 self._twins[self._likeness(mark)].append(mark)
 
     def parts(self, place: Place, stream: tuple[int, int]) -> tuple[Lesson, ...]:
-        """Those of this stream, if it has any."""
+        """Return this place's parts on this stream, or on all streams if this one has none."""
         every = self._parts.get(place, {})
         return tuple([part for part in every if part[:2] == stream] or every)
 

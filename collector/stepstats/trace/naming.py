@@ -19,7 +19,7 @@ from stepstats.trace.ops.names import OPTIMIZER
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
 
-ANY = "*"  # In a path: one of several, and the evidence does not say which.
+ANY = "*"  # In a path, it stands for one of several names when the evidence does not say which.
 
 _MIN_EVENTS_ON_ANOTHER_STREAM = 8
 # A mangled name up to its template arguments, or the first word of another.
@@ -52,7 +52,7 @@ def in_launch_order(events: Table) -> Array:
 
 
 def is_in_graph(events: Table) -> Array:
-    """Not every record of a graph carries its node."""
+    """Return whether each event ran in a CUDA graph. Not every record of a graph says so itself."""
     return np.isin(events["correlation"], events["correlation"][events["graph_node"] > 0])
 
 
@@ -266,7 +266,7 @@ def shared_start(sequences: Sequence[Sequence[_Item]]) -> list[_Item]:
 
 
 def ancestry(module: str) -> Iterator[str]:
-    """From the outermost, without the model itself."""
+    """Yield the paths from the outermost module down to this one, without the model itself."""
     parts = module.split("/") if module else []
     return ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
 

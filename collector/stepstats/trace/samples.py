@@ -9,7 +9,7 @@ from stepstats.trace.table import Array, Table
 
 
 def gpu_samples(trace: Trace) -> dict[str, Table]:
-    """By UUID: of the GPUs that it used, or of all on its machine if it named none."""
+    """Return the samples of each GPU that the process used, by UUID. If it named none, all its machine's GPUs count."""
     uuids = trace.bodies("gpu") or [
         samples.strings[gpu] for samples in trace.samples for gpu in np.unique(samples.gpus["gpu"]).tolist()
     ]

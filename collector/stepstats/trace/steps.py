@@ -98,7 +98,7 @@ def _shared(own: Array, ends: Array, starts: Array, is_followed_while_busy: Arra
 
     def shares(is_sharing: Array) -> Array:
         counts = np.maximum(np.bincount(chain, is_sharing), 1)
-        result: Array = (np.bincount(chain, periods * is_sharing) / counts).round().astype(np.int64)[chain]
+        result: Array = (np.bincount(chain, np.where(is_sharing, periods, 0)) / counts).round().astype(np.int64)[chain]
         return result
 
     is_sharing = is_in_ramp & (own <= 2 * shares(is_in_ramp))

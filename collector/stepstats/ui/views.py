@@ -104,7 +104,7 @@ def _labels(view: View, shown: list[int]) -> Iterator[str]:
     sizes, indents = np.bincount(parents or [0]), {0: 0}
     for row, parent in zip(shown, parents, strict=True):
         is_indented = parent > 0 and view.kind != "op" and (view.kind != "graph" or sizes[parent] > 1)
-        indents[row], name = indents[parent] + is_indented, view.names[row]
+        indents[row], name = indents[parent] + (1 if is_indented else 0), view.names[row]
         if view.kind == "scope" and parent:
             name = name[len(view.names[parent]) :].strip("/") or "/"
         yield "  " * min(indents[row], _MAX_INDENT) + name

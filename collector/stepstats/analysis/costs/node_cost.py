@@ -13,9 +13,9 @@ class TimeSource(enum.StrEnum):
 
     HARDWARE = "stream:all"  # The GPU's own times of the node's kernels.
     CUDA_EVENTS = "cuda_events"  # Includes the gaps between kernels.
-    PARTIAL_HARDWARE = "stream:all, incomplete"  # From steps that lost records: a lower bound.
+    PARTIAL_HARDWARE = "stream:all, incomplete"  # The steps lost records, so this is a lower bound.
     HOST = "host"  # The time between entering and leaving the node, on the CPU.
-    INFLATED_HOST = "host, inflated"  # From `ops` steps, which tracking slows down.
+    INFLATED_HOST = "host, inflated"  # The time comes from `ops` steps, which recording slows down.
 
 
 class AllocatorUse(NamedTuple):
@@ -71,7 +71,7 @@ class NodeCost:
 
 
 def parse_input(reference: str) -> tuple[str, int]:
-    """The producer and its port in "node", "node:port" or "^node". A control edge has port -1."""
+    """Return the producer and its port in "node", "node:port" or "^node". A control edge has port -1."""
     if reference.startswith("^"):
         return reference[1:], -1
     name, colon, port = reference.rpartition(":")

@@ -84,7 +84,10 @@ class CostTotals:
         return {self._infos[row].name: gpu for row in self._rows_of_rank[rank] if (gpu := self._gpu(row)) >= 0}
 
     def node_costs(self) -> dict[NodeKey, NodeCost]:
-        """In order of first appearance. Aliases are left to the caller, who knows the edges."""
+        """Return each node's cost, in order of first appearance.
+
+        Aliases are left to the caller, who knows the edges.
+        """
         times: defaultdict[int, dict[TimeSource, Timing]] = defaultdict(dict)
         for series, timing in self._times.timings().items():
             row, source_index = divmod(series, len(_SOURCES))
@@ -214,7 +217,7 @@ class CostTotals:
 
 
 def _may_be_partial(trace: Trace, steps: Array, spans: Array) -> Array:
-    """For device events of these steps and spans, whether others of the same sample may be missing."""
+    """Return, for device events of these steps and spans, whether others of the same sample may be missing."""
     # A step that was not traced has records only for as long as another, which was, overlapped it.
     is_untraced = trace.of_steps("gpu_source", steps, GpuSource.CUPTI) == GpuSource.NONE
     is_incomplete = trace.of_steps("incomplete", steps, False) > 0

@@ -31,13 +31,13 @@ class Prediction:
     """`dataclasses.asdict` of this is the JSON of `stepstats predict`."""
 
     measured_ns: int
-    predicted_ns: int  # With all the changes.
-    replayed_ns: int  # With no change, and before it is scaled to `measured_ns`.
+    predicted_ns: int  # The step's time with all the changes.
+    replayed_ns: int  # The replay's time with no change, before it is scaled to `measured_ns`.
     changes: dict[str, int]  # The step's time with each change alone.
     options: dict[str, int]  # The same for common changes, if none was asked about.
     steps: list[int]  # The steps that were replayed.
     ranks: list[int]
-    critical_path: CriticalPath | None  # With all the changes.
+    critical_path: CriticalPath | None  # The path is that of the step with all the changes.
     remarks: list[str]
     launches: list[Launch] = dataclasses.field(default_factory=list)
 

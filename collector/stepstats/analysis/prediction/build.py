@@ -1,4 +1,4 @@
-"""From one step of a Trace to its graph."""
+"""Builds the graph of one step of a Trace."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def input_waits(trace: Trace) -> tuple[Array, Array]:
     is_within[1:] = (steps["start"][1:] - steps["end"][:-1] < rest[1:]) & (np.diff(steps["number"]) == 1)
     is_within[:1] = is_within[1:2].any()
     is_within &= rest <= steps["end"] - steps["start"]
-    return rest * ~is_within, rest * is_within
+    return np.where(is_within, 0, rest), np.where(is_within, rest, 0)
 
 
 def build_graph(trace: Trace, number: int, input_before: int, input_within: int) -> StepGraph:

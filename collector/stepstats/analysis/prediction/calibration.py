@@ -60,10 +60,11 @@ def calibrate(graph: StepGraph, plain: Mapping[Region, float], waits: Mapping[Re
         if may_have_waited and durations[is_counted].sum() <= target:
             continue
         is_gap = ~edges["in_op"][own]
-        longest = np.argmax(durations * is_gap)
-        durations[longest] -= min(waits.get(region, 0), durations[longest] * is_gap[longest] * _MOST_OF_IT)
+        longest = np.argmax(np.where(is_gap, durations, 0))
+        longest_gap = durations[longest] if is_gap[longest] else 0
+        durations[longest] -= min(waits.get(region, 0), longest_gap * _MOST_OF_IT)
         cost = _common_cost(durations[is_counted & is_gap], durations[is_counted].sum() - target, max_cost)
-        durations = np.maximum(durations - cost * is_gap, 0)
+        durations = np.maximum(durations - np.where(is_gap, cost, 0), 0)
         edges["ns"][own] = durations * (target / (durations[is_counted].sum() or 1))
 
     # A loader's workers can make one step in several wait, so this one's own wait says little.

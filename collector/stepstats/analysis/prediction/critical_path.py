@@ -10,7 +10,7 @@ from stepstats.analysis.prediction.step_graph import EDGE_PHASE_LABELS, Kind, St
 from stepstats.trace.model import Phase
 from stepstats.trace.table import Array, Table
 
-BEFORE = "earlier"  # That of the step before on the GPU, or of a rank that began this step later.
+BEFORE = "earlier"  # This is time spent on the previous step's GPU work, or on a rank that began this step later.
 
 _KIND_LABELS = [kind.name.lower() for kind in Kind]
 

@@ -39,7 +39,7 @@ def read_excerpt(reading: Reading, process: int, step: int | None = None) -> Tra
 def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace | None:
     """An even sample of the steps of each level, and the last `ops` step. Every rank chooses the same numbers."""
     held, count, lasting = None, 0, dict[str, Note]()
-    waited, plain = Counter[int](), Counter[int]()  # By the grade of the steps.
+    waited, plain = Counter[int](), Counter[int]()  # The key is the grade of the steps.
     for batch in batches:
         batch, chosen = with_step_times(batch), measured_steps(batch).turns
         inputs = counted_inputs(batch, chosen.numbers)
@@ -57,7 +57,7 @@ def excerpt_of(batches: Iterable[Trace], step: int | None = None) -> Trace | Non
 
 
 def _thinned(trace: Trace, step: int | None) -> Trace:
-    """Those whose scrambled numbers are lowest, so that thinning the parts first changes nothing."""
+    """Keep the steps whose scrambled numbers are lowest. The result is the same if parts are thinned first."""
     steps, numbers = trace.steps, trace.steps["number"]
     owners = position_of(
         np.concatenate((trace.spans["step"], trace.marks["step"], trace.device_events["step"])), numbers
@@ -85,7 +85,7 @@ def _scrambled(numbers: Array) -> Array:
 
 
 def _joined(earlier: Trace, later: Trace) -> Trace:
-    """With the columns that `with_step_times` added."""
+    """Join two traces, and keep the columns that `with_step_times` added."""
     whole, steps = joined([earlier, later]), earlier.steps.followed_by(later.steps)
     whole.steps = steps.take(np.argsort(steps["number"], kind="stable"))
     return whole

@@ -43,7 +43,7 @@ class Job:
         return max(self._replayed(replace(what_if, no_input_wait=True)), round(pace))
 
     def critical_path(self, what_if: WhatIf) -> CriticalPath:
-        """Of the most ordinary step."""
+        """Return the critical path of the step whose time is closest to the mean."""
         replayed = replace(what_if, no_input_wait=True) if self.is_loader_bound else what_if
         times, ns = self._times(replayed), self._replayed(replayed)
         index = int(np.abs(times - times.mean()).argmin())

@@ -6,7 +6,7 @@ from stepstats.trace.model import Trace
 
 WORKERS = "loader_workers"  # The kind of note.
 
-_LEAST_SHARE = 0.25  # Of a step's work. A shorter wait may be no more than the handing over of a batch.
+_LEAST_SHARE = 0.25  # This is a share of a step's work. A shorter wait may be no more than the handing over of a batch.
 _LEAST_PAIRS = 16
 _CERTAINTY = 4  # Standard errors.
 

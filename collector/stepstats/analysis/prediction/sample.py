@@ -72,7 +72,7 @@ class Sampler:
         return Sample(self._graphs(numbers), None, bool(is_ops.any()))
 
     def calibrated(self, numbers: Array, waits: Mapping[Region, float]) -> Sample:
-        """With the host's times, and the total, of the run's plain steps."""
+        """Return these steps, with their host times and their total fitted to the run's plain steps."""
         sample, trace = self.exactly(numbers), self.trace
         if trace.process.level == IMPORTED:
             return sample
@@ -104,7 +104,7 @@ class Sampler:
 
 
 def with_step_times(trace: Trace) -> Trace:
-    """With more columns for its steps: those that cannot be worked out once their neighbours are gone."""
+    """Add the columns of `steps` that cannot be computed once the neighbouring steps are gone."""
     steps, (before, within) = trace.steps, input_waits(trace)
     # The period without the wait for input, wherever that was.
     work = step_periods(trace) - waits_before_steps(trace) + before - np.maximum(steps["input_wait_ns"], 0)
@@ -124,7 +124,7 @@ def _gpu_time(graph: StepGraph) -> float:
     """The longest chain of its kernels. A host that runs ahead ends its steps sooner, but cannot keep that up."""
     edges = graph.edges
     is_work = np.isin(edges["kind"], (Kind.KERNEL, Kind.COPY))
-    return Replay([graph]).period([edges["ns"] * is_work])
+    return Replay([graph]).period([np.where(is_work, edges["ns"], 0)])
 
 
 def _with_a_step(trace: Trace) -> Trace:

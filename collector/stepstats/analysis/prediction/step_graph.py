@@ -47,13 +47,13 @@ EDGE = np.dtype(
         ("node", "i8"),  # Whose time it is.
         ("within", "i8"),  # The program's own node that was open.
         ("phase", "i8"),
-        ("label", "i8"),  # Of a device event: 1 more than an index into StepGraph.labels.
+        ("label", "i8"),  # For a device event, this is 1 more than an index into StepGraph.labels.
         ("in_op", "?"),
         ("is_launching", "?"),  # Host time that a CUDA graph would do away with.
         ("uses_link", "?"),
         ("is_wait", "?"),  # It follows a wait for the GPU or for another of the program's threads.
         ("is_twin", "?"),  # The same work as another edge with this target.
-        ("is_in_loop", "?"),  # On the step's own thread, or on one that works while that waits.
+        ("is_in_loop", "?"),  # It is on the step's own thread, or on a thread that this one waits for.
     ]
 )
 
@@ -62,9 +62,10 @@ EDGE = np.dtype(
 class StepGraph:
     """A moment comes as soon as all of its edges allow. Times count from the origin."""
 
-    trace: Trace  # Of this step alone.
+    trace: Trace  # It holds only this step.
     origin: int  # The step's start, less the wait for its input.
-    times: Array = field(default_factory=lambda: np.zeros(1, np.int64))  # As measured. Moment 0 is the origin.
+    # These are the measured times. Moment 0 is the origin.
+    times: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     turns: Array = field(default_factory=lambda: np.full(1, -1))
     edges: Table = field(default_factory=lambda: Table.from_tuples(EDGE))
     labels: list[str] = field(default_factory=list)
@@ -84,7 +85,7 @@ class StepGraph:
         return np.arange(first, len(self.times))
 
     def add_edges(self, source: Array, target: Array, **columns: Array | float) -> None:
-        """Those with -1 at either end are left out."""
+        """Add edges from `source` to `target`, except those that have -1 at either end."""
         given = {"source": source, "target": target, **columns}
         edges = Table(
             {name: np.broadcast_to(given.get(name, 0), len(target)).astype(EDGE[name]) for name in EDGE.names or ()}

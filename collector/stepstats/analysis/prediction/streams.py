@@ -20,11 +20,11 @@ _OVER_LINKS = [COPY_KINDS.index(kind) for kind in ("HtoD", "DtoH", "PtoP")]
 
 
 class Stream(NamedTuple):
-    """Its events in order, as the host sees them. The first stands for what earlier steps left."""
+    """One stream's events in order, as the host sees them. The first stands for what earlier steps left."""
 
     launches: Array  # Times, which never fall.
     ends: Array  # Times.
-    moments: Array  # Of the ends.
+    moments: Array  # The moment at which each event ends.
     is_host_copy: Array
 
 

@@ -100,7 +100,7 @@ class Stretches:
         named = [index for index, thread in enumerate(threads) if thread.name in _MAIN_THREAD_NAMES]
         spans = self.spans.take(~self.spans["saved"])
         is_own = np.array([not thread.is_helper for thread in threads])
-        busy = np.bincount(spans["thread"], spans["self_ns"], len(threads)) * is_own
+        busy = np.where(is_own, np.bincount(spans["thread"], spans["self_ns"], len(threads)), 0)
         return max(named or range(len(threads)), key=lambda thread: busy[thread])
 
     def _describe(self, is_first: Array) -> None:

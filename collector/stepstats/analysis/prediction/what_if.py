@@ -24,8 +24,8 @@ _GAP_IN_GRAPH_NS = 1_000
 class WhatIf:
     """A factor of 2 is twice as fast, and infinity is free. A name is a node, a module, an op, a phase or a kernel."""
 
-    faster: Mapping[str, float] = field(default_factory=dict)  # On the host and on the GPU.
-    faster_kernels: Mapping[str, float] = field(default_factory=dict)  # On the GPU alone.
+    faster: Mapping[str, float] = field(default_factory=dict)  # These apply on the host and on the GPU.
+    faster_kernels: Mapping[str, float] = field(default_factory=dict)  # These apply only on the GPU.
     no_input_wait: bool = False
     no_launch_cost: bool = False
     faster_links: float = 1
@@ -49,7 +49,7 @@ class WhatIf:
             yield f"links {_as_fast(self.faster_links)}", WhatIf(faster_links=self.faster_links)
 
     def durations(self, graphs: Sequence[StepGraph]) -> list[Array]:
-        """For each edge of each graph."""
+        """Return the duration of each edge of each graph after the changes."""
         results = [graph.edges["ns"].copy() for graph in graphs]
         for factors, kinds in ((self.faster, (*_ON_GPU, Kind.HOST, Kind.INPUT)), (self.faster_kernels, _ON_GPU)):
             for name, factor in factors.items():
@@ -74,7 +74,7 @@ def uses_link(graph: StepGraph) -> Array:
 
 
 def edges_named(name: str, graphs: Sequence[StepGraph]) -> list[Array]:
-    """By the first of the ways to read a name that finds anything."""
+    """Return which edges of each graph have this name. The first way to read the name that finds any is used."""
     # Only * is special: brackets are common in the names of fused ops and of kernels.
     literal = re.sub(r"[\[?]", r"[\g<0>]", name.strip("/") or name)
     spellings = {literal, literal.replace(".", "/"), literal.replace("::", ".")}

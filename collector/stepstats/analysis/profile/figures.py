@@ -37,7 +37,7 @@ class Figures(NamedTuple):
     gpu_ns: int  # Kernels and transfers.
     transfer_ns: int
     host_forward_ns: int
-    host_backward_ns: int  # With recomputation.
+    host_backward_ns: int  # It includes recomputation.
     gpu_forward_ns: int
     gpu_backward_ns: int
     executed_flops: int
@@ -69,14 +69,13 @@ def memory_of_spans(records: Records, name: str) -> Array:
     temporary, persistent = trace.spans["temporary_bytes"], trace.spans["persistent_bytes"]
     if name in _STORED:
         is_host = np.array(["cpu" in device for device in records.devices])[records.device_of][trace.spans["node"]]
-        stored: Array = (temporary if "temp" in name else persistent) * (is_host == name.startswith("host"))
-        return stored
+        return np.where(is_host == name.startswith("host"), temporary if "temp" in name else persistent, 0)
     if name == "output_bytes":
         sizes, rows, values = np.zeros(len(trace.spans), np.int64), trace.outputs["span"], output_sizes(trace.outputs)
     else:
         column = {"requested_bytes": "total_bytes", "peak_bytes": "peak_bytes", "residual_bytes": "live_bytes"}[name]
         sizes, rows, values = (
-            persistent + (name != "residual_bytes") * temporary,
+            persistent.copy() if name == "residual_bytes" else persistent + temporary,
             trace.memory["span"],
             trace.memory[column],
         )
@@ -95,7 +94,7 @@ class Totals:
         self._nodes, self._phase = nodes, phase
         self._finished, self._process = _tallies(), _tallies()
         self.modules = ModuleTotals()
-        self._is_ours = self._is_outside = False  # Of the process.
+        self._is_ours = self._is_outside = False  # These describe the current process.
 
     def counts(self, kind: str) -> Counter[str]:
         return self._finished[kind].counts
@@ -122,7 +121,7 @@ class Totals:
             tally.add("entries", entry_nodes, is_entry, 1)
             if kind in ("every", "host", "ops") and is_counted.any():
                 _add_host_times(tally, records, nodes, is_counted, is_measured=kind != "every")
-            if kind in ("every", "memory") and len(trace.memory) + len(trace.outputs) + _has_stored(spans):
+            if kind in ("every", "memory") and (len(trace.memory) or len(trace.outputs) or _has_stored(spans)):
                 for name in _MEMORY:
                     tally.add(name, nodes, is_counted, memory_of_spans(records, name))
             if kind in ("every", "gpu"):
@@ -154,7 +153,7 @@ class Totals:
         self._process = _tallies()
 
     def is_in_phase(self) -> Array:
-        """For each node."""
+        """Return, for each node, whether it has work in the chosen phase."""
         if self._phase is None:
             return np.ones(len(self._nodes), bool)
         result: Array = (self._nodes.phases == self._phase) | (self._sum("wanted", "every")[:-1] > 0)
@@ -177,7 +176,9 @@ class Totals:
         plain, ops, traced = (self.counts(kind)["steps"] for kind in ("host", "ops", "gpu"))
         timed = np.maximum(np.where(nodes.is_op, ops, plain), 1)
         # Where ops were not observed, their time is part of the own time of the node that they ran in.
-        within = self._sum("within", "ops") / max(ops, 1) * timed * (not self.counts("host")["inflated"])
+        within = self._sum("within", "ops") / max(ops, 1) * timed
+        if self.counts("host")["inflated"]:
+            within = np.zeros_like(within)
         cpu = np.maximum(counted("cpu_exec_micros", "host") - (within / 1000).astype(np.int64), 0)
         accelerator, run_count = counted("accelerator_exec_micros", "gpu"), counted("run_count", "host") // host
         kept = np.maximum(1 - within / np.maximum(self._sum("host_ns", "host", "ops"), 1), 0)
@@ -197,7 +198,7 @@ class Totals:
         logged, measured_runs = np.append(nodes.logged_flops, 0), self._sum("run_count", "host", "ops")
         runs = np.where(self._sum("records", "every"), run_count, 1)
         put("float_ops", np.where(logged, logged * runs, counted("float_ops", "host") // host))
-        runs = np.where(measured_runs, measured_runs, entries["gpu"] * (accelerator > 0)) / timed
+        runs = np.where(measured_runs, measured_runs, np.where(accelerator > 0, entries["gpu"], 0)) / timed
         put("executed_flops", np.rint(np.where(logged, logged * runs, self._sum("float_ops", "host", "ops") / timed)))
         for name, column in zip(("parameters", "trainable_parameters"), nodes.parameters, strict=True):
             put(name, np.append(column, 0))
@@ -207,15 +208,18 @@ class Totals:
         return result
 
     def _host_times(self, timed: Array, kept: Array) -> dict[str, Array]:
-        """For a mean step. `kept` is the share of each node's own time that is not in its ops."""
+        """Return each node's host times in a mean step.
+
+        `kept` is the share of each node's own time that is not in its ops.
+        """
         names = "host_ns", "host_forward_ns", "host_backward_ns"
         if not self.modules.steps:
             return {name: self._sum(name, "host", "ops") * kept / timed for name in names}
         numbers, times = self._nodes.numbers, {name: self._sum(name, "host") / timed for name in names}
         # A node's own time has all that the framework did in it, except for the ops of a step that recorded them.
-        inside = (
-            -self._sum("within", "ops") / max(self.counts("ops")["steps"], 1) * bool(self.counts("host")["inflated"])
-        )
+        inside = -self._sum("within", "ops") / max(self.counts("ops")["steps"], 1)
+        if not self.counts("host")["inflated"]:
+            inside = np.zeros_like(inside)
         ops, rests = self.modules.mean_times()
         parts = [*ops.items(), *rests.items()]
         for part, time in parts:

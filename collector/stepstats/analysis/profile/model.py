@@ -123,7 +123,7 @@ class Measurements:
         self._reading.forget()
         self._finish_process(*totals.values())
         self.figures, self._is_in_phase = totals[self.phase].figures(), totals[self.phase].is_in_phase()
-        # By field of Steps: how many there were, and of what sort.
+        # For each field of Steps, this says how many steps were chosen, and of what sort.
         self.counts: dict[str, Counter[str]] = {kind: totals[None].counts(kind) for kind in Steps._fields}
         self.counts["host"]["marked"] = totals[None].modules.steps
         whole = Figures._make((self.figures if self.phase is None else totals[None].figures()).sum(axis=0).tolist())
@@ -171,7 +171,7 @@ class Measurements:
         return Figures._make(self.figures[:-1][self.has_type(type_patterns)].sum(axis=0).tolist())
 
     def has_type(self, patterns: Sequence[str]) -> Array:
-        """For each node."""
+        """Return, for each node, whether it has a type that one of the patterns matches."""
         if ANYTHING[0] in patterns:
             return self._is_in_phase
         matches = functools.cache(matcher(patterns))

@@ -46,10 +46,10 @@ class Nodes:
         ] = {}  # A trace's names and the id there, unless a graph says it all.
         self._stacks: dict[bytes, tuple[CodeLine, ...]] = {}
         self._partitioned: list[Graph] = []
-        self._outputs: list[Table] = []  # Of the first execution of each node that had any.
+        self._outputs: list[Table] = []  # These are from each node's first execution that had outputs.
         self._has_outputs: Array = np.empty(0, bool)
         self._graph = GraphDef.FromString(graph)
-        self._places: list[int] = []  # In the graph.
+        self._places: list[int] = []  # The index of each node in the graph.
         for place, node in enumerate(self._graph.node):
             if node.name not in self.numbers:
                 self._add(node.name, node.op)
@@ -131,7 +131,7 @@ class Nodes:
 
     @functools.cached_property
     def is_op(self) -> Array:
-        """For each node, and then for NONE."""
+        """Whether each node is an op. The last entry is for NONE."""
         return np.array([*(info.is_op for info in self.infos), False])
 
     # What follows is for when all nodes have been added.
@@ -163,7 +163,7 @@ class Nodes:
         return types
 
     def inputs(self, number: int) -> list[tuple[int, int]]:
-        """Each one's producer, or NONE, and its port. Control inputs count, with port 0."""
+        """Return the producer, or NONE, and the port of each input. Control inputs count, with port 0."""
         if number < self.declared:
             return list(map(self._port, self._graph.node[self._places[number]].input))
         return list(map(self._port, self.infos[number].inputs)) if self._is_self_described(number) else []
@@ -217,7 +217,7 @@ class Nodes:
 
     @functools.cached_property
     def logged_flops(self) -> Array:
-        """Of one execution, or 0."""
+        """Each node's FLOPs in one execution according to the op log, or 0."""
         flops = np.zeros(len(self), np.int64)
         for number, entries in self._logged.items():
             flops[number] = next(filter(None, (self.log.log_entries[at].float_ops for at in reversed(entries))), 0)
@@ -233,7 +233,7 @@ class Nodes:
             ) >= 0:
                 counts[number] = count if (count := math.prod(shape)) < 1 << 63 else 0
                 is_trainable[number] = TRAINABLE in self.logged_types(number)
-        return counts, counts * is_trainable
+        return counts, np.where(is_trainable, counts, 0)
 
     @functools.cached_property
     def phases(self) -> Array:
@@ -286,7 +286,7 @@ class Nodes:
 
     @functools.cached_property
     def _first_outputs(self) -> tuple[Table, Array]:
-        """In order of node, and where each node's begin."""
+        """The outputs sorted by node, and the row at which each node's outputs begin."""
         outputs = stacked(self._outputs)
         outputs = outputs.take(np.argsort(outputs["node"], kind="stable"))
         return outputs, np.searchsorted(outputs["node"], np.arange(len(self) + 1))

@@ -23,8 +23,8 @@ class _Side:
     """The memory of the host, or that of the GPUs."""
 
     def __init__(self) -> None:
-        self.largest: Array = np.empty(0, np.int64)  # By node: the peak of any one execution.
-        self.is_untold: Array = np.empty(0, bool)  # By node: some execution has no whole history.
+        self.largest: Array = np.empty(0, np.int64)  # Each node's highest peak in one execution.
+        self.is_untold: Array = np.empty(0, bool)  # Whether some execution of each node lacks a whole history.
         # A step's allocations and frees in order, each as a node and a size. Training repeats itself, so these are few.
         self.histories: dict[bytes, None] = {}
 
@@ -66,7 +66,7 @@ class Histories:
 def _add(side: _Side, records: Records, of_span: Array, is_counted: Array, is_cut: bool) -> None:
     spans, memory, changes = records.trace.spans, records.trace.memory, records.trace.allocations
     rows = np.flatnonzero((of_span[changes["span"]] != NONE) & is_counted[changes["allocator"]])
-    rows = rows[changes["step"][rows] == spans["step"][changes["span"][rows]]]  # Not a free in a later step.
+    rows = rows[changes["step"][rows] == spans["step"][changes["span"][rows]]]  # This leaves out frees in later steps.
     rows = rows[np.lexsort((changes["time"][rows], changes["step"][rows]))]
     for step in np.split(rows, np.flatnonzero(np.diff(changes["step"][rows])) + 1) if len(rows) else ():
         side.histories[np.stack((of_span[changes["span"][step]], changes["bytes"][step]), axis=1).tobytes()] = None

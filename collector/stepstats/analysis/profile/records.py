@@ -39,7 +39,7 @@ class Records:
             True
         )
         is_used[events["node"]], is_used[NO_NODE] = True, False
-        self.number_of = np.full(len(is_used), NONE)  # By the trace's own ids.
+        self.number_of = np.full(len(is_used), NONE)  # The index is the trace's own node id.
         used = np.flatnonzero(is_used).tolist()
         self.number_of[used] = [nodes.add_recorded(trace, node) for node in used]
         self.device_of = self._devices_of_nodes()
@@ -51,7 +51,7 @@ class Records:
         nodes.finish_batch(trace, self.number_of)
 
     def has_run(self) -> Array:
-        """For each span: tfprof takes neither time nor memory from a record that has no start."""
+        """Whether each span has a start. tfprof takes neither time nor memory from a record that has no start."""
         result: Array = self.trace.spans["start"] > 0
         return result
 
@@ -72,7 +72,7 @@ class Records:
         return phases
 
     def device_phases(self, table: Table) -> Array:
-        """Of `listed` or `work`. Both begin with the trace's own events."""
+        """Return the phase of each row of `listed` or `work`. Both begin with the trace's own events."""
         phases = np.zeros(len(table), np.uint8)
         if len(table) > len(self._own_nodes):
             phases[:] = np.append(self._nodes.phases, np.uint8(Phase.OTHER))[table["node"]]

@@ -40,7 +40,7 @@ class ExecutionMemory(NamedTuple):
     peak_bytes: int
     residual_bytes: int
     output_bytes: int
-    bytes_in_use: dict[str, int]  # By allocator, with what other nodes held.
+    bytes_in_use: dict[str, int]  # Each allocator's figure includes what other nodes held.
     outputs: dict[int, Output]  # By slot.
 
 
@@ -113,7 +113,7 @@ def runs_of(records: Records, is_span_wanted: Array, is_listed_wanted: Array) ->
 def _details(
     records: Records, is_wanted: Array
 ) -> tuple[dict[int, dict[str, int]], dict[int, dict[int, Output]], dict[int, list[Allocation]]]:
-    """By span."""
+    """Return the bytes in use, the outputs and the allocations of each span."""
     trace, strings = records.trace, records.trace.names.strings
 
     def wanted(table: Table) -> Table:

@@ -12,14 +12,14 @@ from stepstats.formats.tensorflow.format import TENSORFLOW
 from stepstats.trace.model import IMPORTED, NO_STEP, GpuSource, Level, Trace
 from stepstats.trace.table import Array
 
-OUTSIDE: Final = "outside"  # In place of a number: everything that is in no step, as if it were one.
+OUTSIDE: Final = "outside"  # As a step's number, this selects everything that ran in no step.
 Step = int | Literal["outside"] | None
 
 _TRACKED = 1 << 10  # Above the grade of any steps that did not track memory.
 
 
 class Steps(NamedTuple):
-    """Of one batch."""
+    """The steps of one batch that each kind of figure comes from."""
 
     every: Chosen  # For a node that ran in none of those below.
     host: Chosen  # For the host times of the program's nodes.

@@ -14,7 +14,7 @@ from stepstats.trace.table import Array
 class Tally(OverSteps):
     """Its sums are integers by node number, because tfprof's figures come from integer division."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # Of the steps as a whole.
+    counts: Counter[str] = field(default_factory=Counter)  # These count steps, not nodes.
     _sums: dict[str, Array] = field(default_factory=dict)  # Row 0 is for NONE, so that more nodes only add rows.
 
     def add(self, name: str, nodes: Array, mask: Array, values: Array | int) -> None:
@@ -25,7 +25,7 @@ class Tally(OverSteps):
         self._sums[name] = np.roll(column, 1)
 
     def get(self, name: str, node_count: int) -> Array:
-        """For each node, and then for NONE."""
+        """Return the sum called `name` for each node. The last entry is for NONE."""
         if name not in self._sums:
             return np.zeros(node_count + 1, np.int64)
         return np.roll(self._column(name, node_count + 1)[: node_count + 1], -1)

@@ -116,7 +116,7 @@ def code_tree(nodes: Nodes, counts: Array) -> Tree:
             forward = nodes.numbers.get(of_forward[number], NONE)
             stack = () if forward in of_forward else stacks.get(forward, ())
         is_backward = number in of_forward or "backward" in nodes.logged_types(number)
-        key = id(stack), GRADIENT * is_backward
+        key = id(stack), GRADIENT if is_backward else ""
         if stack and key not in leaves:
             entry = 0
             for line in stack:

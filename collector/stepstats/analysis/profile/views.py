@@ -19,7 +19,8 @@ from stepstats.formats.tensorflow.profile_proto import shape_as_message
 from stepstats.protos import GraphNodeProto, MultiGraphNodeProto
 from stepstats.trace.table import Array
 
-_OWN_MINIMUMS = "params", "float_ops", "occurrence"  # In the scope and graph views. The others go by totals.
+# The scope and graph views apply these minimums to a node's own figure, and the others to its total.
+_OWN_MINIMUMS = "params", "float_ops", "occurrence"
 
 # Parsers refuse deep nesting, so there is a last level. Whatever is deeper is listed on that level, in depth-first
 # order, and its `depth` in the JSON still says where it belongs.
@@ -88,7 +89,7 @@ class View(Displayed):
         return Entry(self.names[row], self, row)
 
     def to_json(self) -> Iterator[str]:
-        """In pieces, to be joined or written out."""
+        """Yield the view's JSON in pieces, which you can join or write out."""
         return _json_pieces(self)
 
     def to_proto(self) -> Any:
@@ -213,7 +214,7 @@ class Entry:
 
     @property
     def nodes(self) -> list[Node]:
-        """Its own, by name. A scope that is only a part of other names has none."""
+        """The entry's own nodes, sorted by name. A scope that is only a part of other names has none."""
         (numbers, starts, ends), profile = self._view.members, self._view.profile
         return sorted(map(profile.node, numbers[starts[self._row] : ends[self._row]]), key=lambda node: node.name)
 

@@ -17,7 +17,7 @@ from stepstats.formats.building import ASSUMED_START_NS, check_times
 from stepstats.formats.files import SQLITE_MAGIC, read_bytes
 from stepstats.trace.table import Array, Table
 
-MAX_ROWS = 50_000_000  # In one table.
+MAX_ROWS = 50_000_000  # This limit is for one table.
 MAX_PROCESSES = 256
 MAX_TEXT_BYTES = 1 << 20
 
@@ -82,7 +82,7 @@ class Export:
             check_times(np.array([self._began]))
 
     def processes(self) -> list[int]:
-        """Those that used a GPU, in the order of their GPUs; or else those that have NVTX ranges."""
+        """Return the processes that used a GPU, in the order of their GPUs, or else those that have NVTX ranges."""
         for table in self._columns.keys() & {KERNELS, COPIES, MEMSETS, GRAPHS, CALLS, RANGES}:
             if self._connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] > MAX_ROWS:
                 raise ValueError(f"{table} has more than {MAX_ROWS:,} rows. Export a part of it with --times")

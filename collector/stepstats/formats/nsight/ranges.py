@@ -58,7 +58,7 @@ class Ranges:
         self.spans = ranges.take(~is_marker & ~is_plumbing)
         self.spans["is_op"] = np.array([label.is_op for label in self._labels], bool)[self.spans["label"]]
         lanes = ranges["lane"][is_marker] if is_marker.any() else self.spans["lane"][~self.spans["is_op"]]
-        self.main_lane = int(np.bincount(lanes).argmax()) if len(lanes) else -1  # That of the training loop.
+        self.main_lane = int(np.bincount(lanes).argmax()) if len(lanes) else -1  # The training loop runs on it.
 
     def name(self, steps: Table, builder: TraceBuilder) -> None:
         """Gives the spans their `step`, `node` and `phase`."""

@@ -68,7 +68,8 @@ class _Reader:
         names = export.strings(calls["nameId"])
         is_replay = for_distinct(lambda name: bool(GRAPH_LAUNCH.match(names[name])), calls["nameId"])
         is_replayed = lookup(is_replay, call, 0)
-        places = Groups(call).running_sum(is_replayed) * is_replayed  # These stand in for ids that the export lacks.
+        # These stand in for ids that the export lacks.
+        places = np.where(is_replayed, Groups(call).running_sum(is_replayed), 0)
         work["graph_node"] = np.where(work["graph_node"] > 0, work["graph_node"], places)
         # A copy into pageable memory returns only when it is done, even from cudaMemcpyAsync.
         is_waiting = for_distinct(lambda name: bool(BLOCKING_CALL.match(names[name])), calls["nameId"]) > 0

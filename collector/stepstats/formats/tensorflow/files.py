@@ -57,7 +57,7 @@ def read_tensorflow_files(paths: Iterable[Path], on_error: OnError) -> Trace:
 
 
 def read_graph(path: Path) -> GraphDef:
-    """From a GraphDef, a ProfileProto, or an event file to which TensorFlow 1 wrote one."""
+    """Read a graph from a GraphDef, a ProfileProto, or an event file to which TensorFlow 1 wrote one."""
     contents = read_bytes(path)
     if is_event_file(contents):
         graphs = [event.graph_def for event in events_in(contents, path) if event.graph_def]
@@ -73,7 +73,7 @@ def read_graph(path: Path) -> GraphDef:
 
 
 def read_op_log(path: Path) -> OpLogProto:
-    """From an OpLogProto or a ProfileProto."""
+    """Read an op log from an OpLogProto or a ProfileProto."""
     message, _ = parse_message(read_bytes(path), path, "an OpLogProto")
     if isinstance(message, ProfileProto):
         return op_log_of(message)
@@ -83,7 +83,7 @@ def read_op_log(path: Path) -> OpLogProto:
 
 
 def write_message(message: Message, path: Path) -> None:
-    """As text if the name ends in .pbtxt or the like, and gzipped if it ends in .gz."""
+    """Write the message: as text if the name ends in .pbtxt or the like, and gzipped if it ends in .gz."""
     from google.protobuf import text_format
 
     try:

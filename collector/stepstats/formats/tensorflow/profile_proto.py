@@ -63,7 +63,7 @@ def op_log_of(profile: ProfileProto) -> OpLogProto:
 
 
 def steps_of(profile: ProfileProto) -> Iterator[tuple[int, StepStats]]:
-    """In order of number. Raises ValueError for a malformed profile."""
+    """Yield each step's number and records, in order. Raises ValueError for a malformed profile."""
     steps: defaultdict[int, _Step] = defaultdict(_Step)
     for _, node in sorted(profile.nodes.items()):
         label = f"{node.name} = {node.op}({', '.join(_input_names(profile, node))})"

@@ -25,7 +25,10 @@ def outline_of(trace: Trace) -> Outline:
     steps = trace.steps
     is_sound, has_kernels = ~steps["incomplete"] & (steps["error"] == 0), steps["gpu_source"] != GpuSource.NONE
     has_records = has_kernels | np.isin(steps["number"], trace.spans["step"])
-    merit = (8 * is_sound + 4 * has_kernels + 2 * has_records + (steps["level"] != Level.OPS)).astype(np.uint8)
+    # Each quality outweighs all the qualities after it together.
+    merit = np.zeros(len(steps), np.uint8)
+    for weight, quality in ((8, is_sound), (4, has_kernels), (2, has_records), (1, steps["level"] != Level.OPS)):
+        merit[quality] += weight
     return Outline(
         trace.process.rank, Table({name: steps[name] for name in ("number", "start", "level")} | {"merit": merit})
     )

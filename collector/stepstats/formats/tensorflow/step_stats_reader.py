@@ -1,4 +1,4 @@
-"""From StepStats, whoever wrote them, to the columns of a Trace."""
+"""Converts StepStats from any writer to the columns of a Trace."""
 
 import dataclasses
 import math
@@ -137,7 +137,7 @@ class _Reader:
         )
         self._activities, self._kinds = Activities(), _Growing(Table({"kind": np.empty(0, np.int64)}))
         self._owners = Owners(self.nodes.entries, self._activities.kinds)
-        self._node_ids: dict[tuple[bytes, bytes, str], int] = {}  # By a record's name, label and device.
+        self._node_ids: dict[tuple[bytes, bytes, str], int] = {}  # The key is a record's name, label and device.
 
     def read(self, batch: Batch) -> None:
         records = batch.in_rows(Row.NODES)

@@ -35,8 +35,8 @@ class Batch(NamedTuple):
     """Whole steps."""
 
     devices: list[str]
-    records: Table  # Each one's `step`, `device` and serialized `message`.
-    thread_names: dict[tuple[int, int, int], str]  # By step, device and thread.
+    records: Table  # It has each record's `step`, `device` and serialized `message`.
+    thread_names: dict[tuple[int, int, int], str]  # The key is a step, a device and a thread.
 
     def in_rows(self, *rows: Row) -> Table:
         is_wanted = np.array([parse_device(device).row in rows for device in self.devices], bool)
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 
 def batches(saved: Iterable[Saved], *rows: Row) -> Iterator[Batch]:
-    """With the records of these kinds of row, or of all."""
+    """Yield batches with the records of these kinds of row, or of all kinds if none is given."""
     waiting, size = [], 0
     for step in saved:
         waiting.append(step)

@@ -1,4 +1,4 @@
-"""From a Trace to StepStats, laid out as TensorFlow's tools expect."""
+"""Converts a Trace to StepStats, laid out as TensorFlow's tools expect."""
 
 from collections.abc import Mapping
 

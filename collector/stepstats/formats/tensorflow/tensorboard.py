@@ -49,7 +49,7 @@ def _began(trace: Trace) -> float:
 
 
 def _scalars(trace: Trace) -> dict[str, Array]:
-    """By tag, a value for each step: NaN where it was not measured."""
+    """Return each tag's value in each step. It is NaN where it was not measured."""
     steps = trace.steps
     inflated = is_inflated(steps)
 

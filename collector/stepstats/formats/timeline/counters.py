@@ -59,7 +59,10 @@ def add_counters(timeline: Timeline, trace: Trace, group_of: Callable[[str], int
 
 
 def _memory_levels(trace: Trace) -> Table:
-    """At each allocation and free. For an allocator that has none recorded, what the nodes saw as they ended."""
+    """Return the bytes in use at each allocation and free.
+
+    For an allocator that has none recorded, use what the nodes saw as they ended.
+    """
     allocations, memory = trace.allocations, trace.memory
     allocations = allocations.take(allocations["in_use_bytes"] != UNKNOWN)
     memory = memory.take(~np.isin(memory["allocator"], allocations["allocator"]) & (memory["in_use_bytes"] > 0))

@@ -48,7 +48,9 @@ class _Layout:
 
     def add_steps(self) -> None:
         steps, ids = self._trace.steps, self._timeline.string_ids
-        levels = ids([level.name.lower() for level in Level]) * (self._trace.process.level != IMPORTED)
+        levels = ids([level.name.lower() for level in Level])
+        if self._trace.process.level == IMPORTED:
+            levels = np.zeros_like(levels)
         self._add(
             "step",
             steps,
@@ -127,7 +129,9 @@ class _Layout:
         is_guessed = events["inferred"] | events["learned"]
         texts = {
             "node": self._node_names[events["node"]],
-            "node_is": timeline.string_ids(["inferred", "learned"])[events["learned"].astype(int)] * is_guessed,
+            "node_is": np.where(
+                is_guessed, timeline.string_ids(["inferred", "learned"])[events["learned"].astype(int)], 0
+            ),
             "phase": self._phase_names[events["phase"]],
             "kind": timeline.string_ids([kind.name.lower() for kind in DeviceKind])[events["kind"]],
             "grid": self._dimensions(events["grid"]),
@@ -182,7 +186,7 @@ class _Layout:
         return tracks
 
     def _strings(self, column: Array) -> Array:
-        """From the trace's string ids to the timeline's."""
+        """Convert the trace's string ids to the timeline's."""
         used, index = np.unique(column, return_inverse=True)
         ids: Array = self._timeline.string_ids([self._trace.names.strings[each] for each in used.tolist()])[index]
         return ids

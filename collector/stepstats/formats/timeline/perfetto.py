@@ -93,7 +93,7 @@ def _slices(slices: Slices, category: int, key_ids: dict[str, int], first_track:
             details.append(_annotations(key_ids[key], "string_value_iid", column[own] + 1).where(column[own] > 0))
         for key, column in slices.numbers.items():
             is_known = column[own] != UNKNOWN
-            details.append(_annotations(key_ids[key], "int_value", column[own] * is_known).where(is_known))
+            details.append(_annotations(key_ids[key], "int_value", np.where(is_known, column[own], 0)).where(is_known))
         if slices.flow is not None:
             field = "terminating_flow_ids" if slices.ends_flows else "flow_ids"
             details.append(integers(_Event, field, slices.flow[own]).where(slices.flow[own] > 0))

@@ -54,7 +54,7 @@ def device_events(events: Events, host: Host, work: Table, calls: Table, phases:
         "end": work["end"],
         "launch": launch,
         "kind": kinds,
-        "copy_kind": directions[work["name"]] * (kinds == DeviceKind.COPY),
+        "copy_kind": np.where(kinds == DeviceKind.COPY, directions[work["name"]], 0),
         "name": work["name"],
         "device": _number(events, work, "device", "pid"),
         "stream": _number(events, work, "stream", "tid"),
@@ -103,7 +103,7 @@ def _graph_nodes(events: Events, work: Table, calls: Table) -> Array:
     """Where the trace has no id for a graph's node, its place in the launch stands in."""
     given = np.fromiter(events.arguments(work, "graph_node"), np.uint64, len(work))
     is_replayed = lookup(events.named(calls, GRAPH_LAUNCH), work["call"], 0) > 0
-    places = Groups(work["call"]).running_sum(is_replayed) * is_replayed
+    places = np.where(is_replayed, Groups(work["call"]).running_sum(is_replayed), 0)
     return np.where(given > 0, given, places.astype(np.uint64))
 
 

@@ -30,7 +30,7 @@ class Category(enum.IntEnum):
     OP = 1
     ANNOTATION = 2
     PYTHON = 3
-    CALL = 4  # To the runtime or the driver.
+    CALL = 4  # A call to CUDA's runtime or driver.
     KERNEL = 5
     COPY = 6
     MEMSET = 7
@@ -153,11 +153,11 @@ class Events:
         stamps = list(map(attrgetter("ts"), self._events))
         micros, durations = np.array(stamps, float), np.fromiter(map(attrgetter("dur"), self._events), float)
         is_sound = (np.abs(micros) < _MAX_MICROS) & (durations >= 0) & (durations < _MAX_MICROS)
-        starts = _nanoseconds(micros * is_sound)
+        starts = _nanoseconds(np.where(is_sound, micros, 0))
         if (starts >= _EXACT_MICROS * 1000).any() and float in set(map(type, stamps)):
             exact = _decode(contents, _ExactEvent).events
             starts[is_sound] = [round(exact[row].ts * 1000) for row in rows[is_sound].tolist()]
-        self._set_times(starts, _nanoseconds(durations * is_sound), is_sound)
+        self._set_times(starts, _nanoseconds(np.where(is_sound, durations, 0)), is_sound)
 
     def of(self, *categories: Category) -> Table:
         """Host events without a time are of no use, but those of the GPU are still counted."""
@@ -202,8 +202,8 @@ class Events:
             is_sound = is_dated if first > _SOON_NS else is_dated | (is_sound & ~is_stray)
         if (earliest := int(starts[is_sound].min(initial=1)) + base) <= 0:
             base += 1_000_000_000 - earliest
-        self.table["start"] = (starts + base) * is_sound
-        self.table["end"] = self.table["start"] + durations * is_sound
+        self.table["start"] = np.where(is_sound, starts + base, 0)
+        self.table["end"] = self.table["start"] + np.where(is_sound, durations, 0)
 
 
 def numbered(keys: Iterable[_Key]) -> tuple[Array, list[_Key]]:
@@ -225,7 +225,8 @@ def _nanoseconds(micros: Array) -> Array:
 def _decode(contents: bytes, event: type[_Event]) -> Document[_Event]:
     """Chrome's format also allows a bare list of events."""
     schema: Any = Document[event] | list[event]  # type: ignore[valid-type]
-    decoded = msgspec.json.decode(memoryview(contents)[3 * contents.startswith(codecs.BOM_UTF8) :], type=schema)
+    start = len(codecs.BOM_UTF8) if contents.startswith(codecs.BOM_UTF8) else 0
+    decoded = msgspec.json.decode(memoryview(contents)[start:], type=schema)
     return Document(decoded) if isinstance(decoded, list) else decoded
 
 

@@ -29,7 +29,7 @@ _BACKWARD = rf"{EVALUATE}|{re.escape(DDP_REDUCER)}|torch::autograd::|\w+Backward
 class Host(NamedTuple):
     steps: Table  # number, start, end
     are_steps_marked: bool
-    lane: int  # That of the training loop.
+    lane: int  # The training loop runs on it.
     loaders: Table
     optimizers: Table
     wrappers: Table  # DDP's forward.

@@ -56,7 +56,10 @@ def _allocator(kind: int, index: int) -> str:
 
 
 def _allocations(rows: Table, addresses: Array) -> Array:
-    """For each row, the one that allocated its block, or -1. Without addresses, the latest live block of its size."""
+    """Return, for each row, the row that allocated its block, or -1.
+
+    Without addresses, a free is matched with the latest live block of its size.
+    """
     is_new, sizes = rows["bytes"] > 0, np.abs(rows["bytes"])
     if not addresses.any():
         addresses = Groups(rows["allocator"], sizes).running_sum(np.sign(rows["bytes"])) + ~is_new

@@ -46,7 +46,8 @@ def name_spans(events: Events, host: Host, modules: Table, names: Names) -> list
     used, which = np.unique(spans["within"][scopes], return_inverse=True)
     spans["node"][scopes] = np.array([namer.node(NodeInfo(namer.scopes[each])) for each in used], np.int64)[which]
     causes, is_waiting = _causes(events, spans), spans["is_op"].copy()
-    # In rounds, since a name builds on that of its cause. Only a made-up trace has so long a chain, or a loop.
+    # We name in rounds, because a name builds on that of its cause. Only a made-up trace has so long a chain, or a
+    # loop.
     for rounds_left in reversed(range(_MAX_ROUNDS)):
         if not is_waiting.any():
             break
@@ -144,7 +145,8 @@ class _Namer:
         if phase == Phase.BACKWARD and not cause:
             path, home = None, _BACKWARD_HOMES[backward_home]
         named = self._namers[step].name(kind, phase, scope, path, stack, self._named.get(cause), home)
-        texts = self.texts["dims"][dims], self.texts["types"][types], self.texts["values"][values] * (values >= 0)
+        value_text = self.texts["values"][values] if values >= 0 else b""
+        texts = self.texts["dims"][dims], self.texts["types"][types], value_text
         info = NodeInfo(named.name, kind, (), "", self.scopes[within], phase, named.modules, named.stack)
         node = self.node(info, self._describe(kind, *texts))
         self._named[node] = named

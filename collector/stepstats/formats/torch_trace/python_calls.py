@@ -9,13 +9,13 @@ from stepstats.formats.torch_trace.nesting import holding, nested
 from stepstats.trace.model import CodeLine
 from stepstats.trace.table import Array, Table, lookup
 
-_MAX_NESTING = 500  # Of modules, and of annotations. Each level makes the names below it longer.
+_MAX_NESTING = 500  # This limits modules and annotations. Each level makes the names below it longer.
 
 _MODULE = "nn.Module: "
 _WRAPPER = re.compile(r"((Distributed|FullySharded)?DataParallel|OptimizedModule|CheckpointWrapper)_\d+")
 _LINE = re.compile(r"(.*)\((\d{1,9})\): (.*)")
 _IN_TORCH = re.compile(r"(^|[/\\])torch[/\\]")
-_STACK_DEPTH = 32  # As in our own runs.
+_STACK_DEPTH = 32  # Our own runs have the same limit.
 
 
 def module_calls(events: Events) -> Table:

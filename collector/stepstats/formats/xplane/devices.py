@@ -75,7 +75,8 @@ def _describe_gpu_work(space: Space, work: Table, host: Table, builder: TraceBui
     work["launch"], work["launch_end"] = lookup(calls["start"], call, 0), lookup(calls["end"], call, 0)
     work["launch_lane"] = lookup(calls["lane"], call, -1)
     is_replayed = lookup(space.matches(calls["name"], GRAPH_LAUNCH), call, 0)
-    work["graph_node"] = Groups(call).running_sum(is_replayed) * is_replayed  # Its place in the launch stands in.
+    # An event's place in the launch stands in for its id.
+    work["graph_node"] = np.where(is_replayed, Groups(call).running_sum(is_replayed), 0)
 
 
 def _triple(details: dict[str, str], name: str) -> tuple[int, ...]:

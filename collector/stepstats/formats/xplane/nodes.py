@@ -29,7 +29,7 @@ class OpNamer:
         self._of_tensorflow: set[int] = set()
 
     def nodes(self, events: Table) -> Array:
-        """For ops on the CPU and for a device's events. NO_NODE where nothing says whose an event is."""
+        """Return the node of each op on the CPU or event on a device. It is NO_NODE if the owner is unknown."""
         names = "program_id", "hlo_module", "hlo_op", "name", "tf_op", "annotation", "level 0", "source"
         stats = [self._space.stat(name, events) for name in names]
         return for_distinct(self._node, events["name"], events["short_name"], *stats)

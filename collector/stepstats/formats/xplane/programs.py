@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stepstats.protos.hlo_pb2 import HloInstructionProto
 
 _PROGRAM_NAME = re.compile(r"(.*)\((-?[0-9]{1,20})\)")
-_STACK_DEPTH = 32  # As in our own runs.
+_STACK_DEPTH = 32  # Our own runs have the same limit.
 
 
 class Instruction(NamedTuple):

@@ -18,7 +18,7 @@ MAX_LINES = 100_000
 ABSENT = np.iinfo(np.int64).min  # The number of an event that lacks the stat.
 
 _EVENTS_IN_A_BATCH = 1 << 15  # It bounds the memory that decoding takes.
-_ABSOLUTE_FROM_NS = 10**17  # In 1973. Lines count from the profile's start, or in some old files from 1970.
+_ABSOLUTE_FROM_NS = 10**17  # This is in 1973. Lines count from the profile's start, or in some old files from 1970.
 # A device's other lines repeat the same time.
 _WANTED_LINE = re.compile(r"/host:|/device:GPU:[^|]*\|(Stream|Steps$)|/device:TPU:[^|]*\|(XLA Ops|XLA Modules|Steps)$")
 # Most events of a large file are Python's calls and the runtime's bookkeeping, of which nothing is used.
@@ -26,7 +26,7 @@ _UNUSED_EVENT = re.compile(
     r"\$(?!\S+ block_until_ready$)|PythonRefManager::|ThreadpoolListener::|ExecutorPropagateOutputs$|end: "
     r"|Wait for (donation|usage) holds$"
 )
-# As in protos/xplane.proto.
+# These field numbers are those of protos/xplane.proto.
 _METADATA_ID = 1, VARINT
 _EVENT_FIELDS = _METADATA_ID, (2, VARINT), (3, VARINT), (5, VARINT), (4, BYTES)
 _STAT_FIELDS = _METADATA_ID, (3, VARINT), (4, VARINT), (7, VARINT), (5, BYTES)
@@ -64,10 +64,10 @@ class Space:
     def __init__(self, contents: bytes) -> None:
         self.planes: list[Plane] = []
         self.lines: list[Line] = []
-        self.python_lanes: set[int] = set()  # Those on which Python's calls were traced.
+        self.python_lanes: set[int] = set()  # Python's calls were traced on these lanes.
         self.texts = [""]
         self._text_ids = {b"": 0}
-        # For each stat, tables of `row` and `value`. Later ones take precedence.
+        # Each stat has tables of `row` and `value`. Later ones take precedence.
         self._stats: defaultdict[int, list[Table]] = defaultdict(list)
         self._batches = [Table(dict.fromkeys(("lane", "start", "end", "name", "short_name"), np.zeros(0, np.int64)))]
         self._count = 0

@@ -10,7 +10,7 @@ from stepstats.trace.intervals import enclosing, innermost
 from stepstats.trace.model import LATEST_TIME, NO_STEP, PHASE, Phase, Trace
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of, stacked
 
-_MAX_HOPS = 16  # From thread to thread. The runtime for TPUs takes about five.
+_MAX_HOPS = 16  # A hop goes from one thread to another. The runtime for TPUs takes about five.
 _JIT_CALL = re.compile(r"PjitFunction\(")
 _DEVICE = re.compile("/device:")
 
@@ -54,7 +54,10 @@ class Links:
 
 
 class Steps:
-    """From the host's step annotations, or else from the devices' `Steps` lines. Without either, there is one step."""
+    """Finds steps from the host's step annotations, or else from the devices' `Steps` lines.
+
+    Without either, there is one step.
+    """
 
     def __init__(self, space: Space, host: Table, work: list[Table]) -> None:
         self._space = space
@@ -139,7 +142,7 @@ def call_times(space: Space, host: Table, ops: Table) -> Array:
         calls_before = np.searchsorted(starts, run_starts[own], "right")
         uncalled = max(int((np.arange(1, len(own) + 1) - calls_before).max()), 0)
         if len(starts):
-            called[own[:uncalled]] = 1  # Before every step.
+            called[own[:uncalled]] = 1  # This time is before every step.
             called[own[uncalled:]] = starts[: len(own) - uncalled]
     return runs.spread(called)
 

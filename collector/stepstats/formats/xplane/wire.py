@@ -21,12 +21,12 @@ _LONGEST_VARINT = 10
 class Field(NamedTuple):
     """Every occurrence of one field. Those of one message are in order."""
 
-    rows: Array  # Of the messages.
+    rows: Array  # The row of the message that each value is in.
     values: Array  # A number, or the length of the bytes.
-    starts: Array  # Of the bytes.
+    starts: Array  # The offset at which each value's bytes start.
 
     def last(self, count: int) -> Array:
-        """For each message, its value, or 0."""
+        """Return each message's last value of the field, or 0."""
         column = np.zeros(count, np.int64)
         column[self.rows] = self.values
         return column
@@ -46,7 +46,7 @@ class Messages:
     def leading_numbers(self, number: int) -> Array:
         """The value of this field in the messages that begin with it, and otherwise -1. It reads nothing else."""
         is_first = (self._bytes[self.starts] == number << 3) & (self.ends > self.starts)
-        return np.where(is_first, self._varints(self.starts + is_first)[0], -1)
+        return np.where(is_first, self._varints(np.where(is_first, self.starts + 1, self.starts))[0], -1)
 
     def fields(self, starts: Array, ends: Array, *wanted: tuple[int, int]) -> list[Field]:
         """Of the messages between these offsets, the fields that are given as a number and a wire type."""
@@ -63,7 +63,7 @@ class Messages:
             value_starts = after_keys.copy()
             value_starts[others] = len(self._bytes) - 1  # Their bytes are no varints, so a 0 is read in their place.
             values, after_values = self._varints(value_starts)
-            lengths = values * (kinds == BYTES)
+            lengths = np.where(kinds == BYTES, values, 0)
             at = after_values + lengths
             if len(others):
                 if not np.isin(kinds[others], (FIXED_64, FIXED_32)).all():

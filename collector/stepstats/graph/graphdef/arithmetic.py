@@ -123,7 +123,7 @@ class _Simplifier:
         """`a + -b` is `a - b`, and the square of `-x` is that of `x`."""
         is_unary = node.op in ("Square", "Abs")
         for side in (0,) if is_unary else (1,) if node.op == "Sub" else (1, 0):
-            if len(node.inputs) == 2 - is_unary and (negation := self._producer(node.inputs[side], {"Neg"})):
+            if len(node.inputs) == (1 if is_unary else 2) and (negation := self._producer(node.inputs[side], {"Neg"})):
                 inputs = (negation.inputs[0],) if is_unary else (node.inputs[1 - side], negation.inputs[0])
                 op = node.op if is_unary else "AddV2" if node.op == "Sub" else "Sub"
                 return self._become(node, op, inputs, list(negation.controls))
@@ -271,7 +271,7 @@ class _Simplifier:
         return None if is_crowded or any(name in self._mutable for name, _ in node.inputs) else node
 
     def _with_constant(self, node: Node) -> tuple[Port, Port, Array] | None:
-        """Its other operand, and its constant one."""
+        """Return a binary node's other operand, its constant operand and that constant's value, if it has one."""
         for side in (1, 0) if len(node.inputs) == 2 else ():
             if (value := self._value(node.inputs[side])) is not None:
                 return node.inputs[1 - side], node.inputs[side], value

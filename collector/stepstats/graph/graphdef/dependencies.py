@@ -12,7 +12,7 @@ from stepstats.graph.node import Node, Port
 from stepstats.graph.optimizer.passes import Context
 from stepstats.graph.optimizer.rewriting import MAX_INHERITED, Sweep, is_barrier, unique
 
-_MAX_BITS = 1 << 30  # For all nodes together. Control edges beyond that are kept, needed or not.
+_MAX_BITS = 1 << 30  # This limit is for all nodes together. Control edges beyond that are kept, needed or not.
 
 
 def prune(graph: Graph, context: Context) -> Graph:
@@ -42,7 +42,7 @@ class _Bypass:
             with_controls,
         )
         self._mutable = context.facts.mutable(graph.nodes)
-        self._identities: dict[Port, Node] = {}  # Those that only some consumers can do without.
+        self._identities: dict[Port, Node] = {}  # Only some of their consumers can do without these.
 
     def run(self) -> Graph:
         sweep, facts = self._sweep, self._facts
@@ -85,7 +85,7 @@ class _Bypass:
         if len(controls) < 2:
             return False
         own, (waiters, readers) = self._sweep.graph[node.name], self._uses
-        heirs = waiters[node.name] + readers[node.name] * with_readers
+        heirs = waiters[node.name] + (readers[node.name] if with_readers else 0)
         return len(controls) > MAX_INHERITED + len(own.controls) + len(own.inputs) or is_barrier(len(controls), heirs)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from stepstats.graph.partition.signatures import Signatures
 from stepstats.protos import NodeDef
 from stepstats.trace.table import Array
 
-PURE_OPS = Path(__file__).with_name("pure_ops.json.gz")  # With the names of their attributes.
+PURE_OPS = Path(__file__).with_name("pure_ops.json.gz")  # It also lists the names of their attributes.
 
 UNARY = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Invert IsFinite IsInf IsNan "  # noqa: SIM905
@@ -73,7 +73,7 @@ class Facts:
         return node.name not in self.keep and self.is_pure(node)
 
     def value(self, node: Node) -> Array | None:
-        """Of a Const."""
+        """Return the value of a Const node, or None if it is not known."""
         if node.op != "Const" or not self.is_pure(node):
             return None
         if (entry := self._values.get(id(node.source))) is None:

@@ -101,7 +101,7 @@ class _Inliner:
 
     def _expand(self, sweep: Sweep, call: Node, body: Body) -> None:
         """The body runs only if the call would have, and its results wait for all that the call's did."""
-        ports: dict[str, Port] = {}  # Of the arguments.
+        ports: dict[str, Port] = {}  # This maps each argument to the port that feeds it.
         for name, port in zip(body.arguments, call.inputs, strict=True):
             if not self._facts.can_wait_on(sweep.nodes[port[0]]):
                 port = self._identity(sweep, call, name, port, body.graph[name], ()), 0

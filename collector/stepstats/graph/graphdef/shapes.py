@@ -205,7 +205,7 @@ def _range(shapes: Shapes, node: Node) -> Shape:
 
 
 def _window(shapes: Shapes, node: Node) -> Shape:
-    """Of a convolution or a pooling, with the channels last."""
+    """Return the output shape of a convolution or a pooling whose channels come last."""
     attrs = dict(node.attr)
     if "data_format" in attrs and attrs["data_format"].s != b"NHWC":
         return None

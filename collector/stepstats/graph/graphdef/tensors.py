@@ -39,7 +39,7 @@ def to_array(tensor: TensorProto) -> Array | None:
     if content := tensor.tensor_content:
         return np.frombuffer(content, dtype).reshape(shape) if len(content) == size * dtype.itemsize else None
     listed: Array = np.array(
-        getattr(tensor, _LIST_OF_TYPE[tensor.dtype])[:] or [0, 0][: 1 + (dtype.kind == "c")], _wide(dtype)
+        getattr(tensor, _LIST_OF_TYPE[tensor.dtype])[:] or ([0, 0] if dtype.kind == "c" else [0]), _wide(dtype)
     )
     if dtype.kind == "c":
         if len(listed) % 2:

@@ -16,7 +16,7 @@ from stepstats.trace.table import Array
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64  # A longer list is described by its length and its first item.
 _LARGEST_EXACT = 16  # A larger integer is more likely a size or a count than an axis or a mode.
-# By the name of a dtype. They allow for another order of summing.
+# The keys are matched with the name of a dtype. The tolerances allow for another order of summing.
 _TOLERANCES = {"64": 1e-7, "complex128": 1e-7, "complex64": 1e-4, "32": 1e-4, "bfloat16": 3e-2, "16": 5e-3}
 
 
@@ -40,7 +40,7 @@ def describe(value: Any, depth: int = 0) -> Hashable:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Of lists, tuples, dicts, dataclasses and PyTorch's modules, in order."""
+    """Yield the values inside lists, tuples, dicts, dataclasses and PyTorch's modules, in order."""
     pending, seen = [value], set()
     while pending:
         if (parts := _parts(value := pending.pop())) is None:

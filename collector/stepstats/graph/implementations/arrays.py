@@ -14,7 +14,7 @@ _Work = Callable[[], object]
 
 
 class Backend:
-    """For NumPy. The others override what differs."""
+    """Handles NumPy's arrays. The backends of other libraries override what differs."""
 
     library = "numpy"
 
@@ -34,7 +34,7 @@ class Backend:
         return True
 
     def copy(self, array: Any) -> Any:
-        """With the same strides, on which speed depends."""
+        """Return a copy with the same strides, because speed depends on them."""
         if array.flags.forc or type(array) is not np.ndarray or array.dtype.hasobject or not array.size:
             return array.copy(order="K")
         reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]

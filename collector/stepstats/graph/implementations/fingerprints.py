@@ -68,7 +68,7 @@ def _of_function(function: types.FunctionType, is_candidate: bool) -> Iterator[A
     for cell in function.__closure__ or ():
         try:
             used.append(cell.cell_contents)
-        except ValueError:  # Not yet assigned.
+        except ValueError:  # The variable has not been assigned yet.
             continue
     yield from used
     for module in used:  # It grows too: `package.module.helper(x)`.

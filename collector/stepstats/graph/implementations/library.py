@@ -47,7 +47,7 @@ class ImplementationLibrary:
         self.problems: list[str] = []
         self._groups: defaultdict[tuple[str, Kind], list[Implementation]] = defaultdict(list)
         self._broken: set[str] = set()
-        # By function and type of device, then by the shapes of the arguments.
+        # The outer key is a function and a type of device, and the inner key is the shapes of the arguments.
         self.times: dict[tuple[str, str], dict[Hashable, list[float]]] = {}
         for function in FunctionLibrary(message).functions.values():
             self._add(function)
@@ -118,7 +118,10 @@ class ImplementationLibrary:
         return [] if known is None or known.interface in self._broken else self._groups[known.interface, known.kind]
 
     def _comparable_times(self, group: list[Implementation], kind: str, shapes: Hashable) -> dict[str, float]:
-        """For these shapes. With none given, the totals over the shapes at which all have been measured."""
+        """Return each function's time for these shapes.
+
+        Without shapes, return its total over the shapes at which all the functions have been measured.
+        """
         measured = {each.name: self.times[each.name, kind] for each in group if (each.name, kind) in self.times}
         if shapes is not None:
             return {name: statistics.median(times[shapes]) for name, times in measured.items() if shapes in times}

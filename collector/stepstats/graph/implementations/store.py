@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 
 class Choice(NamedTuple):
-    name: str  # Of the candidate.
+    name: str  # The name of the chosen candidate.
     times_ns: Mapping[str, float]  # One call to each that passed its check. Empty if nothing was measured.
     rejected: Mapping[str, str]  # Why each of the others is out.
 

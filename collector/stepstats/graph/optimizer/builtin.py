@@ -41,7 +41,7 @@ class Pruning(BuiltIn):
 
 @dataclass
 class Inlining(BuiltIn):
-    max_added_nodes: _Size = 100_000  # To a graph and its functions together.
+    max_added_nodes: _Size = 100_000  # This limit is for a graph and its functions together.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,7 +78,7 @@ class Subexpressions(BuiltIn):
 
 @dataclass
 class Folding(BuiltIn):
-    max_bytes: _Size = 10 << 20  # Of a node's inputs, and of its outputs.
+    max_bytes: _Size = 10 << 20  # This limits a node's inputs, and also its outputs.
     max_growth_bytes: _Size = 100 << 10  # By how much its outputs may be larger than its inputs.
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -152,7 +152,7 @@ class Selection(BuiltIn):
             self._shapes |= self._latest.learn(graph, costs)
 
 
-# In their default order.
+# The passes are in their default order.
 BUILT_IN: dict[str, Callable[..., Pass]] = {
     "pruning": Pruning,
     "implementation_selection": Selection,

@@ -24,7 +24,7 @@ class Context:
     feeds: frozenset[str] = frozenset()  # Their values come from the caller, whatever their ops would give.
     costs: CostModel | None = None
     function: str = ""  # The name of the function whose body it is, or "" for the main graph.
-    deadline: float | None = None  # On the clock of time.monotonic.
+    deadline: float | None = None  # It is a time on the clock of time.monotonic.
     notes: list[str] = field(default_factory=list)  # Append a line to have it shown with the pass's result.
 
     def check_deadline(self) -> None:
@@ -44,7 +44,7 @@ class Feedback(NamedTuple):
     graph: Graph
     before_ns: float
     after_ns: float
-    costs: CostModel | None  # Of the optimized graph, if it was measured node by node.
+    costs: CostModel | None  # The costs of the optimized graph, if it was measured node by node.
     changed: bool  # Whether this pass changed the graph.
     dropped: bool  # Whether it will be left out for this graph from now on.
 

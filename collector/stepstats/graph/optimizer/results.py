@@ -25,7 +25,7 @@ class Size(NamedTuple):
 @dataclass
 class PassResult:
     name: str
-    iteration: int  # From 1.
+    iteration: int  # It counts from 1.
     before: Size
     after: Size
     time_ns: int
@@ -131,7 +131,7 @@ def node_times(graph: Graph, costs: CostModel) -> dict[str, float]:
 
 
 def does_the_same(first: Node, second: Node) -> bool:
-    """Whatever their inputs."""
+    """Return whether two nodes do the same operation, whatever their inputs are."""
     is_same_call = first.op == second.op and first.call is second.call and first.device == second.device
     return is_same_call and (first.source is second.source or first.source == second.source)
 

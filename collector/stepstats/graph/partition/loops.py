@@ -54,7 +54,7 @@ class _Loops:
         self._frames: dict[str, _Frame] = {}
         self._conditions: dict[str, str] = {}
         self._input_frames: dict[str, str] = {}  # By node.
-        self._merges: dict[tuple[str, str], str] = {}  # Of the added loops, by frame and device.
+        self._merges: dict[tuple[str, str], str] = {}  # The Merge of each added loop, by frame and device.
         self._find_frames()
 
     def pace(self) -> dict[str, Pacing]:

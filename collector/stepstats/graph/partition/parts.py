@@ -26,7 +26,7 @@ class Part:
 
     device: str
     graph_def: GraphDef
-    arguments: tuple[Position, ...]  # By their new index.
+    arguments: tuple[Position, ...]  # They are in the order of their new indexes.
     results: tuple[Position, ...]
     function_name: str  # Neither the library nor another part has it.
 
@@ -154,7 +154,7 @@ def _incarnation_of(incarnations: Mapping[str, int] | None) -> Callable[[str], i
 
 
 def _fill_incarnation(node: NodeDef, incarnation: Callable[[str], int]) -> None:
-    """Of a send or a receive that the graph came with."""
+    """Set the incarnation of a send or a receive that the graph already had, if it lacks one."""
     if node.op in TRANSFER_OPS and "send_device" in node.attr and node.attr["send_device"].s:
         attr = node.attr[INCARNATION]
         attr.i = attr.i or incarnation(node.attr["send_device"].s.decode(errors="replace"))

@@ -17,7 +17,7 @@ from stepstats.graph.node import Node
 from stepstats.protos import AttrValue, OpDef
 
 TABLE = Path(__file__).with_name("ops.json.gz")
-UNKNOWN_TYPE, FLOAT, INT32, STRING, RESOURCE = 0, 1, 3, 7, 20  # In TensorFlow's DataType.
+UNKNOWN_TYPE, FLOAT, INT32, STRING, RESOURCE = 0, 1, 3, 7, 20  # These are values of TensorFlow's DataType.
 OUTPUT_TYPES = "_output_types"  # An attribute by which an op of no registry can declare them.
 
 _REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT + 100.
@@ -62,7 +62,7 @@ def is_on_host(dtype: int, device_type: str, ints_on_device: bool = False) -> bo
 
 
 class Signatures:
-    """Of TensorFlow's ops and of a graph's functions. Any other op has what its attributes suggest."""
+    """The signatures of TensorFlow's ops and of a graph's functions. Any other op has what its attributes suggest."""
 
     def __init__(self, graph: Graph) -> None:
         self._functions = FunctionLibrary(graph.library).functions
@@ -150,6 +150,6 @@ def _of_op(node: Node, op: Mapping[str, Any], given: _Values, device_type: str) 
 
 
 def _of_unknown_op(values: _Values, device_type: str) -> Signature:
-    """By TensorFlow's conventions for naming attributes, which tell only of the first output."""
+    """Guess a signature from TensorFlow's conventions for naming attributes, which cover only the first output."""
     types = next((values[key] for key in (OUTPUT_TYPES, "out_type", "dtype", "T") if key in values), ())
     return Signature(outputs=tuple(Slot(dtype, is_on_host(dtype, device_type)) for dtype in types))

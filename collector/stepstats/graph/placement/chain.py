@@ -41,7 +41,7 @@ class Chain(NamedTuple):
 
 
 class Memory(NamedTuple):
-    parameters: int  # With buffers.
+    parameters: int  # Buffers count as parameters.
     gradients: int
     optimizer_state: int
     activations: int
@@ -137,9 +137,11 @@ class Pipeline:
         in_flight = 1 if self._holds_all else min(self._stages - stage, count) / count
         activations = np.ceil(self._activations[at] * in_flight + self._entering(span))
         leaving = self._crossing[span[1]] if span else self._crossing[None, :]  # Room for the gradients that return.
+        if not self._is_training:
+            leaving = np.zeros_like(leaving)
         # Activations are gone by the time that the optimizer runs.
         updating = self._gradients[at] * self._chain.update_bytes - activations
-        temporaries = np.ceil(np.maximum(self._working[at] + leaving * self._is_training, updating))
+        temporaries = np.ceil(np.maximum(self._working[at] + leaving, updating))
         return self._parameters[at], self._gradients[at], self._state[at], activations, temporaries
 
     def _entering(self, span: tuple[int, int] | None) -> Array:

@@ -36,7 +36,8 @@ class Cut(NamedTuple):
 
 def find_cuts(ops: Sequence[Op], tensors: Mapping[Port, Tensor], weights: Mapping[str, object]) -> list[Cut]:
     """Before a module that is called once, outside any residual branch, with weights on both sides of each cut."""
-    positions: defaultdict[str, list[int]] = defaultdict(list)  # Of the ops in each module, or deeper.
+    # The positions of the ops in each module and its submodules.
+    positions: defaultdict[str, list[int]] = defaultdict(list)
     for position, op in enumerate(ops):
         for module in ancestry(op.module or ""):
             positions[module].append(position)
@@ -72,7 +73,7 @@ def _is_called_once(ops: Sequence[Op], positions: list[int]) -> bool:
 def _flow(
     ops: Sequence[Op], tensors: Mapping[Port, Tensor], weights: Mapping[str, object], positions: Mapping[str, list[int]]
 ) -> tuple[Array, Array]:
-    """For a cut before each op: whether it is barred, and how many bytes would cross it."""
+    """Return, for a cut before each op, whether it is forbidden and how many bytes would cross it."""
     made = {op.name: position for position, op in enumerate(ops)}
     readers: defaultdict[Port, list[int]] = defaultdict(list)
     for position, op in enumerate(ops):

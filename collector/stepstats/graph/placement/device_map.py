@@ -30,7 +30,7 @@ def with_ties(chain: Chain, leaders: Sequence[int]) -> Chain:
 
 
 def to_device_map(model: ModelLayers, devices: Sequence[str]) -> tuple[dict[str, int | str], list[str]]:
-    """From each layer's device: the map, with the fewest keys, and the modules whose own tensors it cannot name.
+    """Return the shortest device map for the layers' `devices`, and the modules whose own tensors it cannot name.
 
     No key lies inside another, since Accelerate would put all of the outer one on its device first.
     """

@@ -9,7 +9,7 @@ from stepstats.graph.placement.problem import NO_TENSOR, Problem
 from stepstats.graph.placement.schedule import Simulator
 
 _UNPLACED = -1
-_SHARE_FOR_COPIES = 0.6  # Of the memory that weights leave free.
+_SHARE_FOR_COPIES = 0.6  # This is a share of the memory that weights leave free.
 
 
 class Groups(NamedTuple):
@@ -118,7 +118,7 @@ class _Ledger:
         self._group_bytes = [0] * len(groups.allowed)
         for group, size in zip(groups.of_node, problem.resident, strict=True):
             self._group_bytes[group] += size
-        self._held = problem.own_sizes.copy()  # As if each view took over the memory of its base.
+        self._held = problem.own_sizes.copy()  # We count as if each view took over the memory of its base.
         for tensor, base in enumerate(problem.bases):
             if base != NO_TENSOR:
                 self._held[tensor] = self._held[base]
@@ -172,7 +172,7 @@ class _Ledger:
 
 
 def _early_tensors(problem: Problem) -> list[bool]:
-    """Those that can be made as the step begins, but are needed only much later."""
+    """Return whether each tensor can be made as the step begins, but is needed only much later."""
     depths, producers = [0] * len(problem.names), problem.producers
     for node, reads in enumerate(problem.reads):
         for tensor in reads:
@@ -200,7 +200,7 @@ def _urgency(simulator: Simulator) -> list[float]:
 
 
 def in_stretches(simulator: Simulator, groups: Groups, devices: Sequence[int]) -> list[int]:
-    """For when memory decides: each device gets one stretch of the forward pass, in proportion to its memory.
+    """Give each device one stretch of the forward pass, in proportion to its memory. This suits tight memory.
 
     The forward pass ends where the last weight is first used. Each later node joins the weight that it reads, or
     else its oldest input, so that backward work returns to where its activations are.

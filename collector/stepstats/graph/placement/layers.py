@@ -43,7 +43,7 @@ def is_pytorch_run(traces: Sequence[Trace]) -> bool:
 
 
 def read_layers(traces: Sequence[Trace]) -> ModelLayers:
-    """From the last `ops` step of one rank's traces."""
+    """Read the model's layers from the last `ops` step of one rank's traces."""
     if (trace := next((each for each in reversed(traces) if is_pytorch_run([each])), None)) is None:
         raise InputError("no step of a PyTorch model was recorded at level ops")
     try:
@@ -213,7 +213,10 @@ class _Reader:
         return weights, tensor_layers
 
     def _unused_names(self, users: Mapping[str, set[int]]) -> dict[str, list[str]]:
-        """By module, the tensors that no forward op read. Those that other ops read have nodes, and are in no note."""
+        """Return each module's tensors that no forward op read.
+
+        Tensors that other ops read have nodes, and are in no note.
+        """
         unused = {module: list(names) for body in self._step.bodies("unused") for module, names in body.items()}
         for name, info in self._weights.items():
             if name not in users:

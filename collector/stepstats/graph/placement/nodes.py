@@ -26,7 +26,7 @@ from stepstats.trace.model import Trace
 
 HOST = "CPU:0"
 
-_ADDED = re.compile(r"_|.*/_\d+$")  # By a session, or by partitioning.
+_ADDED = re.compile(r"_|.*/_\d+$")  # A session or partitioning adds nodes with such names.
 
 
 class DeviceLoad(NamedTuple):
@@ -96,7 +96,7 @@ def place_nodes(
     if not problem.names:
         raise InputError("none of the graph's nodes was recorded")
     cluster, leaders, allowed = _constraints(graph, signatures, cluster, pinned or {})
-    numbers: dict[str, int] = {}  # Of the groups that run, by leader.
+    numbers: dict[str, int] = {}  # This maps the leader of each group that runs to the group's number.
     of_node = [numbers.setdefault(leaders[name], len(numbers)) for name in problem.names]
     groups, simulator = Groups(of_node, [allowed[leader] for leader in numbers]), Simulator(problem, cluster)
 

@@ -19,7 +19,7 @@ _ON_HOST = (TimeSource.HOST, TimeSource.INFLATED_HOST)
 
 
 class OpTimes(NamedTuple):
-    ns: Array  # By span.
+    ns: Array  # The time of each span.
     source: str
 
 

@@ -41,7 +41,8 @@ class PipelinePlan:
     step_ns: int
     one_device_ns: int  # The step's time on the fastest device alone, if it had enough memory.
     device_map: Mapping[str, int | str]
-    device_map_bytes: Sequence[int]  # By device. It has no microbatches, and keeps tied weights together.
+    # Each device's memory with the device map, which has no microbatches and keeps tied weights together.
+    device_map_bytes: Sequence[int]
     device_map_over_bytes: int
     possible_split_points: Sequence[str]
     time_source: str

@@ -32,7 +32,7 @@ class Problem:
     temporary: list[int] = field(default_factory=list)  # And while it runs.
     reads: list[list[int]] = field(default_factory=list)  # Each tensor once.
     writes: list[list[int]] = field(default_factory=list)
-    # By tensor:
+    # The following lists have one entry for each tensor.
     producers: list[int] = field(default_factory=list)
     consumers: list[list[int]] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Problem:
 
 
 def to_problem(graph: Graph, costs: Mapping[str, NodeCost], signatures: Signatures) -> Problem:
-    """Of the nodes that the step ran: those with a cost, and whatever they wait for."""
+    """Build the problem for the nodes that the step ran: those with a cost, and whatever they wait for."""
     fed = {match[1]: cost for name, cost in costs.items() if name[:1] == "_" and (match := _FED.fullmatch(name))}
     costs = {**fed, **costs} if fed else costs
     order = graph.topological_order()

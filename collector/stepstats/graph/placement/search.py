@@ -18,9 +18,9 @@ _WORK = 3_000_000  # About a second or two.
 _LARGE = 40_000  # Nodes and edges. Above this, a second opinion costs seconds.
 _MANY_DEVICES = 64  # List scheduling tries each, so with more of them a smaller graph counts as large.
 _TRIALS_PER_MOVE = 3000
-_TRIALS_PER_ROUND = 30  # For each possible move, before starting hot again.
+_TRIALS_PER_ROUND = 30  # A round has this many trials for each possible move. Then it starts hot again.
 _EXCESS_WEIGHT = 4
-_HEATS = 1, 8, 3  # Of successive rounds, in the mean group's share of the time.
+_HEATS = 1, 8, 3  # These are the heats of successive rounds. The unit is the mean group's share of the time.
 
 
 class Trial(NamedTuple):

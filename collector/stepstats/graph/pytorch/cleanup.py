@@ -57,7 +57,7 @@ def _have_one_layout(operands: list[Node]) -> bool:
 
 
 def _frozen(value: Any, node: Node) -> object:
-    """With its type: 1, 1.0 and True are equal, but give different results."""
+    """Return a hashable form that includes the type, because 1, 1.0 and True are equal but give different results."""
     if isinstance(value, fx.Input):
         return fx.Input, node.inputs[value.index]
     if isinstance(value, slice):

@@ -67,7 +67,7 @@ class Effect(enum.Enum):
     MAY_VIEW = enum.auto()  # Pure, but its result may be an input, or a view of one.
     READS = enum.auto()  # Must run, because it draws numbers or checks something, but writes to no tensor.
     UPDATES_STATE = enum.auto()  # A module that writes to its own buffers only.
-    WRITES = enum.auto()  # To any of its inputs.
+    WRITES = enum.auto()  # It may write to any of its inputs.
     UNKNOWN = enum.auto()
 
 
@@ -194,7 +194,7 @@ def is_aten(node: Node) -> bool:
 
 
 def is_training(node: Node) -> bool:
-    """Of a call to a dropout function."""
+    """Return whether a call to a dropout function may be in training mode."""
     call = node.call
     return (call.args[2] if len(call.args) > 2 else call.kwargs.get("training", call.kwargs.get("train"))) is not False
 

@@ -1,1 +1,1 @@
-"""From PyTorch's op events to names, FLOPs and memory. Live runs and imported traces both come through here."""
+"""Turns PyTorch's op events into names, FLOPs and memory, for both live runs and imported traces."""

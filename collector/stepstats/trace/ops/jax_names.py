@@ -14,7 +14,7 @@ _REPEATED_BY_REMAT = re.compile(r"^([^/]*)(/.+)\2(?=/checkpoint/)")
 
 
 def scope_of(op_name: str) -> NodeInfo:
-    """From "jit(update)/transpose(jvp(Net))/dense/dot_general", the node "Net/dense/dot_general" in backward."""
+    """Turn "jit(update)/transpose(jvp(Net))/dense/dot_general" into the node "Net/dense/dot_general" in backward."""
     op_name = re.split(r";p?(?:jit|map)\(", op_name)[0]  # XLA joins the names of instructions that it merges.
     phase = Phase.OTHER
     if "rematted_computation" in op_name:

@@ -38,7 +38,7 @@ def op_type(event_name: str) -> str:
 
 
 class OpNamer:
-    """For one step, in the order in which its ops ran. A repeat of a name gets a suffix."""
+    """Names the ops of one step, in the order in which they ran. A repeated name gets a suffix."""
 
     def __init__(self, *, knows_modules: bool = True) -> None:
         self._outside, self._unknown = (OUTSIDE_MODEL, UNKNOWN_MODULE) if knows_modules else ("", "")

@@ -9,7 +9,7 @@ from stepstats.trace.model import Phase
 
 
 class Kind(enum.StrEnum):
-    PARAMETERS = "parameters"  # With buffers.
+    PARAMETERS = "parameters"  # Buffers count as parameters.
     GRADIENTS = "gradients"
     OPTIMIZER_STATE = "optimizer_state"
     ACTIVATIONS = "activations"
