@@ -243,6 +243,14 @@ def test_some_functions_stay_calls_and_keep_their_bodies(callee):
     assert ops(result) == ["PartitionedCall"] and list(result.library.function) == [callee]
 
 
+@pytest.mark.parametrize(("op", "second_input", "calls"), [("Exp", "x", 1), ("Exp", "y", 2), ("RandomUniform", "x", 2)])
+def test_equal_calls_are_merged_if_their_function_has_no_effects(op, second_input, calls):
+    output = "n:y:0" if op == "Exp" else "n:output:0"
+    callee = function("f", node("n", op, "a"), results={"out": output}, _noinline=AttrValue(b=True))
+    nodes = X, placeholder("y"), call("c", "f", "x"), call("d", "f", second_input), node("m", "Mul", "c", "d")
+    assert ops(optimized(*nodes, functions=[callee])).count("PartitionedCall") == calls
+
+
 def test_a_body_is_optimized_and_keeps_its_effects():
     nodes = node("log", "Print", "a"), node("dead", "Exp", "a"), node("n", "Neg", "a"), node("m", "Neg", "n:y:0")
     result = optimized(

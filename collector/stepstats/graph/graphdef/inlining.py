@@ -26,6 +26,7 @@ _CALL_ATTRS = NOTES | frozenset(
     "f Tin Tout config config_proto executor_type _class _read_only_resource_inputs _collective_manager_ids "  # noqa: SIM905
     "_gradient_op_type _disable_call_shape_inference _acd_function_control_output".split()
 )
+_COMPILING_ATTRS = frozenset({"_XlaMustCompile", "_noinline"})  # With these a call stays, but computes the same.
 
 
 class Callees:
@@ -48,6 +49,14 @@ class Callees:
                 except InputError as error:
                     notes.append(f"{name} is not inlined: {error}")
         return self._bodies.get(name)
+
+    def is_pure_call(self, node: Node) -> bool:
+        """Whether its results depend on its inputs alone. An implementation may yet be swapped for one with effects."""
+        name = called_function(node)
+        if name not in self._pure or INTERFACE in self._library.functions[name].attr:
+            return False
+        is_understood = _CALL_ATTRS.issuperset(key for key in node.attr if key not in _COMPILING_ATTRS)
+        return is_understood and not has_unknown_fields(node)
 
     def _pure_functions(self) -> set[str]:
         """One that reaches itself is not among them."""

@@ -1,6 +1,7 @@
 """Merges nodes that compute the same thing."""
 
 from stepstats.graph.graphdef.facts import data_type
+from stepstats.graph.graphdef.inlining import Callees
 from stepstats.graph.model import Graph
 from stepstats.graph.node import Node
 from stepstats.graph.optimizer.passes import Context
@@ -13,14 +14,18 @@ _COMMUTATIVE = frozenset(
 )
 
 
-def merge(graph: Graph, context: Context) -> Graph:
+def merge(graph: Graph, context: Context, callees: Callees) -> Graph:
     sweep, facts = Sweep(graph, context.check_deadline), context.facts
     mutable = facts.mutable(graph.nodes)
+
+    def is_pure(node: Node) -> bool:
+        return facts.is_pure(node) or (node.name not in facts.feeds and callees.is_pure_call(node))
+
     # Attributes are slow to compare, so they are looked at only where all else is equal.
     first_by_edges: dict[object, Node] = {}
     first_by_attrs: dict[object, Node] = {}
     for node in sweep:
-        if not facts.is_pure(node) or node.name in mutable:
+        if not is_pure(node) or node.name in mutable:
             continue
         inputs = node.inputs
         if len(inputs) == 2 and inputs[0] > inputs[1] and node.op in _COMMUTATIVE and not _joins_strings(node):
@@ -36,7 +41,7 @@ def merge(graph: Graph, context: Context) -> Graph:
                 sweep.moved_outputs[node.name, index] = first.name, index
             sweep.moved_controls[node.name] = (first.name,)
             sweep.skip(node.name)
-    return sweep.finish(facts.is_free)
+    return sweep.finish(lambda node: node.name not in facts.keep and is_pure(node))
 
 
 def _joins_strings(node: Node) -> bool:

@@ -68,9 +68,15 @@ class Inlining(BuiltIn):
 
 @dataclass
 class Subexpressions(BuiltIn):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._callees: inlining.Callees | None = None
+
     def run(self, graph: Graph, context: Context) -> Graph:
         if graph.origin is None:
-            return subexpressions.merge(graph, context)
+            if self._callees is None or self._callees.header is not graph.header:
+                self._callees = inlining.Callees(graph, context)
+            return subexpressions.merge(graph, context, self._callees)
         from stepstats.graph.pytorch import cleanup
 
         return cleanup.merge(graph, context)
