@@ -242,6 +242,7 @@ def test_predicting_an_edited_file(tmp_path):
         plan.write_text(json.dumps(body | changes))
         return predict_placement(load(tmp_path), plan)
 
+    assert [stage["device"] for stage in body["stages"]] == ["0", "1"]  # The run had no GPU.
     assert predict() == body["step_ns"] < max(predict(split_points=[name]) for name in ("stem", "head"))
     assert predict(microbatches=1) > predict()
     assert predict(split_points=[]) == pytest.approx(body["one_device_ns"], abs=1)

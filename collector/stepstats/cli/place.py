@@ -109,7 +109,9 @@ def place(
     given = {key: options[key] for key in _PIPELINE_OPTIONS if options[key]}
     if is_pipeline and (pins or output):
         raise click.UsageError("a pipeline has no GraphDef to write and no node to pin: add --by-node")
-    cluster = _cluster(options, "cuda" if is_pipeline else "GPU" if _used_gpu(traces) else "CPU")
+    # The stages of a run on the CPU are only numbered, since it does not show what devices they will have.
+    on_gpu, on_cpu = ("cuda:", "") if is_pipeline else ("GPU:", "CPU:")
+    cluster = _cluster(options, on_gpu if _used_gpu(traces) else on_cpu)
     with naming(graph or inputs[0]):
         if given and not is_pipeline:
             raise InputError(f"--{min(given)} is for a pipeline, which needs a PyTorch run with a step at level ops")
@@ -152,7 +154,7 @@ def _used_gpu(traces: "Sequence[Trace]") -> bool:
     return any(len(trace.device_events) for trace in traces) or any(parse_device(each).gpu >= 0 for each in devices)
 
 
-def _cluster(options: Mapping[str, Any], kind: str) -> "Cluster":
+def _cluster(options: Mapping[str, Any], prefix: str) -> "Cluster":
     from stepstats.graph.placement import Cluster, Device, Link, read_cluster
 
     def device(base: Device, settings: Mapping[str, str | None]) -> Device:
@@ -174,7 +176,7 @@ def _cluster(options: Mapping[str, Any], kind: str) -> "Cluster":
         known = read_cluster(options["cluster_file"])
         devices, usual, links = [device(each, options) for each in known.devices], known.link, dict(known.links)
     else:
-        specs = options["named"] or [f"{kind}:{index}" for index in range(options["count"])]
+        specs = options["named"] or [f"{prefix}{index}" for index in range(options["count"])]
         fields = [_split(spec, 1, ("memory", "speed")) for spec in specs]
         devices, usual, links = [device(Device(name), {**options, **own}) for [name], own in fields], Link(), {}
     usual = link(usual, options)
