@@ -3,6 +3,7 @@
 import pytest
 
 from stepstats import load, summarize
+from stepstats.ui.summary_facts import summary_caveats
 from tests.kineto_traces import Kineto
 
 SHAPES = {"Input_Dims": [[512, 512], [512, 512]], "Input_type": ["c10::BFloat16"] * 2}
@@ -24,7 +25,7 @@ def test_matrix_kernels_from_a_graph_have_no_count_so_there_is_no_mfu(tmp_path, 
     kineto.on_gpu(replayed, 220, 520)
     summary = summarize(load(kineto.write(tmp_path / "trace.json")))
     assert (summary.flops, summary.flops_time_share) == (2 * 512**3, share)
-    assert (summary.mfu is None) == (share < 1) == any("25.0% of the time" in each for each in summary.messages)
+    assert (summary.mfu is None) == (share < 1) == any("25.0% of the time" in each for each in summary_caveats(summary))
 
 
 @pytest.mark.parametrize(("op", "share"), [("aten::convolution", 0.2), ("While", 0.2), ("aten::relu", 1)])

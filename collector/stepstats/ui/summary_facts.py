@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from stepstats import text
 from stepstats.analysis.figures import measured_figures
 from stepstats.analysis.summary.build import Summary
+from stepstats.analysis.totals.matrix_time import is_only_a_part
 from stepstats.trace.activities import TRAIN
 
 _PART_LABELS = {
@@ -94,7 +95,10 @@ def summary_caveats(summary: Summary) -> Iterator[str]:
     elif (count := summary.steps_by_level.get("ops")) and any(op.host_ns for op in summary.ops):
         steps = text.counted(count, "detailed step")
         yield f"the host times of ops and modules come from {steps}, in which recording inflates them"
-    if summary.flops and summary.ops_without_flops:
+    if is_only_a_part(share := summary.flops_time_share):
+        work = "matrix products, convolutions and attention"
+        yield f"the FLOPs are only a part: they cover {share:.1%} of the time of {work}, so there is no MFU"
+    elif summary.flops and summary.ops_without_flops:
         yield f"the FLOPs leave out {text.counted(len(summary.ops_without_flops), 'type')} of op with no formula"
     for error, count in summary.steps_by_error.items():
         yield f"steps that ended in {error}: {count:,}"

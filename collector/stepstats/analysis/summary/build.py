@@ -25,6 +25,7 @@ from stepstats.analysis.summary.xla import EstimatedScope, XlaProgramSummary, es
 from stepstats.analysis.totals.devices import DeviceFigures, DeviceSummary
 from stepstats.analysis.totals.gpus import GpuSummary, GpuUse
 from stepstats.analysis.totals.kinds import KindSummary, kind_summaries
+from stepstats.analysis.totals.matrix_time import is_only_a_part
 from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_descendants
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
@@ -42,7 +43,6 @@ from stepstats.trace.model import IMPORTED, UNKNOWN, Trace, if_known
 from stepstats.trace.notes import AlertNote, RankCollective, RankMemoryReport, RankPeak
 
 _TOP_KERNELS = 20
-_WHOLE_SHARE = 0.95  # FLOPs that cover this share of the time of matrix work pass for the total.
 
 
 @dataclass
@@ -174,7 +174,6 @@ def summary_of(totals: Totals) -> Summary:
     nodes, ops, gpus = details.nodes.summaries(), details.ops.op_summaries(), _gpus(processes)
     flops = [node.flops for node in nodes if not node.depth and node.flops is not None]
     counted_share = details.matrix_time.counted_share if flops else None
-    partial_flops = _partial_flops(counted_share)
     joules = [gpu.joules_per_step for gpu in gpus if gpu.joules_per_step is not None]
     evidence = Evidence(totals, processes, gpus)
     advice = advise(evidence)
@@ -212,7 +211,9 @@ def summary_of(totals: Totals) -> Summary:
         input_wait=steps.input_wait.spread(),
         flops=sum(flops) if flops else xla_flops(xla_programs(xla)),
         flops_time_share=counted_share,
-        mfu=None if is_inflated or partial_flops else _mfu(totals, sum(flops), sum(evidence.split.values())),
+        mfu=None
+        if is_inflated or is_only_a_part(counted_share)
+        else _mfu(totals, sum(flops), sum(evidence.split.values())),
         host_peak_bytes=if_known(max((each.host_peak_bytes for each in processes), default=UNKNOWN)),
         device_peak_bytes=if_known(max((each.device_peak_bytes for each in processes), default=UNKNOWN)),
         joules_per_step=sum(joules) if joules else None,
@@ -237,7 +238,7 @@ def summary_of(totals: Totals) -> Summary:
         kernels=heaviest_kernels(totals, _TOP_KERNELS),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
-        messages=[*details.messages, *partial_flops, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
+        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
         memory_reports=details.memory_reports,
         recompilations=details.recompilations,
         graph_breaks=evidence.graph_breaks,
@@ -307,13 +308,6 @@ def _gpus(processes: Sequence[ProcessTotals]) -> list[GpuSummary]:
         for uuid, use in each.gpus.items():
             uses[uuid].setdefault(each.process.rank, GpuUse()).merge(use)
     return [by_rank[min(by_rank)].summary(uuid, list(by_rank)) for uuid, by_rank in uses.items()]
-
-
-def _partial_flops(counted_share: float | None) -> list[str]:
-    if counted_share is None or counted_share >= _WHOLE_SHARE:
-        return []
-    work = "matrix products, convolutions and attention"
-    return [f"the FLOPs are only a part: they cover {counted_share:.1%} of the time of {work}, so there is no MFU"]
 
 
 def _mfu(totals: Totals, flops: int, step_ns: int) -> float | None:

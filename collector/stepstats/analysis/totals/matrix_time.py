@@ -14,6 +14,7 @@ from stepstats.trace.labels import is_collective
 from stepstats.trace.model import DeviceKind, Trace
 from stepstats.trace.table import Array, lookup
 
+_WHOLE_SHARE = 0.95
 _MATRIX_OP = re.compile(r"(?<!co)mm(?![a-z])|matmul|conv(?!ert)|attention|rnn|lstm|einsum|^dot", re.IGNORECASE)
 _LOOP_OP = re.compile(r"(stateless)?while", re.IGNORECASE)
 _MATRIX_KERNEL = re.compile(
@@ -53,6 +54,11 @@ class MatrixTime(OverSteps):
     @property
     def counted_share(self) -> float | None:
         return self.counted_ns / self.all_ns if self.all_ns else None
+
+
+def is_only_a_part(counted_share: float | None) -> bool:
+    """Whether too much of the matrix work has no count for the FLOPs to pass for the total."""
+    return counted_share is not None and counted_share < _WHOLE_SHARE
 
 
 def _matrix_spans(trace: Trace) -> Array:
