@@ -75,7 +75,9 @@ def test_a_manager_accumulates_one_collector_for_each_step(case):
 
 def test_steps_of_different_graphs_stay_apart(tmp_path):
     def write(name, nodes, micros, has_graph):
-        message = RunMetadata(partition_graphs=[{"node": [{"name": n, "op": "Op"} for n in nodes]}] * has_graph)
+        message = RunMetadata(
+            partition_graphs=[{"node": [{"name": n, "op": "Op"} for n in nodes]}] if has_graph else []
+        )
         records = [{"node_name": n, "all_start_micros": 1, "op_end_rel_micros": micros} for n in nodes]
         message.step_stats.dev_stats.add(device="/cpu:0", node_stats=records)
         (tmp_path / name).write_bytes(message.SerializeToString())
@@ -130,7 +132,7 @@ def test_an_input_is_that_of_the_consumers_own_rank():
     model = CostModel()
     for rank in range(3):
         with StepStatsCollector(rank=rank, level="steps") as stats, stats.step():
-            for name, inputs in [("a", ())] * (rank != 1) + [("b", ("a",))]:
+            for name, inputs in [("b", ("a",))] if rank == 1 else [("a", ()), ("b", ("a",))]:
                 with stats.node(name, inputs=inputs):
                     pass
         model.add(stats.trace())

@@ -168,7 +168,7 @@ def test_columns_encode_as_protobuf_reads_them(values):
     fields = [integers(event, "counter_value", column)] * 20, integers(event, "flow_ids", column).where(column > 0)
     encoded = messages(PerfettoTrace, "packet", messages(packet, "track_event", *fields[0], fields[1]))
     events = [each.track_event for each in PerfettoTrace.FromString(encoded.to_bytes()).packet]
-    assert [(each.counter_value, list(each.flow_ids)) for each in events] == [(v, [v] * (v > 0)) for v in values]
+    assert [(each.counter_value, list(each.flow_ids)) for each in events] == [(v, [v] if v > 0 else []) for v in values]
 
 
 def test_pprof_has_a_mean_step_with_kernels_under_their_nodes(tmp_path):

@@ -38,7 +38,7 @@ def test_selection_equals_tensorflow_s(variant):
     assert calls(result.graph) == calls((given if variant == "all_prefer_gpu" else theirs).node)
     # Q17: it says nothing of a faulty library.
     said = {"signature_mismatch": "inputs differ", "device_without_interface": "no interface", "unplaced": "no device"}
-    assert [key for key, words in said.items() if words in str(result)] == [variant] * (variant in said)
+    assert [key for key, words in said.items() if words in str(result)] == ([variant] if variant in said else [])
 
 
 def implementation(name, device, interface="i", **options):

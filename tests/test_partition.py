@@ -122,7 +122,7 @@ def test_a_node_without_a_device_joins_those_that_it_is_colocated_with():
 
 
 def test_a_long_chain():
-    graph = graph_of(*((f"n{i}", "Neg", f"/cpu:{i // 1000}", [f"n{i - 1}"] * (i > 0)) for i in range(3000)))
+    graph = graph_of(*((f"n{i}", "Neg", f"/cpu:{i // 1000}", [f"n{i - 1}"] if i > 0 else []) for i in range(3000)))
     assert [len(part.graph_def.node) for part in partition(graph, fetches=["n2999"])] == [1003, 1002, 1002]
 
 

@@ -290,7 +290,7 @@ def waits_for(nodes):
 @pytest.mark.parametrize("op", ["NoOp", "Identity"])
 def test_a_barrier_between_many_nodes_stays(op):
     before, after = draws("a", 100, "x"), draws("b", 100, *(("x", "^all") if op == "NoOp" else ("all",)))
-    barrier = node("all", op, *["x"] * (op == "Identity"), *waits_for(before))
+    barrier = node("all", op, *(["x"] if op == "Identity" else []), *waits_for(before))
     result = optimize(graph(X, *before, barrier, *after), fail_on_errors=True)
     assert result.graph.nodes == result.original.nodes
 

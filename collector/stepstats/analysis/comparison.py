@@ -218,7 +218,7 @@ class _Run(Additive):
         activities = {
             part: np.where(steps["kind"] == 0, in_turns[part], 0) for part in _NAMED_PARTS if part in in_turns
         }
-        is_paused = sum((activities.get(part, 0) for part in PAUSES), np.zeros(len(steps)))[is_timed] > 0
+        is_paused = sum((activities[part] for part in PAUSES if part in activities), np.zeros(len(steps)))[is_timed] > 0
         times, run.periods.pause_ns = _with_pauses_shared(times, is_paused)
         run.throughput = Throughput.of(Table(steps.columns | {"period_ns": step_periods(trace)}), measured.turns)
         run.walls = [(trace.process, WallTotals.of(trace, parts))]
