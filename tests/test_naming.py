@@ -18,7 +18,7 @@ from stepstats.record.framework_host import FrameworkHost
 from stepstats.record.schedule import Schedule
 from stepstats.trace.alignment import Tokens, align
 from stepstats.trace.captures import kind_of_kernel, match_capture
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import Capture, DeviceKind, NodeInfo, Phase
 from stepstats.trace.ops.jax_names import scope_of
 from stepstats.trace.programs import match_programs
@@ -52,8 +52,8 @@ def play(stats, launches, level="kernels", module_of=None):
         recorder.journal.add(Section.MARKS, marks.tobytes())
         if step.level == "ops":
             marked = Table.view_of(marks) if module_of else None
-            teaching = Teaching(Table.from_tuples(OPS, ops), timer.table(step.number), marked)
-            FrameworkHost(recorder).teach(step.number, teaching)
+            observed_ops = ObservedOps(Table.from_tuples(OPS, ops), timer.table(step.number), marked)
+            FrameworkHost(recorder).learn_names(step.number, observed_ops)
     return step.level
 
 
@@ -82,13 +82,13 @@ def recorded_launches(recording, gpu, step, *, with_phases=True):
 def test_device_only_steps_and_graph_replays_are_all_named_from_one_observed_step(gpu, tmp_path, name, observed, named):
     recording = Recording(name)
     steps = recording.host["steps"]
-    lesson = recorded_launches(recording, gpu, steps[observed], with_phases=False)
+    kernel_map = recorded_launches(recording, gpu, steps[observed], with_phases=False)
     with StepStatsCollector(tmp_path, level="steps") as stats:
-        play(stats, lesson, "ops")
+        play(stats, kernel_map, "ops")
         for index in named:
             play(stats, recorded_launches(recording, gpu, steps[index], with_phases=False))
 
-    truth = [owner for owner, _, _ in lesson]
+    truth = [owner for owner, _, _ in kernel_map]
     assert len(truth) >= 195 and all(truth)
     for trace in (stats.trace(), *load(tmp_path)):
         assert [names_in_step(trace, number + 1) for number in range(len(named))] == [truth] * len(named)
@@ -189,7 +189,7 @@ def test_equal_sequences_with_other_owners_keep_only_what_they_share(gpu):
     assert names_in_step(stats.trace(), 2)[4:6] == ["layers/0/contract/op", "layers/*/norm/op"]
 
 
-def test_a_step_that_equals_one_lesson_is_doubted_by_another(gpu):
+def test_a_step_that_equals_one_kernel_map_is_doubted_by_another(gpu):
     with StepStatsCollector(level="steps") as stats:
         for numbers in (range(4), [0, 1, 3]):
             play(stats, layers(gpu, numbers), "ops")
@@ -197,7 +197,7 @@ def test_a_step_that_equals_one_lesson_is_doubted_by_another(gpu):
     assert names_in_step(stats.trace(), 2)[5] == "layers/*/norm/op"
 
 
-def test_a_streams_own_lesson_comes_before_an_equal_one_from_another(gpu):
+def test_a_streams_own_kernel_map_comes_before_an_equal_one_from_another(gpu):
     def tower(name, size, stream):
         kernels = [
             (f"{name}/{i}/{kernel[:4]}", kernel) for i in range(4) for kernel in ("norm", f"gemm_{size}", "gelu")
@@ -260,7 +260,7 @@ def test_scenario_7_a_graph_from_before_the_collector_is_counted_unnamed(gpu):
     assert (summary.device_events, summary.unattributed_ns) == (15 + 60, 60_000)
 
 
-def test_only_a_step_that_no_lesson_covers_asks_for_another(gpu, monkeypatch):
+def test_only_a_step_that_no_kernel_map_covers_asks_for_another(gpu, monkeypatch):
     novel = []
     monkeypatch.setattr(Schedule, "relearn", lambda self, step: novel.append(step))
     with StepStatsCollector(budget=0) as stats:

@@ -113,7 +113,7 @@ def test_relearning_lands_on_a_recurring_step_stays_in_the_budget_and_thins_out(
             relearned.append(number)
         now += (duration := 26 * MS * (3 if level is Level.OPS else 1))
         schedule.step_ended(number, level, duration, 20_000, 0)
-        if level is Level.KERNELS and number % period == 3:  # No lesson ever covers these.
+        if level is Level.KERNELS and number % period == 3:  # No kernel map ever covers these.
             schedule.relearn(number)
     assert 5 < len(relearned) < 20 and relearned[0] < 1000
     assert {number % period for number in relearned[1:]} == {3}

@@ -20,7 +20,7 @@ from stepstats.cuda.results import GpuStep, Results
 from stepstats.cuda.step_times import StepTimes
 from stepstats.cuda.tracer import CuptiTaken, Tracer
 from stepstats.formats.runlog.journal import Journal
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import NO_STEP, GpuSource
 from stepstats.trace.table import Table
 
@@ -80,8 +80,8 @@ class GpuMonitor:
     def launch_counter(self) -> c_size_t | None:
         return self._tracer.launch_counter if self._tracer else None
 
-    def learn_names(self, step: int, teaching: Teaching) -> None:
-        self._learner.expect(step, teaching)
+    def learn_names(self, step: int, observed_ops: ObservedOps) -> None:
+        self._learner.expect(step, observed_ops)
 
     def begin_capture(self) -> bool:
         """Trace until end_capture(), as if for a step. A graph's launches leave no records, but are reported."""

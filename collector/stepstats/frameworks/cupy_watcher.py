@@ -20,7 +20,7 @@ from stepstats.frameworks.host import Host, Step
 from stepstats.frameworks.jax_watcher import is_jax_running
 from stepstats.frameworks.phases import PhaseTimer
 from stepstats.frameworks.stacks import Stacks, is_python_or_ours
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import LINE_OP, Level, NodeInfo
 from stepstats.trace.table import Table
 
@@ -116,7 +116,9 @@ class _LineTracer:
         pack = PACKERS[Section.SPANS]
         for start, end, _, node in rows:
             journal.spans.extend(pack(start, end, end - start, step.number, node, step.thread, step.task))
-        self._host.teach(step.number, Teaching(Table.from_tuples(_SPAN, rows), PhaseTimer().table(step.number)))
+        self._host.learn_names(
+            step.number, ObservedOps(Table.from_tuples(_SPAN, rows), PhaseTimer().table(step.number))
+        )
 
     def _node(self, stack: tuple[int, ...]) -> int:
         journal = self._host.journal

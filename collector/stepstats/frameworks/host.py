@@ -6,7 +6,7 @@ from typing import Protocol
 
 from stepstats.formats.runlog.journal import Journal
 from stepstats.frameworks.phases import PhaseTimer
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import UNKNOWN, Level
 from stepstats.trace.table import Table
 
@@ -62,7 +62,7 @@ class Host(Protocol):
     def launch_counter(self) -> c_size_t | None:
         """Return a value that changes with each launch, or None if launches are not reported as they happen."""
 
-    def teach(self, step: int, teaching: Teaching) -> None:
+    def learn_names(self, step: int, observed_ops: ObservedOps) -> None:
         """Learn from this step's device events when they come."""
 
     def begin_capture(self) -> bool:

@@ -6,7 +6,7 @@
 from ctypes import c_size_t
 from typing import Any, Protocol
 
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import GpuSource
 from stepstats.trace.table import Table
 
@@ -46,7 +46,7 @@ class DeviceMonitor(Protocol):
     def node_boundary(self, at: int, *, in_node_afterwards: bool) -> None:
         """Note that this thread enters or leaves a node. A monitor that cannot trace kernels times nodes from this."""
 
-    def learn_names(self, step: int, teaching: Teaching) -> None:
+    def learn_names(self, step: int, observed_ops: ObservedOps) -> None:
         """Match the ops of this step with its kernels, once their records have arrived."""
 
     def begin_capture(self) -> bool:

@@ -9,7 +9,7 @@ from stepstats.formats.runlog import spool
 from stepstats.frameworks.host import Step
 from stepstats.record.core import RecorderCore
 from stepstats.record.frames import StepState, open_frame
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.table import Table
 
 
@@ -65,9 +65,9 @@ class FrameworkHost:
     def launch_counter(self) -> c_size_t | None:
         return self._gpu.monitor.launch_counter() if self._gpu.monitor else None
 
-    def teach(self, step: int, teaching: Teaching) -> None:
+    def learn_names(self, step: int, observed_ops: ObservedOps) -> None:
         if self._gpu.monitor:
-            self._gpu.monitor.learn_names(step, teaching)
+            self._gpu.monitor.learn_names(step, observed_ops)
 
     def begin_capture(self) -> bool:
         with self._lock:

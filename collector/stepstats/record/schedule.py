@@ -33,7 +33,7 @@ _MEASURED_SAMPLES = {Level.KERNELS: 4, Level.OPS: 1}
 _MAX_SLOWDOWN = {Level.KERNELS: 0.5, Level.OPS: 20.0}
 
 _LEAST_SHARE_OF_BUDGET = 0.2  # For detail, even if the plain steps, which cannot be skipped, use it all.
-_OPS_SHARE, _LESSON_SHARE = 0.2, 0.5  # Of the budget for detail.
+_OPS_SHARE, _KERNEL_MAP_SHARE = 0.2, 0.5  # Of the budget for detail.
 _LEAST_OPS_INTERVAL = 32
 
 _LOG_BYTES_PER_NS = 0.9e9 / 86_400e9  # 1 GB a day, less a margin.
@@ -44,7 +44,7 @@ _DEVICE_EVENT_BYTES, _ROW_BYTES = 82, 40
 
 # For a kind of step that has been seen once. One that comes every 2, 3, 4, 6, 8, 12 or 16 steps is there again then.
 _USUAL_RECURRENCE, _MAX_RECURRENCE = 48, 10_000
-_LESSON_SPACING, _LESSON_GROWTH = 20, 1.5
+_KERNEL_MAP_SPACING, _KERNEL_MAP_GROWTH = 20, 1.5
 
 _SLOWER, _SLOW_STEPS, _SLOW_SAMPLES, _SLOW_NS = 1.3, 20, 5, 1_000_000_000
 _PACE_DRIFT = 0.005
@@ -87,7 +87,7 @@ class Schedule:
         self._plain_durations: deque[int] = deque(maxlen=5)
         self._slowdown, self._diagnose_at, self._diagnose_from = _Slowdown(), NEVER, 0
         self._novel_steps: deque[int] = deque(maxlen=4)
-        self._wants_lesson, self._relearn_from, self._relearnings = False, 0, 0
+        self._wants_kernel_map, self._relearn_from, self._relearnings = False, 0, 0
 
     def level_of(self, step: int, now: int, abilities: Abilities, usage: Usage) -> Level:
         if step >= self._plan_at:
@@ -132,14 +132,14 @@ class Schedule:
         self.next_step = 0
         if self._least is Level.STEPS:
             self._free_steps = _FREE_TRACED_STEPS
-        if step == self._last_ops_step and step <= _PACE_FROM:  # Its kernels did not all run, so it taught no names.
+        if step == self._last_ops_step and step <= _PACE_FROM:  # Its kernels did not all run, so it gave no kernel map.
             self._has_had_ops_step = False
 
     def relearn(self, novel_step: int) -> None:
         """That step's kernels were unlike those of any `ops` step."""
         self._novel_steps.append(novel_step)
         if novel_step >= self._relearn_from and self._budget:
-            self._wants_lesson, self.next_step = True, 0
+            self._wants_kernel_map, self.next_step = True, 0
 
     def _choose(self, step: int, abilities: Abilities) -> Level:
         if step < WARM_UP_STEPS:
@@ -153,10 +153,10 @@ class Schedule:
         if step >= self._diagnose_at:
             self._diagnose_at = NEVER
             return Level.OPS
-        if step == self._lesson_step(step):
+        if step == self._kernel_map_step(step):
             # Where every step is novel, these thin out.
-            self._wants_lesson, self._relearnings = False, self._relearnings + 1
-            self._relearn_from = step + int(_LESSON_SPACING * (_LESSON_GROWTH**self._relearnings - 1))
+            self._wants_kernel_map, self._relearnings = False, self._relearnings + 1
+            self._relearn_from = step + int(_KERNEL_MAP_SPACING * (_KERNEL_MAP_GROWTH**self._relearnings - 1))
             return Level.OPS
         return next((level for level in (Level.OPS, Level.KERNELS) if step == self._chosen[level]), self._least)
 
@@ -168,16 +168,16 @@ class Schedule:
         for level, chosen in self._chosen.items():
             if chosen < step:
                 self._chosen[level] = next_chosen(step, self._intervals[level])
-        self.next_step = min(self._plan_at, self._diagnose_at, self._lesson_step(step), *self._chosen.values())
+        self.next_step = min(self._plan_at, self._diagnose_at, self._kernel_map_step(step), *self._chosen.values())
         is_owed = self._free_steps or not self._has_had_ops_step
         if step < _PACE_FROM or (is_owed and step <= MOST_WARM_UP_STEPS + _FREE_TRACED_STEPS):
             self.next_step = step
 
-    def _lesson_step(self, step: int) -> int:
+    def _kernel_map_step(self, step: int) -> int:
         """The first from `step` on that we can afford, and that should be like the novel ones."""
-        if not self._wants_lesson or not self._ops_cost_in_steps:
+        if not self._wants_kernel_map or not self._ops_cost_in_steps:
             return NEVER
-        step = max(step, self._last_ops_step + math.ceil(self._ops_cost_in_steps / _LESSON_SHARE))
+        step = max(step, self._last_ops_step + math.ceil(self._ops_cost_in_steps / _KERNEL_MAP_SHARE))
         gaps = [later - earlier for earlier, later in itertools.pairwise(self._novel_steps)]
         recurrence = _USUAL_RECURRENCE
         if gaps:

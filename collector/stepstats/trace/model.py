@@ -93,7 +93,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Lesson(NamedTuple):
+class KernelMap(NamedTuple):
     """What one stream ran in an `ops` step, in order, and the op that owned each event."""
 
     device: int
@@ -292,7 +292,9 @@ class Names:
     nodes: list[NodeInfo] = field(default_factory=lambda: [NodeInfo("")])
     threads: list[ThreadInfo] = field(default_factory=lambda: [ThreadInfo("")])
     stacks: dict[int, tuple[CodeLine, ...]] = field(default_factory=dict)  # Outermost call first.
-    lessons: dict[int, Lesson] = field(default_factory=dict)
+    lessons: dict[int, KernelMap] = field(
+        default_factory=dict
+    )  # These are the kernel maps, under the log's name for them.
     captures: dict[int, Capture] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     # Some traces have no edges, but list the tensors that each op was given. The key is the node's id.

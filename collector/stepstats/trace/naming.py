@@ -1,4 +1,4 @@
-"""Gives device events their nodes: the module from marks, and the op from lessons, captures and XLA programs."""
+"""Gives device events their nodes: the module from marks, and the op from kernel maps, captures and XLA programs."""
 
 import functools
 import itertools
@@ -12,9 +12,20 @@ import numpy as np
 
 from stepstats.trace.captures import kind_of_kernel, match_capture
 from stepstats.trace.intervals import innermost
-from stepstats.trace.lessons import match_lessons
-from stepstats.trace.model import COPY_KINDS, NO_NODE, Capture, DeviceKind, Lesson, Level, Names, NodeInfo, Phase, Trace
-from stepstats.trace.module_lessons import UNKNOWN_OP, ModuleLessons, Place, other_kernels, place_of
+from stepstats.trace.kernel_maps import match_kernel_maps
+from stepstats.trace.model import (
+    COPY_KINDS,
+    NO_NODE,
+    Capture,
+    DeviceKind,
+    KernelMap,
+    Level,
+    Names,
+    NodeInfo,
+    Phase,
+    Trace,
+)
+from stepstats.trace.module_kernel_maps import UNKNOWN_OP, ModuleKernelMaps, Place, other_kernels, place_of
 from stepstats.trace.ops.names import OPTIMIZER
 from stepstats.trace.programs import match_programs
 from stepstats.trace.table import Array, Groups, Table, lookup, position_of
@@ -165,10 +176,10 @@ class _Namer:
         key = stream, tokens.tobytes(), None if phases is None else phases.tobytes()
         if key not in self._results:
             sequence = tuple(tokens.tolist()), () if phases is None else tuple(phases.tolist())
-            lessons = tuple(self.names.lessons.values())
-            owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] == stream))
+            kernel_maps = tuple(self.names.lessons.values())
+            owners = self._owners(*sequence, tuple(each for each in kernel_maps if each[:2] == stream))
             if not any(owners) and len(tokens) >= _MIN_EVENTS_ON_ANOTHER_STREAM:
-                owners = self._owners(*sequence, tuple(lesson for lesson in lessons if lesson[:2] != stream))
+                owners = self._owners(*sequence, tuple(each for each in kernel_maps if each[:2] != stream))
             self._results[key] = np.array(list(map(self._merge, owners)))
         return self._results[key]
 
@@ -185,10 +196,10 @@ class _Namer:
 
     def _match_in_place(self, place: Place, stream: tuple[int, int], tokens: tuple[int, ...]) -> Array:
         if (key := (place, stream, tokens)) not in self._results:
-            mark, lessons = place[0], self._module_lessons
-            parts = lessons.parts(place, stream)
-            if lessons.is_one_module(mark, parts):
-                found = lessons.match(mark, tokens, parts)
+            mark, kernel_maps = place[0], self._module_kernel_maps
+            parts = kernel_maps.parts(place, stream)
+            if kernel_maps.is_one_module(mark, parts):
+                found = kernel_maps.match(mark, tokens, parts)
                 if mark and NO_NODE in found:
                     found = [node or self._node_id(other_kernels(self.names.nodes[mark])) for node in found]
                 self._results[key] = np.array([NO_NODE if node == UNKNOWN_OP else node for node in found])
@@ -197,13 +208,15 @@ class _Namer:
         return self._results[key]
 
     @functools.cached_property
-    def _module_lessons(self) -> ModuleLessons:
-        return ModuleLessons(self.names, self._node_id, self._may_align)
+    def _module_kernel_maps(self) -> ModuleKernelMaps:
+        return ModuleKernelMaps(self.names, self._node_id, self._may_align)
 
-    def _owners(self, tokens: tuple[int, ...], phases: tuple[int, ...], lessons: tuple[Lesson, ...]) -> list[_Owners]:
-        used, strings = set(tokens).union(*(lesson.activities for lesson in lessons)), self.names.strings
+    def _owners(
+        self, tokens: tuple[int, ...], phases: tuple[int, ...], kernel_maps: tuple[KernelMap, ...]
+    ) -> list[_Owners]:
+        used, strings = set(tokens).union(*(kernel_map.activities for kernel_map in kernel_maps)), self.names.strings
         families = tuple((token, _family(strings[token])) for token in sorted(used) if 0 <= token < len(strings))
-        return match_lessons(tokens, phases, lessons, families, self._may_align)
+        return match_kernel_maps(tokens, phases, kernel_maps, families, self._may_align)
 
     def _checked(self, found: Array, launchers: Array, phases: Array) -> Array:
         """A learned op stands only if it ran in the node that this event was launched in."""

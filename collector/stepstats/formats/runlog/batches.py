@@ -35,7 +35,7 @@ class Batches:
     def __init__(self, process: Process, names: Names, *, waits_for_turn_ends: bool = False) -> None:
         """With `waits_for_turn_ends`, a step is held until the next one is in, so that its `turn_end` is known."""
         self.process, self.waits_for_turn_ends = process, waits_for_turn_ends
-        self.may_align = True  # That can take a second, for a long step that is unlike the lessons.
+        self.may_align = True  # That can take a second, for a long step that is unlike the kernel maps.
         self._names = names
         self._payloads: list[bytes] = []
         self._new_bytes = self._held_bytes = 0

@@ -22,7 +22,7 @@ from stepstats.trace.model import (
     CodeLine,
     DeviceKind,
     GpuSource,
-    Lesson,
+    KernelMap,
     Level,
     NodeInfo,
     Note,
@@ -72,13 +72,13 @@ _FIELDS: dict[type, dict[str, range]] = {
     NodeInfo: {"phase": _PHASE, "stack": _SMALL},
     CodeLine: {"line": _LINE, "function_line": _LINE},
     ThreadInfo: {"ident": _SMALL, "native_id": _SMALL},
-    Lesson: {"activities": range(-(1 << 16), MAX_NAMES), "phases": _PHASE, "nodes": _ID, "marks": _ID},
+    KernelMap: {"activities": range(-(1 << 16), MAX_NAMES), "phases": _PHASE, "nodes": _ID, "marks": _ID},
     Capture: {"nodes": _ID},
     Program: {"nodes": _ID},
     Note: {"step": _STEP},
 }
 # A node's line has a `stack` too, so the order matters.
-_DEFINED_BY: dict[str, Any] = {"node": NodeInfo, "stack": CodeLine, "lesson": Lesson, "capture": Capture}
+_DEFINED_BY: dict[str, Any] = {"node": NodeInfo, "stack": CodeLine, "lesson": KernelMap, "capture": Capture}
 _DEFINED_BY |= {"program": Program, "string": str, "thread": ThreadInfo, "pid": Process}
 _SHORT_LINE_BYTES = 2048
 
@@ -155,8 +155,8 @@ def _checked(kind: type[_Entry], values: Any) -> _Entry:
     for name, allowed in _FIELDS[kind].items():
         value = getattr(entry, name)
         _check_range(f"`{name}` of a {kind.__name__}", value if isinstance(value, tuple) else (value,), allowed)
-    if isinstance(entry, Lesson | Capture | Program):
-        lists = entry[:-1] if isinstance(entry, Lesson) and not entry.marks else entry
+    if isinstance(entry, KernelMap | Capture | Program):
+        lists = entry[:-1] if isinstance(entry, KernelMap) and not entry.marks else entry
         if len({len(each) for each in lists if isinstance(each, tuple)}) > 1:
             raise ValueError(f"the lists of a {kind.__name__} differ in length")
         for indices in ((0,), entry.twins, *entry.successors) if isinstance(entry, Program) else ():

@@ -9,12 +9,15 @@ from stepstats import text
 from stepstats.formats.runlog.frames import SECTION_COUNT, Bytes, section_parts
 from stepstats.formats.runlog.records import encode_line
 from stepstats.formats.runlog.rows import MAX_NAMES, Section
-from stepstats.trace.model import NO_NODE, NO_STEP, Capture, CodeLine, Lesson, Names, NodeInfo, Program, ThreadInfo
+from stepstats.trace.model import NO_NODE, NO_STEP, Capture, CodeLine, KernelMap, Names, NodeInfo, Program, ThreadInfo
 
 OVERFLOW_NAME = "(too many names)"
 
 _DISTINCT_THREADS = 1024
 _MAX_PATH_LENGTH = 4096
+
+# The key that defines each type of sequence in the log. Names holds the sequences under that key's plural.
+_SEQUENCE_KEYS: dict[type, str] = {KernelMap: "lesson", Capture: "capture", Program: "program"}
 
 logger = logging.getLogger("stepstats")
 
@@ -117,9 +120,9 @@ class Journal:
                 self._define_other(stack=number, lines=valid)
             return self._stack_ids[lines]
 
-    def add_sequence(self, sequence: Lesson | Capture | Program) -> int:
+    def add_sequence(self, sequence: KernelMap | Capture | Program) -> int:
         """Returns its id."""
-        kind = type(sequence).__name__.lower()
+        kind = _SEQUENCE_KEYS[type(sequence)]
         with self.lock:
             known = getattr(self.names, f"{kind}s")
             number = len(known) + 1

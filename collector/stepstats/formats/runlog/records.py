@@ -10,7 +10,7 @@ import numpy as np
 
 from stepstats.formats.runlog.frames import decode_payloads
 from stepstats.formats.runlog.rows import DTYPES, MAX_NAMES, SAVED_HEADER, Section
-from stepstats.trace.model import Capture, Lesson, Names, NodeInfo, Note, Process, Program, Saved, ThreadInfo
+from stepstats.trace.model import Capture, KernelMap, Names, NodeInfo, Note, Process, Program, Saved, ThreadInfo
 from stepstats.trace.table import Array, Table
 
 _Entry = TypeVar("_Entry")
@@ -87,7 +87,7 @@ class Records:
                 process = entry
             elif key:
                 defined[key][number] = entry
-        sequences: list[Lesson | Capture | Program] = [
+        sequences: list[KernelMap | Capture | Program] = [
             *names.lessons.values(),
             *names.captures.values(),
             *names.programs.values(),

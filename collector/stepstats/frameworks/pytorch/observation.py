@@ -29,7 +29,7 @@ from stepstats.frameworks.pytorch.ops import RUNAWAY_EVENTS, OpReader, Origins
 from stepstats.frameworks.pytorch.paths import Paths
 from stepstats.frameworks.pytorch.places import Place, Places, mark_table, pattern_of
 from stepstats.frameworks.stacks import Stacks
-from stepstats.trace.lessons import Teaching
+from stepstats.trace.kernel_maps import ObservedOps
 from stepstats.trace.model import LATEST_TIME, NO_NODE, NO_STEP, Phase, ThreadInfo
 from stepstats.trace.table import Array, Table
 
@@ -350,8 +350,8 @@ class Observation:
             tools.parameters = parameters
             journal.note("parameters", step.number, parameters)
         if session.ops and tools.host.is_tracing():
-            teaching = Teaching(op_table(session.ops), step.table(step.number), marks if len(marks) else None)
-            tools.host.teach(step.number, teaching._replace(until=session.cut_at))
+            observed_ops = ObservedOps(op_table(session.ops), step.table(step.number), marks if len(marks) else None)
+            tools.host.learn_names(step.number, observed_ops._replace(until=session.cut_at))
 
 
 def _without_pauses(rows: Array, pauses: Array) -> Array:

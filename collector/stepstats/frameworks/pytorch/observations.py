@@ -23,7 +23,7 @@ from stepstats.patching import CallObserver
 from stepstats.trace.intervals import innermost
 from stepstats.trace.marks import marks_at
 from stepstats.trace.model import NO_NODE, NO_STEP, Capture, Level, Phase
-from stepstats.trace.module_lessons import other_kernels
+from stepstats.trace.module_kernel_maps import other_kernels
 from stepstats.trace.table import Table, lookup
 
 _MAX_CAPTURES = 1024

@@ -5,11 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from stepstats.trace.model import NO_NODE, Lesson, Names, NodeInfo, Phase
+from stepstats.trace.model import NO_NODE, KernelMap, Names, NodeInfo, Phase
 from stepstats.trace.ops.names import OTHER_KERNELS, join
 
 UNKNOWN_OP = -1
-_MAX_COMPARISONS = 1 << 18  # This limits one module's events times the events of its lesson.
+_MAX_COMPARISONS = 1 << 18  # This limits one module's events times the events of its kernel map.
 _NUMBER = re.compile(r"\d+")
 
 # A mark's node and 0. Outside the modules it is NO_NODE and the phase.
@@ -27,39 +27,39 @@ def other_kernels(mark: NodeInfo) -> NodeInfo:
     return mark._replace(name=join(_path(mark), OTHER_KERNELS), op=OTHER_KERNELS)
 
 
-class ModuleLessons:
-    """The lessons, cut into what each module ran in each phase."""
+class ModuleKernelMaps:
+    """The kernel maps, cut into what each module ran in each phase."""
 
     def __init__(self, names: Names, node_id: Callable[[NodeInfo], int], may_align: bool) -> None:
         self._nodes, self._node_id, self._may_align = names.nodes, node_id, may_align
-        self._parts: defaultdict[Place, dict[Lesson, None]] = defaultdict(dict)  # In order, and each once.
+        self._parts: defaultdict[Place, dict[KernelMap, None]] = defaultdict(dict)  # In order, and each once.
         self._op_types: defaultdict[int, set[str]] = defaultdict(set)  # That have launched each activity.
-        for lesson in names.lessons.values():
+        for kernel_map in names.lessons.values():
             rows: defaultdict[Place, list[tuple[int, int]]] = defaultdict(list)
             for mark, phase, activity, node in zip(
-                lesson.marks, lesson.phases, lesson.activities, lesson.nodes, strict=False
+                kernel_map.marks, kernel_map.phases, kernel_map.activities, kernel_map.nodes, strict=False
             ):
                 rows[place_of(mark, phase)].append((activity, node))
                 self._op_types[activity].add(self._nodes[node].op)
             for place, pairs in rows.items():
                 activities, nodes = zip(*pairs, strict=True)
-                self._parts[place][Lesson(lesson.device, lesson.stream, activities, (), nodes)] = None
+                self._parts[place][KernelMap(kernel_map.device, kernel_map.stream, activities, (), nodes)] = None
         self._twins: defaultdict[object, list[int]] = defaultdict(list)
         for mark, _ in self._parts:
             if mark:
                 self._twins[self._likeness(mark)].append(mark)
 
-    def parts(self, place: Place, stream: tuple[int, int]) -> tuple[Lesson, ...]:
+    def parts(self, place: Place, stream: tuple[int, int]) -> tuple[KernelMap, ...]:
         """Return this place's parts on this stream, or on all streams if this one has none."""
         every = self._parts.get(place, {})
         return tuple([part for part in every if part[:2] == stream] or every)
 
-    def is_one_module(self, mark: int, parts: Iterable[Lesson]) -> bool:
+    def is_one_module(self, mark: int, parts: Iterable[KernelMap]) -> bool:
         """It is not when the module was compiled, since nothing inside compiled code is marked."""
         allowed = (), self._nodes[mark].modules
         return all(self._nodes[node].modules in allowed for part in parts for node in set(part.nodes))
 
-    def match(self, mark: int, activities: _Sequence, parts: tuple[Lesson, ...]) -> list[int]:
+    def match(self, mark: int, activities: _Sequence, parts: tuple[KernelMap, ...]) -> list[int]:
         """Each event's node, which is NO_NODE if no op launched it, or else UNKNOWN_OP."""
         if parts:
             return self._fit(activities, parts)
@@ -75,7 +75,7 @@ class ModuleLessons:
         part = _closest(activities, twins)
         return [self._moved(node, twins[part], mark) for node in self._fit(activities, (part,))]
 
-    def _fit(self, activities: _Sequence, parts: tuple[Lesson, ...]) -> list[int]:
+    def _fit(self, activities: _Sequence, parts: tuple[KernelMap, ...]) -> list[int]:
         part = _closest(activities, parts)
         if part.activities == activities:
             return list(part.nodes)
@@ -122,10 +122,10 @@ def _path(mark: NodeInfo) -> str:
     return mark.name.rpartition("/")[0]
 
 
-def _closest(activities: _Sequence, parts: Iterable[Lesson]) -> Lesson:
+def _closest(activities: _Sequence, parts: Iterable[KernelMap]) -> KernelMap:
     counts = Counter(activities)
 
-    def likeness(part: Lesson) -> tuple[bool, int]:
+    def likeness(part: KernelMap) -> tuple[bool, int]:
         return part.activities == activities, 4 * (counts & Counter(part.activities)).total() - len(part.activities)
 
     return max(parts, key=likeness)

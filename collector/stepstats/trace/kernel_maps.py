@@ -1,4 +1,4 @@
-"""Matches what a stream ran against the lessons of `ops` steps."""
+"""Matches what a stream ran against the kernel maps of `ops` steps."""
 
 import functools
 import itertools
@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstats.trace.alignment import Tokens, align
-from stepstats.trace.model import LATEST_TIME, Lesson, Phase
+from stepstats.trace.model import LATEST_TIME, KernelMap, Phase
 from stepstats.trace.table import Table
 
 _PHASE_BITS = 3
-_MAX_LESSONS_HEARD = 3
+_MAX_COMPARED_MAPS = 3
 
 _Sequence = tuple[int, ...]
 
 
-class Teaching(NamedTuple):
-    """What the host did in an `ops` step. With the step's device events, it makes the lessons."""
+class ObservedOps(NamedTuple):
+    """What the host did in an `ops` step. With the step's device events, it makes the kernel maps."""
 
     ops: Table  # start, end, ident, node
     phases: Table
@@ -27,27 +27,27 @@ class Teaching(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def match_lessons(
+def match_kernel_maps(
     activities: _Sequence,
     phases: _Sequence,
-    lessons: tuple[Lesson, ...],
+    kernel_maps: tuple[KernelMap, ...],
     families: tuple[tuple[int, str], ...],
     may_align: bool,
 ) -> list[tuple[int, ...]]:
     """For each event, the nodes that it may belong to. `phases` is empty if the launches do not tell them.
 
-    Lessons that fit and disagree show that the sequence does not settle its owners, so several are heard.
+    Kernel maps that fit and disagree show that the sequence does not settle its owners, so several are compared.
     """
-    alike: defaultdict[_Sequence, list[Lesson]] = defaultdict(list)
-    for lesson in lessons:
-        alike[_tokens(lesson.activities, lesson.phases if phases else ())].append(lesson)
+    alike: defaultdict[_Sequence, list[KernelMap]] = defaultdict(list)
+    for kernel_map in kernel_maps:
+        alike[_tokens(kernel_map.activities, kernel_map.phases if phases else ())].append(kernel_map)
     own = _tokens(activities, phases)
     counts = Counter(own)
     closest_first = sorted(
         alike, key=lambda known: (known == own, 4 * (counts & Counter(known)).total() - len(known)), reverse=True
     )
     # Only the longest is sure to show what the others have skipped.
-    heard = dict.fromkeys([*closest_first[: _MAX_LESSONS_HEARD - 1], *sorted(alike, key=len)[-1:]])
+    compared = dict.fromkeys([*closest_first[: _MAX_COMPARED_MAPS - 1], *sorted(alike, key=len)[-1:]])
 
     family_of, numbers = dict(families), defaultdict[object, int](itertools.count().__next__)
 
@@ -56,17 +56,17 @@ def match_lessons(
         return Tokens(np.array(values), np.array([numbers[family_of.get(each, each), phase] for each, phase in pairs]))
 
     owners: list[set[int]] = [set() for _ in own]
-    for rank, known in enumerate(heard):
+    for rank, known in enumerate(compared):
         if known == own:
             firsts = lasts = np.arange(len(own))
         elif may_align:
             firsts, lasts = align(with_classes(own), with_classes(known))
         else:
             continue
-        taught = list(zip(*(lesson.nodes for lesson in alike[known]), strict=True))
+        known_nodes = list(zip(*(kernel_map.nodes for kernel_map in alike[known]), strict=True))
         for found, first, last in zip(owners, firsts.tolist(), lasts.tolist(), strict=True):
             if first >= 0 and (found or not rank):  # The others can only cast doubt.
-                found.update(taught[first], taught[last])
+                found.update(known_nodes[first], known_nodes[last])
     return [tuple(sorted(found)) for found in owners]
 
 
