@@ -15,7 +15,7 @@ import pytest
 from rich.console import Console
 
 from stepstats import InputError, StepStatsCollector, live, load, summarize
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.live import viewer
 from stepstats.live.status import status
 from stepstats.ui.top import screen
@@ -152,9 +152,9 @@ def test_a_daemon_stops_when_its_folder_goes_and_does_not_wait_for_an_empty_log(
         shutil.rmtree(tmp_path / "run")
         assert watcher.wait(20) == 2 and "has been removed" in watcher.stderr.read()
     (empty := tmp_path / "rank0.steplog").touch()
-    assert board.is_locked(empty)
+    assert coordination.is_locked(empty)
     os.utime(empty, (0, 0))
-    assert not board.is_locked(empty)
+    assert not coordination.is_locked(empty)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -321,7 +321,7 @@ def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp
     assert all(part in captured.get() for part in ("input-bound", "[red]\\x1b[2J", "more ranks", "Note"))
     assert stepstats("top", tmp_path).stdout.startswith("steps 10, median ")
     assert "finished" in stepstats("top", DATA / "format1", "--once").stdout
-    assert not board.daemon_file(tmp_path).exists()
+    assert not coordination.daemon_file(tmp_path).exists()
 
 
 def test_a_large_run_is_shown_from_its_daemon_or_else_while_it_is_read(tmp_path, monkeypatch):

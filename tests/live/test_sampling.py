@@ -104,7 +104,7 @@ def test_where_stacks_cannot_be_read_the_summary_says_why(tmp_path, running_job,
             tasks.cancel_scope.cancel()
 
     monkeypatch.setattr(recordings, "require_access", refuse)
-    monkeypatch.setattr(stacks.board, "yama_scope", lambda: 2)
+    monkeypatch.setattr(stacks.coordination, "yama_scope", lambda: 2)
     anyio.run(sample)
     summary = summarize_files(tmp_path / "run")
     assert summary.lines == [] and any("not sampled: kernel.yama.ptrace_scope is 2" in m for m in summary.messages)

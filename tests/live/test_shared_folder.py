@@ -6,7 +6,7 @@ import os
 import pytest
 
 from stepstats import InputError, StepStatsCollector
-from stepstats.formats.runlog import board, log_file
+from stepstats.formats.runlog import coordination, log_file
 from stepstats.formats.runlog.daemon_lock import daemon_lock, lock_holders, running_daemon
 from stepstats.live import jobs
 from stepstats.live.addresses import daemon_address
@@ -54,7 +54,7 @@ def places(tmp_path):
 @pytest.mark.parametrize("kind", PLANTS)
 def test_a_strange_lock_file_is_left_alone_and_there_is_still_one_daemon(places, kind):
     folder, target = places
-    PLANTS[kind](path := board.daemon_file(folder), target)
+    PLANTS[kind](path := coordination.daemon_file(folder), target)
     before = path.lstat()
     with daemon_lock(folder) as lock:
         lock.publish("http://127.0.0.1:2/")
@@ -70,27 +70,27 @@ def test_a_strange_lock_file_is_left_alone_and_there_is_still_one_daemon(places,
 @pytest.mark.parametrize("kind", ["symlink", "hard link", "another user's", "writable by all"])
 def test_an_address_that_others_could_have_written_is_not_believed(places, kind):
     folder, target = places
-    PLANTS[kind](path := board.daemon_file(folder), target)
+    PLANTS[kind](path := coordination.daemon_file(folder), target)
     with path.open() as held:
-        assert board.try_lock(held.fileno())
+        assert coordination.try_lock(held.fileno())
         assert daemon_address(folder) is None
 
 
 @pytest.mark.parametrize("kind", ["symlink", "dangling symlink", "hard link", "FIFO"])
 def test_a_trace_request_replaces_a_link_and_writes_nothing_through_it(places, kind):
     folder, target = places
-    PLANTS[kind](folder / board.TRACE_REQUEST, target)
-    assert board.read_request(folder / board.TRACE_REQUEST) == (0, 0)
-    board.write_request(folder, 4, "ops")
-    assert board.read_request(folder / board.TRACE_REQUEST) == (4, 2)
-    assert os.listdir(folder) == [board.TRACE_REQUEST]
+    PLANTS[kind](folder / coordination.TRACE_REQUEST, target)
+    assert coordination.read_request(folder / coordination.TRACE_REQUEST) == (0, 0)
+    coordination.write_request(folder, 4, "ops")
+    assert coordination.read_request(folder / coordination.TRACE_REQUEST) == (4, 2)
+    assert os.listdir(folder) == [coordination.TRACE_REQUEST]
 
 
 def test_fifos_and_folders_named_like_logs_hold_up_nothing(tmp_path):
     for suffix in (".steplog", ".samples"):
         os.mkfifo(tmp_path / f"fifo{suffix}")
         (tmp_path / f"folder{suffix}").mkdir()
-    (tmp_path / board.TRACE_REQUEST).mkdir()
+    (tmp_path / coordination.TRACE_REQUEST).mkdir()
     with StepStatsCollector(tmp_path, level="steps") as stats:
         with stats.step():
             pass
@@ -131,7 +131,7 @@ def test_a_job_on_another_machine_is_dead_only_when_unlocked_and_silent(tmp_path
         (copy := tmp_path / "rank0.steplog").write_bytes(log.read_bytes())  # Unlocked, as with local locks.
         os.utime(log, (0, 0))
         until(lambda: log.stat().st_mtime)  # Its log writer shows that it is alive, with nothing to write.
-    monkeypatch.setattr(board, "machine_id", lambda: "elsewhere")
+    monkeypatch.setattr(coordination, "machine_id", lambda: "elsewhere")
     monkeypatch.setattr(jobs, "_SILENT_SECONDS", 1000)
     watcher = jobs.Job(copy)
     watcher.poll(100), watcher.poll(100)

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from stepstats import StepStatsCollector
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.daemon_lock import daemon_lock
 from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.live import stacks
@@ -23,7 +23,7 @@ WAITING_IN_C = """
         poller.register(0, select.EPOLLIN)
         return ctypes.CDLL(None).epoll_wait(poller.fileno(), event, 1, -1)  # A signal or a stop makes this fail.
     with StepStatsCollector(sys.argv[1], level="steps") as stats:
-        while stats._recorder.step_count < 200 or not stats._recorder.watched.board:  # The later ones are light.
+        while stats._recorder.step_count < 200 or not stats._recorder.watched.heartbeat:  # The later ones are light.
             with stats.step():
                 pass
         with stats.step(), stats.node("load"):
@@ -60,7 +60,7 @@ def test_without_the_right_the_alert_says_why_and_has_the_step_and_node(tmp_path
         step = trainer.stdout.readline().strip()
         hangs = Hangs(run := caught_up(tmp_path), 0.05)
         monkeypatch.setattr(stacks.os, "open", refusing)
-        monkeypatch.setattr(board, "yama_scope", lambda: 2)
+        monkeypatch.setattr(coordination, "yama_scope", lambda: 2)
         [alert] = until(check)
     assert alert.message.endswith(f"in step {step}, in node load")
     assert "ptrace_scope is 2" in alert.details and "CAP_SYS_PTRACE" in alert.details
@@ -70,7 +70,7 @@ def test_without_the_right_the_alert_says_why_and_has_the_step_and_node(tmp_path
 def named(monkeypatch):
     """The processes that the job names, on a kernel with Yama's usual setting."""
     pids = []
-    monkeypatch.setattr(board, "yama_scope", lambda: 1)
+    monkeypatch.setattr(coordination, "yama_scope", lambda: 1)
     monkeypatch.setattr(ptracer, "_set_ptracer", pids.append)
     monkeypatch.setattr(ptracer, "_is_readable_by_all", lambda: False)
     monkeypatch.setattr(ptracer, "_named", [])
@@ -104,7 +104,7 @@ def test_a_forked_worker_names_the_daemon_of_the_run_and_no_other_process(tmp_pa
     code = """if True:
         import os, sys
         from stepstats.record import ptracer
-        ptracer.board.yama_scope, ptracer._is_readable_by_all = lambda: 1, lambda: False
+        ptracer.coordination.yama_scope, ptracer._is_readable_by_all = lambda: 1, lambda: False
         ptracer._set_ptracer = lambda pid: print(pid, flush=True)
         for pid in (os.getppid(), sys.argv[1]):
             os.environ[ptracer.DAEMON_VARIABLE] = str(pid)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from stepstats import StepStatsCollector, load, summarize_files
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.record import spooled_log
 from tests.helpers import ROOT, environment, span_counts
@@ -102,7 +102,7 @@ def test_exit_says_what_is_unsaved_and_it_is_saved_later(tmp_path, faulty_files,
 def test_a_log_whose_descriptor_has_gone_stale_is_opened_again(tmp_path, monkeypatch):
     log = tmp_path / f"{os.urandom(8).hex()}.steplog"
     with contextlib.closing(spool.Spool.create(str(log))) as source, contextlib.closing(LogWriter(source)) as writer:
-        board.try_lock(source.descriptor)
+        coordination.try_lock(source.descriptor)
         os.pwrite(source.descriptor, b"before and after", spool.PAGE)
         source.counters[spool.WRITTEN] = len(b"before")
         assert writer.save()
@@ -196,9 +196,9 @@ def test_shared_memory_is_given_back_as_the_log_is_saved(tmp_path):
 
 
 def test_fifos_in_the_folder_hold_nothing_up(tmp_path):
-    os.mkfifo(board.daemon_file(tmp_path))
+    os.mkfifo(coordination.daemon_file(tmp_path))
     with StepStatsCollector(tmp_path) as stats:
-        os.mkfifo(tmp_path / board.TRACE_REQUEST)
+        os.mkfifo(tmp_path / coordination.TRACE_REQUEST)
         until(lambda: stats._recorder.store.log.counters[spool.REQUEST_COUNT])
         with stats.step():
             pass

@@ -13,7 +13,7 @@ import pytest
 
 from stepstats import StepStatsCollector
 from stepstats.analysis.alerts import Alert, across_ranks
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.live import history
 from stepstats.live.page import LivePage
 from stepstats.live.run import Run
@@ -42,7 +42,10 @@ def test_the_daemon_reaches_the_history_of_a_report_and_can_draw_any_step(tmp_pa
 
 
 def test_only_the_daemon_s_own_page_can_ask_for_a_trace(tmp_path):
-    opener, request_file = urllib.request.build_opener(urllib.request.ProxyHandler({})), tmp_path / board.TRACE_REQUEST
+    opener, request_file = (
+        urllib.request.build_opener(urllib.request.ProxyHandler({})),
+        tmp_path / coordination.TRACE_REQUEST,
+    )
 
     def code(method, **headers):
         try:
@@ -64,7 +67,7 @@ def test_only_the_daemon_s_own_page_can_ask_for_a_trace(tmp_path):
         assert not request_file.exists()
         while code("POST", **ours) == 400:  # Until the daemon has seen the job.
             pass
-        assert board.read_request(request_file) == (3, 0)
+        assert coordination.read_request(request_file) == (3, 0)
 
 
 @pytest.mark.slow

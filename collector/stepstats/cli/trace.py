@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from stepstats.errors import InputError
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.spool import REQUEST_COUNT
 
 _PATIENCE_SECONDS = 2
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 2
 @click.argument("folder", metavar="DIR", type=Path)
 @click.option(
     "--steps",
-    type=click.IntRange(1, board.MAX_TRACED_STEPS),
+    type=click.IntRange(1, coordination.MAX_TRACED_STEPS),
     default=3,
     show_default=True,
     help="How many steps to record in detail.",
@@ -33,19 +33,21 @@ def trace(folder: Path, steps: int, level: str | None) -> None:
     """
     from stepstats.formats.runlog.frames import SUFFIX
 
-    running = [log for log in folder.glob(f"*{SUFFIX}") if board.is_locked(log) is not False]
+    running = [log for log in folder.glob(f"*{SUFFIX}") if coordination.is_locked(log) is not False]
     if not running:
         raise InputError(f"{folder}: no job is running there")
     try:
-        counts = {log: board.spool_counter(log, REQUEST_COUNT) for log in running}
-        board.write_request(folder, steps, level or "auto")
+        counts = {log: coordination.spool_counter(log, REQUEST_COUNT) for log in running}
+        coordination.write_request(folder, steps, level or "auto")
         # The jobs on this machine show when they have heard, so their very next step is then a detailed one.
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for log, count in counts.items():
             while (
-                count is not None and board.spool_counter(log, REQUEST_COUNT) == count and time.monotonic() < deadline
+                count is not None
+                and coordination.spool_counter(log, REQUEST_COUNT) == count
+                and time.monotonic() < deadline
             ):
                 time.sleep(0.02)
     except OSError as error:
-        raise InputError(f"{folder}: cannot write {board.TRACE_REQUEST} there: {error.strerror}") from error
+        raise InputError(f"{folder}: cannot write {coordination.TRACE_REQUEST} there: {error.strerror}") from error
     click.echo(f"stepstats: asked {len(running)} running {'job' if len(running) == 1 else 'jobs'}", err=True)

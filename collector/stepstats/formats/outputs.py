@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stepstats.errors import InputError
 from stepstats.formats.inputs import AnyPath, Source
-from stepstats.formats.runlog.board import SAMPLES_SUFFIX
+from stepstats.formats.runlog.coordination import SAMPLES_SUFFIX
 from stepstats.formats.runlog.frames import SUFFIX
 
 

@@ -17,7 +17,7 @@ import anyio
 
 from stepstats import clock
 from stepstats.errors import InputError
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.follower import LogFollower
 from stepstats.live.jobs import Job
 from stepstats.live.recent_stacks import RecentStacks
@@ -102,7 +102,7 @@ class RunHistory:
         if not any(log.is_behind for log in self._logs):
             return 1
         with contextlib.suppress(OSError):
-            total = sum(board.log_size(log.job.path) for log in self._logs)
+            total = sum(coordination.log_size(log.job.path) for log in self._logs)
             return min(sum(log.follower.offset for log in self._logs) / (total or 1), 0.99)
         return 0
 

@@ -17,13 +17,13 @@ from stepstats.analysis.kind_alerts import KindAlerts
 from stepstats.analysis.steps.recent import KEPT_STEPS, RecentSteps
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.errors import InputError
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.follower import LogFollower
 from stepstats.trace.model import NO_STEP, Level, Names, Process, Trace
 from stepstats.trace.table import lookup, position_of
 
 _KEPT_TRACES = 8
-_SILENT_SECONDS = 5 * board.HEARTBEAT_SECONDS
+_SILENT_SECONDS = 5 * coordination.LOG_TOUCH_SECONDS
 
 
 class Position(NamedTuple):
@@ -74,7 +74,7 @@ class Job:
 
     @property
     def is_local(self) -> bool:
-        return self.process.machine == board.machine_id()
+        return self.process.machine == coordination.machine_id()
 
     def traces(self, count: int) -> list[Trace]:
         """About that many of the latest steps, and the latest of each raised level however old."""
@@ -101,7 +101,7 @@ class Job:
         try:
             if self._skip_old_steps():
                 return [], []
-            size = board.log_size(self.path)
+            size = coordination.log_size(self.path)
             if size == self._size and not self.is_behind:
                 self.is_running = self._is_alive()
                 if self.is_running is not False:
@@ -110,7 +110,7 @@ class Job:
             trace = self._read(most_frames)
         except OSError as error:
             self._size, self.is_behind, self.is_running = -1, False, None  # The next poll tries again.
-            if error.errno in (*board.LASTING_ERRORS, errno.EINVAL, errno.ELOOP):
+            if error.errno in (*coordination.LASTING_ERRORS, errno.EINVAL, errno.ELOOP):
                 self.error = f"{self.path}: {error.strerror}"
             return [], []
         except InputError as error:
@@ -144,7 +144,7 @@ class Job:
 
     def _is_alive(self) -> bool | None:
         """Some network file systems keep locks to one machine, so a job elsewhere must also have fallen silent."""
-        is_locked = board.is_locked(self.path)
+        is_locked = coordination.is_locked(self.path)
         if is_locked is False and self.process.machine and not self.is_local:
             return abs(time.time() - os.stat(self.path).st_mtime) < _SILENT_SECONDS
         return is_locked
@@ -177,7 +177,7 @@ class Job:
         if source is None:
             return None
         with contextlib.closing(source):
-            if not source.counters[spool.HAS_BOARD]:
+            if not source.counters[spool.HAS_HEARTBEAT]:
                 return None
             step, node, ticks, size = (source.counters[i] for i in (spool.STEP, spool.NODE, spool.TICKS, spool.WRITTEN))
         name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None

@@ -8,7 +8,7 @@ from typing import Any
 from stepstats.analysis.endings import failure_sentence
 from stepstats.analysis.summary.build import Summary, summary_of
 from stepstats.errors import InputError
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.live.history import RunHistory
 from stepstats.live.run import Run
 from stepstats.text import counted
@@ -79,7 +79,7 @@ class LivePage:
         if not (running := sum(job.state == "running" for job in self._run.jobs.values())):
             raise InputError("No job is running.")
         try:
-            board.write_request(self._run.folder, _TRACED_STEPS, "auto")
+            coordination.write_request(self._run.folder, _TRACED_STEPS, "auto")
         except OSError as error:
             raise InputError(f"The request cannot be written to the run folder: {error.strerror}") from error
         return page_json(f"Asked {counted(running, 'job')} to record the next {_TRACED_STEPS} steps in detail.")

@@ -5,7 +5,7 @@ from collections import deque
 from pathlib import Path
 
 from stepstats.errors import InputError
-from stepstats.formats.runlog.board import SAMPLES_SUFFIX
+from stepstats.formats.runlog.coordination import SAMPLES_SUFFIX
 from stepstats.formats.runlog.samples import SamplesReader
 from stepstats.trace.calls import PythonSamples
 from stepstats.trace.model import Note, Samples

@@ -14,7 +14,7 @@ from stepstats.analysis.alerts import Alert, late_rank
 from stepstats.analysis.steps.records import StepRecord
 from stepstats.analysis.totals.gpus import THROTTLE_REASONS, is_throttled
 from stepstats.errors import InputError
-from stepstats.formats.runlog.board import SAMPLES_SUFFIX
+from stepstats.formats.runlog.coordination import SAMPLES_SUFFIX
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.formats.runlog.samples import SamplesReader
 from stepstats.live.jobs import Job

@@ -6,7 +6,7 @@ import os
 import psutil
 
 from stepstats import clock, text
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.log_file import LogFile
 from stepstats.formats.runlog.records import encode_line
@@ -26,7 +26,7 @@ class Sampler:
     def __init__(self, run: Run) -> None:
         self._run, self._journal = run, Journal()
         self._reader = SamplesReader(run.folder)  # Of our own frames, which never come from the file.
-        self._log = LogFile(run.folder, f"machine-{board.machine_id()}", board.SAMPLES_SUFFIX)
+        self._log = LogFile(run.folder, f"machine-{coordination.machine_id()}", coordination.SAMPLES_SUFFIX)
         run.skip_samples(self._log.path)
         self._lost_since: int | None = None  # While the log's backlog is full.
         self._nvml = nvml = Nvml(self.report)
@@ -83,7 +83,7 @@ class Sampler:
         self._log.close()
 
     def _introduce(self) -> None:
-        process = Process(0, os.getpid(), "daemon", board.machine_id(), clock.EPOCH_OFFSET_NS)
+        process = Process(0, os.getpid(), "daemon", coordination.machine_id(), clock.EPOCH_OFFSET_NS)
         self._journal.add(Section.NAMES, encode_line(**process._asdict()))
         self._journal.note("gpus", NO_STEP, self._described)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstats import clock
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.journal import Journal
 from stepstats.formats.runlog.samples import DaemonSection, SamplingMark
 from stepstats.live.call_tree import CallTree
@@ -96,7 +96,7 @@ class StackSampler:
             self._jobs[pid] = _SampledJob(job, self._journal, self.calls)
             return
         self._passed_over.add(pid)
-        if board.is_locked(job.path):
+        if coordination.is_locked(job.path):
             _explain(self._journal, pid, f"process {pid} is not the job here; start the daemon in the job's container")
 
 

@@ -10,7 +10,7 @@ from typing import IO
 import anyio
 import msgspec
 
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 
 _PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.01
@@ -105,7 +105,7 @@ async def _output_of(command: list[str]) -> bytes:
 
 
 def _refusal() -> str:
-    scope = board.yama_scope()
+    scope = coordination.yama_scope()
     if scope == 1:
         return (
             "Yama lets the daemon read only a job that has allowed it, which a job does at its next step. Use "

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 
 from stepstats.analysis.steps.records import StepRecord
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.daemon_lock import daemon_lock
 from stepstats.formats.runlog.frames import SUFFIX
 from stepstats.live.hangs import Hangs
@@ -49,7 +49,7 @@ async def finished_steps(folder: str | os.PathLike[str]) -> AsyncIterator[StepRe
     It waits for the first job to start, and ends when all jobs have ended.
     """
     run = Run(Path(folder), reads_every_step=True)
-    run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if board.is_locked(log) is False}
+    run.left_out = {log.name for log in run.folder.glob(f"*{SUFFIX}") if coordination.is_locked(log) is False}
     while True:
         for step in run.poll():
             yield step

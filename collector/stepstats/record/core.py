@@ -9,7 +9,7 @@ from pathlib import Path
 from stepstats import clock
 from stepstats.cuda.options import Options
 from stepstats.cuda.tasks import current_task
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.journal import Journal, logger
 from stepstats.formats.runlog.records import encode_line, encode_saved
 from stepstats.formats.runlog.rows import DTYPES, Section
@@ -72,7 +72,7 @@ class RecorderCore:
             rank,
             os.getpid(),
             "auto" if level is None else level.name.lower(),
-            board.machine_id(),
+            coordination.machine_id(),
             clock.EPOCH_OFFSET_NS,
             clock.now(),
         )
@@ -122,7 +122,7 @@ class RecorderCore:
         """The slow path of a node boundary, at which `entered` replaces `left`. Returns the time after it."""
         if listener := self._node_listener:
             listener(entered._scope.path)
-        if shared := self.watched.board:
+        if shared := self.watched.heartbeat:
             shared[spool.NODE] = node = entered._scope.id
             shared[spool.TICKS] += 1
             if node > self.watched.named_until:  # If it hangs, the daemon needs its name.
@@ -193,7 +193,7 @@ class RecorderCore:
         needs_more = self.memory.is_sampling or self.memory.is_tracking or self.is_closed
         self._needs_tasks = monitor is not None and monitor.is_tracing
         self._needs_no_lock = not needs_more and source is not GpuSource.CUDA_EVENTS
-        needs_each = source or needs_more or self.watched.board or self._node_listener
+        needs_each = source or needs_more or self.watched.heartbeat or self._node_listener
         self.attention_at = 0 if needs_each else self._housekeeping_at
 
     # Frames

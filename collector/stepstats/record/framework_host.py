@@ -47,7 +47,7 @@ class FrameworkHost:
         return self._recorder.step_count
 
     def show_progress(self) -> None:
-        if shared := self._recorder.watched.board:
+        if shared := self._recorder.watched.heartbeat:
             shared[spool.TICKS] += 1
 
     def set_rank(self, rank: int) -> None:

@@ -11,7 +11,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 
 SWITCH_VARIABLE = "STEPSTATS_PTRACER"
 DAEMON_VARIABLE = "STEPSTATS_DAEMON_PID"  # That of `stepstats run`, which starts before the job.
@@ -24,7 +24,7 @@ _named: list[int] = []  # The latest daemon that this process named.
 def allow_daemon_of_run() -> bool:
     """Early in each process of `stepstats run`, since a loader starts its workers before the first step."""
     with contextlib.suppress(OSError, KeyError, ValueError):
-        if board.yama_scope() == 1 and is_our_daemon(pid := int(os.environ[DAEMON_VARIABLE])):
+        if coordination.yama_scope() == 1 and is_our_daemon(pid := int(os.environ[DAEMON_VARIABLE])):
             allow_started_daemon(pid)
             return True
     return False
@@ -39,7 +39,7 @@ def allow_lock_holder(pid: int) -> None:
 
 def allow_started_daemon(pid: int) -> None:
     """For a process that is known to be our daemon."""
-    if board.yama_scope() == 1 and os.environ.get(SWITCH_VARIABLE) != "0":
+    if coordination.yama_scope() == 1 and os.environ.get(SWITCH_VARIABLE) != "0":
         with contextlib.suppress(OSError):
             if not _is_readable_by_all():
                 _set_ptracer(pid)

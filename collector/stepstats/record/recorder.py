@@ -56,7 +56,7 @@ _UNUSUAL = ~(BEGAN_BEHIND | ENDED_BEHIND)  # The flags that a light step cannot 
 _pack_phase = PACKERS[Section.PHASES]
 _STEP_HEADER = section_header(Section.STEPS, DTYPES[Section.STEPS].itemsize)
 _LABEL_HEADER = bytes(section_parts(Section.ACTIVITIES, label_row(0, 0, 0, 0))[0])
-_STEP_ON_BOARD = spool.STEP
+_HEARTBEAT_STEP = spool.STEP
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 open_recorders: set[int] = set()  # The ids of those that are not closed.
 
@@ -123,8 +123,8 @@ class Recorder(RecorderCore):
             step.input_wait_ns, local.input_wait_ns = local.input_wait_ns, UNKNOWN
             self.step_count, self.guards = number + 1, 0
             self._open_steps.append(step)
-            if shared := self.watched.board:
-                shared[_STEP_ON_BOARD] = number
+            if shared := self.watched.heartbeat:
+                shared[_HEARTBEAT_STEP] = number
             if self.unfinished_turn:
                 self.end_turn()
             if not is_light:
@@ -225,8 +225,8 @@ class Recorder(RecorderCore):
                 self._open_steps.clear()
                 self.latest_step, self.guards, step.is_open = OUTSIDE_STEPS, GUARDS_PER_PERIOD, False
                 self._host.light_step = None
-                if shared := self.watched.board:
-                    shared[_STEP_ON_BOARD] = OUTSIDE_STEPS.number
+                if shared := self.watched.heartbeat:
+                    shared[_HEARTBEAT_STEP] = OUTSIDE_STEPS.number
 
                 if watcher := self._watchers.of_light_steps:
                     watcher.end_step(step, end, has_failed=False)
@@ -277,8 +277,8 @@ class Recorder(RecorderCore):
         step.finish(end)
         self._end_measuring(step, frame, end, error)
         step.is_open = False
-        if shared := self.watched.board:
-            shared[_STEP_ON_BOARD] = self.latest_step.number
+        if shared := self.watched.heartbeat:
+            shared[_HEARTBEAT_STEP] = self.latest_step.number
         self._update_attention()
 
         committing_at, committing_cpu_at = clock.now(), thread_time_ns()

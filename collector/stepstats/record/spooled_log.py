@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stepstats import text
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.frames import FILE_HEADER, frame_header
 from stepstats.formats.runlog.log_file import new_log_path
 from stepstats.formats.runlog.log_writer import LogWriter
@@ -43,7 +43,7 @@ class SpooledLog:
         self._spool = Spool.create(str(self.path))
         self.spool_path, self.counters = self._spool.path, self._spool.counters
         self.is_open = True
-        board.try_lock(self._spool.descriptor)  # It tells this machine that the job is alive.
+        coordination.try_lock(self._spool.descriptor)  # It tells this machine that the job is alive.
         shared_memory = os.fstatvfs(self._spool.descriptor)
         capacity = shared_memory.f_blocks * shared_memory.f_frsize // _SHARE_OF_SHARED_MEMORY
         self._spool_limit = min(capacity or _MAX_SPOOL_BYTES, _MAX_SPOOL_BYTES)
@@ -60,7 +60,7 @@ class SpooledLog:
             self._start_writer()
             self._wait(lambda: self.counters[spool.STAGE] >= spool.RUNNING, _START_SECONDS)
             self._wait(lambda: self.counters[spool.STAGE] >= spool.HAS_TRIED, _FOLDER_SECONDS)
-            if (error := self.counters[spool.ERROR]) in board.LASTING_ERRORS:
+            if (error := self.counters[spool.ERROR]) in coordination.LASTING_ERRORS:
                 raise OSError(error, os.strerror(error))
         except BaseException:
             with contextlib.suppress(OSError):
@@ -165,7 +165,7 @@ class SpooledLog:
         return open_log
 
     def _is_hopeless(self) -> bool:
-        return self.counters[spool.ERROR] in board.LASTING_ERRORS
+        return self.counters[spool.ERROR] in coordination.LASTING_ERRORS
 
     # The spool
 

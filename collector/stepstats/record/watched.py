@@ -2,7 +2,7 @@
 
 import mmap
 
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.journal import Journal
 from stepstats.record.background import start_python
 from stepstats.record.ptracer import allow_daemon_of_run, allow_lock_holder, allow_started_daemon
@@ -14,7 +14,7 @@ class Watched:
     """Learns from the log writer whether there is a daemon, and what `stepstats trace` asks for."""
 
     def __init__(self, log: SpooledLog | None, journal: Journal) -> None:
-        self.board: memoryview | None = None  # The spool's counters, once there is a daemon to read them.
+        self.heartbeat: memoryview | None = None  # The spool's counters, once there is a daemon to read them.
         self.requested: list[Level | None] = []  # For the next steps, last first. None is the best that is cheap.
         self.named_until = 0  # The highest node id whose name is known to be in the log.
         self._log, self._journal = log, journal
@@ -25,7 +25,7 @@ class Watched:
         """It leaves by itself if this machine has one for the run, and when the run's jobs here have ended."""
         if self._log is None:
             return
-        self._open_board(self._log)
+        self._open_heartbeat(self._log)
         try:
             pid = start_python("-m", "stepstats", "daemon", "--while-running", str(self._log.path.parent))
         except OSError as error:
@@ -41,10 +41,12 @@ class Watched:
         counters = self._log.counters
         if counters[spool.REQUEST_COUNT] != self._request_count:
             self._request_count = counters[spool.REQUEST_COUNT]
-            self._take_request(counters[spool.REQUEST_STEPS], board.REQUEST_LEVELS[counters[spool.REQUEST_LEVEL]])
+            self._take_request(
+                counters[spool.REQUEST_STEPS], coordination.REQUEST_LEVELS[counters[spool.REQUEST_LEVEL]]
+            )
         has_daemon = bool(counters[spool.HAS_DAEMON])
-        if has_daemon and self.board is None:
-            self._open_board(self._log)
+        if has_daemon and self.heartbeat is None:
+            self._open_heartbeat(self._log)
         elif self._had_daemon and not has_daemon:
             self._journal.report("daemon", "the daemon has stopped; recording goes on without its samples and alerts")
         self._had_daemon = has_daemon
@@ -53,22 +55,22 @@ class Watched:
             allow_lock_holder(pid)
 
     def close(self) -> None:
-        self.board = self._log = None
+        self.heartbeat = self._log = None
 
     def _take_request(self, steps: int, level: str) -> None:
         if not steps:
-            self._journal.report("request", f"could not read {board.TRACE_REQUEST} in the run folder")
+            self._journal.report("request", f"could not read {coordination.TRACE_REQUEST} in the run folder")
             return
         first, later = (Level.OPS, None) if level == "auto" else (Level[level.upper()],) * 2
         self.requested = [*[later] * (steps - 1), first]
 
-    def _open_board(self, log: SpooledLog) -> None:
+    def _open_heartbeat(self, log: SpooledLog) -> None:
         """It is mapped anew, since another thread may still write to it after the log has closed its own mapping."""
         try:
             with open(log.spool_path, "r+b", buffering=0) as file:
                 shared = memoryview(mmap.mmap(file.fileno(), spool.PAGE)).cast("q")
         except OSError as error:
-            self._journal.report("board", f"a hang will be reported without its node: {error}")
+            self._journal.report("heartbeat", f"a hang will be reported without its node: {error}")
             return
-        shared[spool.STEP], shared[spool.HAS_BOARD] = NO_STEP, True
-        self.board = shared
+        shared[spool.STEP], shared[spool.HAS_HEARTBEAT] = NO_STEP, True
+        self.heartbeat = shared

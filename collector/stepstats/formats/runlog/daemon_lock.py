@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stepstats.errors import InputError
-from stepstats.formats.runlog.board import daemon_file, try_lock
+from stepstats.formats.runlog.coordination import daemon_file, try_lock
 from stepstats.formats.runlog.spool import open_regular
 
 _CONTENTS = re.compile(rb"(http://[\w.:%\[\]-]+:\d+/)?")

@@ -7,7 +7,7 @@ from pathlib import Path
 from stepstats.errors import InputError
 from stepstats.formats.format import OnError
 from stepstats.formats.inputs import naming_errors, visible_entries
-from stepstats.formats.runlog.board import SAMPLES_SUFFIX, is_locked
+from stepstats.formats.runlog.coordination import SAMPLES_SUFFIX, is_locked
 from stepstats.formats.runlog.heads import LogHead, read_head
 from stepstats.formats.runlog.launches import choose_launch
 from stepstats.formats.runlog.samples import SamplesReader, await_last_samples

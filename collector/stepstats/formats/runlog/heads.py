@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstats.errors import InputError
-from stepstats.formats.runlog.board import log_size
+from stepstats.formats.runlog.coordination import log_size
 from stepstats.formats.runlog.frames import FILE_HEADER, FrameReader, decode_payloads
 from stepstats.formats.runlog.reader import process_named_by, refusing_malformed
 from stepstats.formats.runlog.records import spelt_out

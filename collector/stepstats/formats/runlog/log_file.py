@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from stepstats.formats.runlog.board import try_lock
+from stepstats.formats.runlog.coordination import try_lock
 from stepstats.formats.runlog.frames import FILE_HEADER, SUFFIX, frame_header
 
 _MAX_BACKLOG_BYTES = 16 << 20  # About an hour of samples of eight GPUs.

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from stepstats.formats.runlog import board, spool
+from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.daemon_lock import lock_holders, running_daemon
 from stepstats.formats.runlog.spool import PAGE, Spool
 
@@ -32,10 +32,10 @@ class LogWriter:
     def __init__(self, source: Spool) -> None:
         self._spool, self._counters, self._path = source, source.counters, Path(source.log_path)
         self._log: int | None = None
-        self._request_path = self._path.with_name(board.TRACE_REQUEST)
+        self._request_path = self._path.with_name(coordination.TRACE_REQUEST)
         self._request: tuple[int, int] | None = None
         self._has_looked = False
-        self._heartbeat_at = 0.0
+        self._touch_at = 0.0
 
     def save(self) -> bool:
         """Copies what is new to the log, and returns whether that worked. A failed copy is simply made again."""
@@ -88,7 +88,7 @@ class LogWriter:
         except OSError:
             request = None
         if self._has_looked and request not in (None, self._request):  # One from before the job is not for it.
-            counters[spool.REQUEST_STEPS], counters[spool.REQUEST_LEVEL] = board.read_request(self._request_path)
+            counters[spool.REQUEST_STEPS], counters[spool.REQUEST_LEVEL] = coordination.read_request(self._request_path)
             counters[spool.REQUEST_COUNT] += 1
         self._request, self._has_looked = request, True
 
@@ -102,15 +102,15 @@ class LogWriter:
         counters[spool.HAS_DAEMON] = daemon is not None
         if daemon is None:
             counters[spool.DAEMON_PID] = 0
-        elif board.yama_scope() == 1 and not os.path.exists(f"/proc/{counters[spool.DAEMON_PID]}"):
+        elif coordination.yama_scope() == 1 and not os.path.exists(f"/proc/{counters[spool.DAEMON_PID]}"):
             holders = lock_holders(daemon[1])
             counters[spool.DAEMON_PID] = holders[0] if len(holders) == 1 else 0
 
     def _show_life(self, log: int) -> None:
         """For watchers on other machines. Both signs work on a full disk."""
-        if time.monotonic() >= self._heartbeat_at:
-            self._heartbeat_at = time.monotonic() + board.HEARTBEAT_SECONDS
-            board.try_lock(log)  # Each time, since a watcher may have been looking at the lock before.
+        if time.monotonic() >= self._touch_at:
+            self._touch_at = time.monotonic() + coordination.LOG_TOUCH_SECONDS
+            coordination.try_lock(log)  # Each time, since a watcher may have been looking at the lock before.
             with contextlib.suppress(OSError):
                 os.utime(log)
 
@@ -135,7 +135,7 @@ class LogWriter:
         with contextlib.suppress(OSError):
             self._open()
             # What was not synced may have gone with the old descriptor, and so does its lock.
-            self._counters[spool.SAVED], self._heartbeat_at = self._counters[spool.RELEASED], 0.0
+            self._counters[spool.SAVED], self._touch_at = self._counters[spool.RELEASED], 0.0
             os.close(old)
 
     def _release(self, log: int) -> None:
@@ -198,7 +198,7 @@ def _save_abandoned_spools() -> None:
         if (source := Spool.open(path, os.getuid())) is None:
             continue
         with contextlib.closing(source), contextlib.closing(LogWriter(source)) as writer:
-            has_job = not source.counters[spool.WRITTEN] or not board.try_lock(source.descriptor, shared=True)
+            has_job = not source.counters[spool.WRITTEN] or not coordination.try_lock(source.descriptor, shared=True)
             if not has_job and _claim(source):
                 source.counters[spool.IS_CLOSING] = True
                 if not writer.finish() and _is_hopeless(source):
@@ -206,7 +206,7 @@ def _save_abandoned_spools() -> None:
 
 
 def _is_hopeless(source: Spool) -> bool:
-    return source.counters[spool.ERROR] in board.LASTING_ERRORS
+    return source.counters[spool.ERROR] in coordination.LASTING_ERRORS
 
 
 def main(path: str, descriptor: int, job: int) -> None:

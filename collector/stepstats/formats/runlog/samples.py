@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepstats.formats.runlog import board
+from stepstats.formats.runlog import coordination
 from stepstats.formats.runlog.frames import SUFFIX, FrameReader, decode_payloads
 from stepstats.formats.runlog.reader import refusing_malformed
 from stepstats.formats.runlog.records import Records
@@ -36,10 +36,10 @@ class SamplingMark:
         self._path = log.with_name(_MARK_PREFIX + log.stem)
         self._descriptor: int | None = None
         with contextlib.suppress(OSError):
-            if board.is_locked(self._path) is False:  # A daemon that was killed may have left it.
+            if coordination.is_locked(self._path) is False:  # A daemon that was killed may have left it.
                 self._path.unlink(missing_ok=True)
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-            board.try_lock(self._descriptor)
+            coordination.try_lock(self._descriptor)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -54,7 +54,7 @@ def await_last_samples(folder: Path) -> None:
     deadline = time.monotonic() + _LAST_SAMPLES_SECONDS
     for mark in folder.glob(f"{_MARK_PREFIX}*"):
         log = folder / (mark.name.removeprefix(_MARK_PREFIX) + SUFFIX)
-        while board.is_locked(mark) and not board.is_locked(log) and time.monotonic() < deadline:
+        while coordination.is_locked(mark) and not coordination.is_locked(log) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 

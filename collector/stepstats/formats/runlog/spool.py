@@ -36,9 +36,9 @@ PAGE = mmap.ALLOCATIONGRANULARITY
     HAS_DAEMON,
     REQUEST_COUNT,  # How often `stepstats trace` has asked. The next two describe its latest request.
     REQUEST_STEPS,  # 0 if the request could not be read.
-    REQUEST_LEVEL,  # An index into board.REQUEST_LEVELS.
+    REQUEST_LEVEL,  # An index into coordination.REQUEST_LEVELS.
     DAEMON_PID,  # Of the process that holds the daemon's lock. It is looked up only where Yama makes it matter.
-    HAS_BOARD,  # The job keeps the next three up to date, which it does once there is a daemon.
+    HAS_HEARTBEAT,  # The next three are the heartbeat, which the job keeps up to date once there is a daemon.
     STEP,
     NODE,
     TICKS,  # It moves with any node or call of the model, in a step or not.

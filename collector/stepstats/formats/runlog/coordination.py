@@ -18,7 +18,7 @@ MAX_TRACED_STEPS = 1000
 # A full disk or a network's fault can pass. These do not.
 LASTING_ERRORS = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG
 
-HEARTBEAT_SECONDS = 2  # A log writer touches its log this often, for machines that cannot see its lock.
+LOG_TOUCH_SECONDS = 2  # A log writer touches its log this often, for machines that cannot see its lock.
 
 _NEW_LOG_SECONDS = 5
 
