@@ -27,7 +27,7 @@ ON_GPU = "gpt_tiny", "gpt_124m", "gpt_tiny_graph", "resnet50", "cupy_jacobi", "r
 ON_CPU = "gpt_tiny", "recurrent", "convnet"
 LAUNCH_BOUND = "gpt_tiny", "resnet50", "cupy_jacobi", "recurrent", "convnet"
 BASELINE, CONTROL = "never attached", "never attached, again"
-WARM_UP_STEPS = 6  # They include the first raised steps, whose cost is reported apart.
+WARM_UP_STEPS = 6  # They include the first detailed steps, whose cost is reported apart.
 BLOCK_SECONDS = 0.1
 WITHOUT_TABLES = "cupy_jacobi", "gpt_tiny_graph"  # Their steps call no op of PyTorch's.
 START_PATIENCE_SECONDS, BLOCK_PATIENCE_SECONDS = 90, 20  # A contender that takes longer has hung.
@@ -78,7 +78,7 @@ def race(workload: str, names: list[str], duration: float, deadline: float) -> R
         racers.ask(racers.names, 2, patience(START_PATIENCE_SECONDS))
         warm_up = in_turns(racers.names, WARM_UP_STEPS - 2)
         if {"auto", BASELINE} <= warm_up.keys():
-            row(f"{workload}: the first raised steps of auto, once", f"{warm_up['auto'] - warm_up[BASELINE]:.2f} s")
+            row(f"{workload}: the first detailed steps of auto, once", f"{warm_up['auto'] - warm_up[BASELINE]:.2f} s")
         count = max(round(BLOCK_SECONDS / in_turns([BASELINE], 1).get(BASELINE, 1)), 1)
         rounds, totals = 0, dict.fromkeys((BASELINE, *names), 0.0)
         while BASELINE in racers.names and totals[BASELINE] < duration:

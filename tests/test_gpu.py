@@ -95,7 +95,7 @@ def test_level_steps_never_touches_cupti_and_times_the_step_with_events(gpu, cup
     assert stats.build_cost_model()["work"].source == "host"
 
 
-def test_auto_holds_cupti_only_during_raised_steps(gpu, cupy):
+def test_auto_holds_cupti_only_during_detailed_steps(gpu, cupy):
     with StepStatsCollector(budget=0) as stats:
         for _ in range(10):
             with stats.step() as step, stats.node("work"):

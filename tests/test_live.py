@@ -196,7 +196,7 @@ def test_under_nohup_a_daemon_outlives_its_terminal(tmp_path):
         signal.signal(signal.SIGHUP, earlier)
 
 
-def test_trace_raises_the_next_steps_of_a_running_job(tmp_path):
+def test_trace_records_the_next_steps_of_a_running_job_in_detail(tmp_path):
     with StepStatsCollector(tmp_path, level="steps") as stats:
         stepstats("trace", tmp_path, "--steps", 2)
         for _ in range(5):

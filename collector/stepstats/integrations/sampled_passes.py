@@ -50,8 +50,8 @@ class SampledPasses:
         if count >= _FIRST_SAMPLES and self._level in ("auto", "steps"):
             self._sample_at[kind] = now + _SAMPLE_PERIOD_NS
         # The schedule knows nothing of kinds, so this makes sure that each gets its modules.
-        is_raised = self._level == "auto" and count.bit_count() == 1
-        self.driver.begin_sampled(kind, "kernels" if is_raised else None)
+        is_detailed = self._level == "auto" and count.bit_count() == 1
+        self.driver.begin_sampled(kind, "kernels" if is_detailed else None)
         if is_first:
             for model in list(self._idle_models.values()):
                 hooks.watch(model)

@@ -51,7 +51,7 @@ class Job:
             set()
         )  # The kinds and subjects of alerts that were left out as repeats.
         self._traces: deque[Trace] = deque(maxlen=_KEPT_TRACES)
-        self._raised: dict[int, Trace] = {}  # The latest that has a step of each level.
+        self._detailed: dict[int, Trace] = {}  # The latest that has a step of each level.
         self._log = LogFollower(path)
         self._alerts = KindAlerts()
         self._size = 0
@@ -77,13 +77,13 @@ class Job:
         return self.process.machine == coordination.machine_id()
 
     def traces(self, count: int) -> list[Trace]:
-        """About that many of the latest steps, and the latest of each raised level however old."""
+        """About that many of the latest steps, and the latest of each detailed level however old."""
         self._read_skipped_traces()
         numbers = [step.number for step in itertools.islice(reversed(self.steps), count)]
         numbers += (
-            int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._raised.items()
+            int(trace.steps["number"][trace.steps["level"] == level][-1]) for level, trace in self._detailed.items()
         )
-        kept = {id(trace): trace for trace in (*self._raised.values(), *self._traces)}.values()
+        kept = {id(trace): trace for trace in (*self._detailed.values(), *self._traces)}.values()
         traces = [selected for trace in kept if len((selected := trace.select_steps(np.array(numbers))).steps)]
         for trace in traces:  # The turn of a batch's last step ended in a later batch.
             rows = position_of(trace.steps["number"], self.recent.table["number"])
@@ -93,7 +93,7 @@ class Job:
 
     def forget_traces(self) -> None:
         self._traces.clear()
-        self._raised.clear()
+        self._detailed.clear()
 
     def poll(self, most_frames: int) -> tuple[list[StepRecord], list[Alert]]:
         if self.state != "running":
@@ -134,13 +134,13 @@ class Job:
         return self.is_behind
 
     def _read_skipped_traces(self) -> None:
-        """Few steps are raised, so the latest may be among the old ones. Only one rank's are ever wanted."""
-        while self._replayed_steps is None and self._log.skipped.raised:
-            level, (number, offset) = self._log.skipped.raised.popitem()
-            if level not in self._raised:
+        """Few steps are detailed, so the latest may be among the old ones. Only one rank's are ever wanted."""
+        while self._replayed_steps is None and self._log.skipped.detailed:
+            level, (number, offset) = self._log.skipped.detailed.popitem()
+            if level not in self._detailed:
                 with contextlib.suppress(OSError, InputError):
                     if trace := self._log.read_old_step(number, offset):
-                        self._raised[level] = trace
+                        self._detailed[level] = trace
 
     def _is_alive(self) -> bool | None:
         """Some network file systems keep locks to one machine, so a job elsewhere must also have fallen silent."""
@@ -161,7 +161,7 @@ class Job:
         if not steps:
             return
         self._traces.append(trace)
-        self._raised |= {level: trace for level in set(trace.steps["level"].tolist()) if level != Level.STEPS}
+        self._detailed |= {level: trace for level in set(trace.steps["level"].tolist()) if level != Level.STEPS}
         for step in steps:
             self.longest_gap_ns = max(self.longest_gap_ns, step.end - (self.steps[-1].end if self.steps else step.end))
             self.total_ns += step.time_ns

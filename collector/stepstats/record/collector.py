@@ -292,7 +292,7 @@ class StepStatsCollector(Displayed):
         from stepstats.analysis.totals.ops import summarize_ops
 
         self._recorder.flush()
-        for number, start in reversed(self._recorder.raised_steps.copy()):
+        for number, start in reversed(self._recorder.detailed_steps.copy()):
             trace = self._recorder.store.since(start).select_steps(np.array([number]))
             if len(trace.steps) and not trace.steps["incomplete"].any() and (table := summarize_ops([trace])):
                 return table

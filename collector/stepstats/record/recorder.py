@@ -69,7 +69,7 @@ class Recorder(RecorderCore):
         is_scheduled = settings.level is None or (settings.level is Level.KERNELS and settings.frameworks)
         self._schedule = Schedule(settings.budget, clock.now(), self._least_level) if is_scheduled else None
         super().__init__(folder, settings, self._schedule.relearn if self._schedule else int)
-        self.raised_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
+        self.detailed_steps: deque[tuple[int, int]] = deque(maxlen=4)  # The numbers and starts of the latest.
         self.follows_turns = False  # The caller will say, with end_turn(), when the loop goes on to the next step.
         self.unfinished_turn: tuple[StepState, int] | None = None  # A step, and its end.
         self._light_until_step = self._light_until_time = self._full_steps_until = 0
@@ -173,7 +173,7 @@ class Recorder(RecorderCore):
         self._runs_event_loop = sys.get_asyncgen_hooks().firstiter is not None
         step.level = self._choose_level(step.number, level, now)
         if step.level:
-            self.raised_steps.append((step.number, now))
+            self.detailed_steps.append((step.number, now))
             step.first_span_byte = self.journal.taken_bytes[Section.SPANS]
         self.memory.begin_step(step, parent, now)
         if gpu.monitor:

@@ -30,8 +30,8 @@ class SkippedSteps:
     longest_gap_ns: int = 0  # From the end of one step to the end of the next.
     dropped_records: int = 0
     highest_number: int = NO_STEP
-    # For each raised level, the number of its latest step, and the offset from which that step can be read.
-    raised: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # For each detailed level, the number of its latest step, and the offset from which that step can be read.
+    detailed: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 class _Sections(NamedTuple):
@@ -87,7 +87,7 @@ class Stretch:
         skipped.highest_number = int(rows["number"][frame_ends <= end].max(initial=skipped.highest_number))
         for level in (Level.KERNELS, Level.OPS):
             for row in np.flatnonzero(is_skipped & (steps["level"] == level))[-1:]:
-                skipped.raised[level] = int(steps["number"][row]), self._offset + int(steps["begins_at"][row])
+                skipped.detailed[level] = int(steps["number"][row]), self._offset + int(steps["begins_at"][row])
 
     def _find_payloads(self) -> tuple[Array, Array]:
         """Where the payload of each intact frame starts and ends."""
