@@ -31,7 +31,7 @@ MODULES = {
 FIRST = "StepStatsCollector"
 # Every method without a leading underscore is public, except in these classes, where only the listed ones are.
 ONLY_METHODS = {
-    "CostModel": ("add", "get", "gpus", "cost_graph"),
+    "CostModel": ("add", "get", "gpus", "cost_graph", "table"),
     "Profile": ("from_files", "view", "matching", "total"),
     "StepRecord": (),
     "StepStatsCallback": (),

@@ -25,7 +25,7 @@ _OVERDUE_TURNS, _LEAST_OVERDUE_CALLS = 20, 1000
 
 
 class CupySteps(Finder):
-    def __init__(self, folder: str, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
+    def __init__(self, folder: str | None, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
         super().__init__(folder, options, is_found_elsewhere)
         self._cupy: Any = sys.modules["cupy"]
         self._thread: int | None = None  # The first one to use CuPy.

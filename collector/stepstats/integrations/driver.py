@@ -8,6 +8,7 @@ from stepstats.formats.runlog.rows import SAMPLED, WITHDRAWN
 from stepstats.record.collector import LevelName, StepStatsCollector, check_options
 from stepstats.record.step import Step
 
+_FEWEST_LOGGED_STEPS, _MOST_LOGGED_STEPS = 4, 1000  # With fewer, all might be steps that recording has slowed down.
 _exit_step = Step.__exit__  # Looking it up on a step would make a guard, which only a `with` statement needs.
 
 
@@ -29,6 +30,15 @@ class StepDriver:
     def has_unsaved_records(self) -> bool:
         log = self.collector._recorder.store.log if self.collector else None
         return log is not None and log.unsaved_bytes > 0
+
+    def metrics_since(self, steps: int) -> dict[str, float]:
+        """For a trainer that last logged that many steps ago. It has a step number of its own, so ours is left out."""
+        if self.collector is None or not self._is_recording:
+            return {}
+        # One more, because the latest step's turn has not ended.
+        metrics = self.collector.metrics(min(max(steps, _FEWEST_LOGGED_STEPS), _MOST_LOGGED_STEPS) + 1)
+        metrics.pop("stepstats/step", None)
+        return metrics
 
     def start(self, model: object = None) -> StepStatsCollector:
         if self.collector is None or not self._is_recording:

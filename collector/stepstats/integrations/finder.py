@@ -10,6 +10,7 @@ from stepstats import clock, torch_private
 from stepstats.formats.runlog.journal import logger
 from stepstats.formats.runlog.rows import PACKERS, PREPARING, Section
 from stepstats.integrations.driver import StepDriver
+from stepstats.record.collector import StepStatsCollector
 from stepstats.record.frames import StepState
 from stepstats.record.recorder import Recorder, open_recorders
 
@@ -36,7 +37,7 @@ class DatedSteps(StepDriver):
 
 
 class Finder:
-    def __init__(self, folder: str, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
+    def __init__(self, folder: str | None, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
         """`is_found_elsewhere` says whether the finder of another framework is recording this process."""
         self.leaves_no_summary = False  # The script has its own collector, or our log could not be saved.
         self.is_listening = True
@@ -45,6 +46,10 @@ class Finder:
         self._pid = os.getpid()
         atexit.register(self._close)
         os.register_at_fork(after_in_child=self._stop_listening)
+
+    @property
+    def collector(self) -> StepStatsCollector | None:
+        return self._driver.collector
 
     def _start_recording(self) -> None:
         self._driver.start()
@@ -90,12 +95,16 @@ class Finder:
         self._driver.stop()
 
     def _close(self) -> None:
+        self.close(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
+
+    def close(self, error: BaseException | None) -> None:
+        atexit.unregister(self._close)
         if os.getpid() != self._pid:
             return
         try:
             if self.is_listening:
-                self._finish(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
-        except Exception as error:
-            self._on_error(error)
+                self._finish(error)
+        except Exception as failure:
+            self._on_error(failure)
         self._stand_down()
         self.leaves_no_summary |= self._driver.has_unsaved_records

@@ -24,12 +24,13 @@ from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.integrations.driver import StepDriver
 from stepstats.integrations.sampled_passes import SampledPasses
 from stepstats.patching import CallObserver
+from stepstats.record.collector import StepStatsCollector
 from stepstats.record.recorder import open_recorders
 from stepstats.trace.activities import EVALUATION, INPUT
 
 
 class FoundSteps:
-    def __init__(self, folder: str, options: dict[str, Any]) -> None:
+    def __init__(self, folder: str | None, options: dict[str, Any]) -> None:
         self._folder, self._options = folder, options
         self.leaves_no_summary = False  # The script has its own collector, or our log could not be saved.
         self._reset()
@@ -204,8 +205,23 @@ class FoundSteps:
             self._has_optimizer = torch_private.any_optimizer_exists()
         return self._has_run_backward and not self._has_optimizer
 
+    @property
+    def collector(self) -> StepStatsCollector | None:
+        return self._driver.collector or self._sampled.driver.collector
+
+    def close(self, error: BaseException | None) -> None:
+        """Before the process exits."""
+        atexit.unregister(self._close)
+        atexit.unregister(self._close_without_training)
+        if self._driver.collector is None:
+            self._close_without_training()
+        else:
+            self._close_training(error)
+
     def _close(self) -> None:
-        error = getattr(sys, "last_value", None)  # That is set if nothing caught an exception.
+        self._close_training(getattr(sys, "last_value", None))  # That is set if nothing caught an exception.
+
+    def _close_training(self, error: BaseException | None) -> None:
         if error is None and not self._has_run_backward:
             self._withdraw()
         self._stand_down(error)

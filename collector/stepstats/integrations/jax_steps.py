@@ -32,7 +32,7 @@ _UNKNOWN, _LEADS, _UPDATES, _EVALUATES, _HELPS = Role
 
 
 class JaxSteps(Finder):
-    def __init__(self, folder: str, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
+    def __init__(self, folder: str | None, options: dict[str, Any], is_found_elsewhere: Callable[[], bool]) -> None:
         super().__init__(folder, options, is_found_elsewhere)
         self.thread: int | None = None
         self._compiling = jax_compiling()

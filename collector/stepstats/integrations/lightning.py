@@ -4,6 +4,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from stepstats.integrations.driver import StepDriver
 from stepstats.record.collector import StepStatsCollector
 
@@ -23,10 +25,11 @@ class StepStatsCallback(Callback):  # type: ignore[misc]
     """A callback for Lightning's `Trainer` that records each training batch as a step.
 
     `folder` and `options` are the arguments of `StepStatsCollector`.
+    With `log`, the trainer's own logs also get the figures of `StepStatsCollector.metrics()`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        self._driver = StepDriver(folder, options)
+    def __init__(self, folder: str | os.PathLike[str] | None = None, *, log: bool = True, **options: Any) -> None:
+        self._driver, self._logs = StepDriver(folder, options), log
 
     @property
     def collector(self) -> StepStatsCollector | None:
@@ -39,8 +42,13 @@ class StepStatsCallback(Callback):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._driver.begin(pl_module)
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._driver.end()
+        if self._logs and trainer.loggers and trainer._logger_connector.should_update_logs:
+            # These join the entry that the trainer is about to log. It would put plain numbers on the GPU.
+            metrics = self._driver.metrics_since(trainer.log_every_n_steps * trainer.accumulate_grad_batches)
+            on_host = {name: torch.tensor(value, dtype=torch.float32, device="cpu") for name, value in metrics.items()}
+            pl_module.log_dict(on_host, on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_epoch_end(self, *_: Any) -> None:
         self._driver.end()  # The module can end an epoch from on_train_batch_start().

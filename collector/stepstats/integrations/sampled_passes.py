@@ -17,6 +17,7 @@ from stepstats import clock, torch_private
 from stepstats.frameworks.pytorch.hooks import hooks
 from stepstats.integrations.driver import StepDriver
 from stepstats.patching import CallObserver
+from stepstats.record.launch import notebook_shell
 from stepstats.record.recorder import open_recorders
 from stepstats.trace.activities import DECODE, PREFILL
 
@@ -26,7 +27,7 @@ _PASSES_OF_A_TRIAL = 2  # A training script may well try its model out before it
 
 
 class SampledPasses:
-    def __init__(self, folder: str, options: dict[str, Any], at_exit: Callable[[], None]) -> None:
+    def __init__(self, folder: str | None, options: dict[str, Any], at_exit: Callable[[], None]) -> None:
         self.driver = StepDriver(folder, options)
         self.has_yielded = False  # To a collector of the script's own.
         self.is_held = False  # During the capture of a CUDA graph.
@@ -85,9 +86,14 @@ class SampledPasses:
         if len(open_recorders) > has_collector:  # The script has its own.
             self.has_yielded = True
             self.stop()
-        elif not has_collector and (torch_private.any_optimizer_exists() or _is_worker()):
+        elif not has_collector and (_will_train() or _is_worker()):
             self._is_on = False
         return self._is_on and (has_collector or kind in (PREFILL, DECODE) or self._passes > _PASSES_OF_A_TRIAL)
+
+
+def _will_train() -> bool:
+    """In a notebook, an optimizer may be left over from another cell."""
+    return not notebook_shell() and torch_private.any_optimizer_exists()
 
 
 def _is_worker() -> bool:

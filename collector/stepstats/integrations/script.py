@@ -12,42 +12,59 @@ STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 
 
 def start(settings: dict[str, Any]) -> None:
-    found: list[Any] = []
+    def finish() -> None:
+        if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in finders.found):
+            show_summary(settings)
 
-    def find_steps() -> None:
+    atexit.register(finish)  # Now, so that it runs after the script's own.
+    finders = Finders(settings["folder"], settings["options"])
+
+
+class Finders:
+    """Starts the finder of each framework's steps when that framework is imported."""
+
+    def __init__(self, folder: str | None, options: dict[str, Any]) -> None:
+        self.found: list[Any] = []
+        self._folder, self._options = folder, options
+        wanted = {"torch": self._in_torch, "jax": self._in_jax, "cupy": self._in_cupy, "orbax.checkpoint": _time_orbax}
+        self._imports = ImportWatch(wanted, _report)
+
+    def collectors(self) -> list[Any]:
+        return [each.collector for each in self.found if each.collector is not None]
+
+    def close(self, error: BaseException | None) -> None:
+        """For a process that goes on. Otherwise each finder closes itself at the exit."""
+        self._imports.remove()
+        for each in self.found:
+            each.close(error)
+
+    def _is_found(self) -> bool:
+        return any(each._driver.collector for each in self.found)
+
+    def _in_torch(self) -> None:
         from stepstats.integrations.found_steps import FoundSteps
         from stepstats.record.ptracer import allow_daemon_of_run
 
         allow_daemon_of_run()
-        found.append(FoundSteps(settings["folder"], settings["options"]))
+        self.found.append(FoundSteps(self._folder, self._options))
 
-    def is_found() -> bool:
-        return any(each._driver.collector for each in found)
-
-    def find_jax_steps() -> None:
+    def _in_jax(self) -> None:
         from stepstats.integrations.jax_steps import JaxSteps
 
-        found.append(JaxSteps(settings["folder"], settings["options"], is_found))
+        self.found.append(JaxSteps(self._folder, self._options, self._is_found))
 
-    def find_cupy_steps() -> None:
+    def _in_cupy(self) -> None:
         from stepstats.integrations.cupy_steps import CupySteps
         from stepstats.record.recorder import open_recorders
 
         if not open_recorders:  # A collector imports CuPy for its own use.
-            found.append(CupySteps(settings["folder"], settings["options"], is_found))
+            self.found.append(CupySteps(self._folder, self._options, self._is_found))
 
-    def time_orbax() -> None:
-        from stepstats.frameworks.orbax_saves import watch_orbax
 
-        watch_orbax()
+def _time_orbax() -> None:
+    from stepstats.frameworks.orbax_saves import watch_orbax
 
-    def finish() -> None:
-        if os.getpid() == settings["summary_pid"] and not any(each.leaves_no_summary for each in found):
-            show_summary(settings)
-
-    wanted = {"torch": find_steps, "jax": find_jax_steps, "cupy": find_cupy_steps, "orbax.checkpoint": time_orbax}
-    ImportWatch(wanted, _report)
-    atexit.register(finish)  # Now, so that it runs after the script's own.
+    watch_orbax()
 
 
 def _report(error: Exception) -> None:

@@ -38,7 +38,7 @@ def is_web_address(url: str) -> bool:
 def _post(url: str, alert: dict[str, Any]) -> None:
     # Chat services show `text`, and would turn a name such as <!channel> into a mention or a link.
     escaped = alert["text"].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    body = alert | {"text": escaped, "mrkdwn": False, "allowed_mentions": {"parse": []}}
+    body: dict[str, Any] = alert | {"text": escaped, "mrkdwn": False, "allowed_mentions": {"parse": []}}
     headers = {"Content-Type": "application/json", "User-Agent": "stepstats"}
     parts = urllib.parse.urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")

@@ -73,7 +73,9 @@ class Hangs:
     def _latest_progress(self, jobs: list[Job], now: int) -> tuple[object, int]:
         seen = [(job.step_count, job.position()) for job in jobs]
         earlier = self._progress.get(jobs[0])
-        return earlier if earlier and earlier[0] == seen else (seen, now)
+        if earlier and earlier[0] == seen and not all(job.is_between_cells() for job in jobs):
+            return earlier
+        return seen, now
 
     def _has_other_work(self, job: Job, sighting: _Sighting, still_ns: int) -> bool:
         """Scoring or tokenising between steps. A wait for the GPU spins too, but in C."""

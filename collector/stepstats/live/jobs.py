@@ -168,17 +168,27 @@ class Job:
             self.steps.append(step)
         self.step_count += len(steps)
 
-    def position(self) -> Position | None:
-        """None unless the job is on this machine, and has seen the daemon."""
+    def is_between_cells(self) -> bool:
+        """Whether it is a notebook that waits for its user to run more steps."""
+        return any(self._counters(spool.IS_BETWEEN_CELLS))
+
+    def _counters(self, *indices: int) -> list[int]:
+        """They are all 0 unless the job is on this machine."""
         try:
             source = spool.Spool.of_log(self.path, os.stat(self.path))
         except OSError:
-            return None
+            source = None
         if source is None:
-            return None
+            return [0] * len(indices)
         with contextlib.closing(source):
-            if not source.counters[spool.HAS_HEARTBEAT]:
-                return None
-            step, node, ticks, size = (source.counters[i] for i in (spool.STEP, spool.NODE, spool.TICKS, spool.WRITTEN))
+            return [source.counters[index] for index in indices]
+
+    def position(self) -> Position | None:
+        """None unless the job is on this machine, and has seen the daemon."""
+        has_heartbeat, step, node, ticks, size = self._counters(
+            spool.HAS_HEARTBEAT, spool.STEP, spool.NODE, spool.TICKS, spool.WRITTEN
+        )
+        if not has_heartbeat:
+            return None
         name = self.names.nodes[node].name if 0 < node < len(self.names.nodes) else None
         return Position(None if step == NO_STEP else step, name, ticks, size)

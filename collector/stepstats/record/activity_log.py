@@ -20,6 +20,7 @@ _START_TIME_FIELD = 19  # In /proc/self/stat, counted from the field after the c
 
 _pack = PACKERS[Section.ACTIVITIES]
 _closed_at = 0  # When the latest collector of this process was closed.
+recorded_cell_began_at = 0  # Set while `%%stepstats` runs a cell, whose collector starts only at the first step.
 
 
 class ActivityLog:
@@ -82,7 +83,7 @@ def _unrecorded_since() -> int:
     """The start of the process, unless the time since then is an earlier collector's, or a notebook's idle time."""
     now = clock.now()
     if notebook_shell():
-        return now
+        return max(recorded_cell_began_at or now, _closed_at)
     try:
         with open("/proc/self/stat", "rb") as file:
             ticks = int(file.read().rpartition(b")")[2].split()[_START_TIME_FIELD])

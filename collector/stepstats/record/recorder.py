@@ -150,6 +150,7 @@ class Recorder(RecorderCore):
         called_at, cpu_at = step.start, thread_time_ns()
         self._host.light_step, self._light_until_step, self._activities.last_step = None, 0, step
         self._light_until_time = called_at + FULL_STEP_PERIOD_NS
+        self.watched.set_between_cells(False)
         step.level = self._least_level
         try:
             self._begin_measuring(step, parent, level, called_at)
@@ -354,9 +355,11 @@ class Recorder(RecorderCore):
     def end_cell(self) -> None:
         """A loop ends with its cell. All that passes until the next step counts as preparing that one."""
         with self.lock:
-            if self.is_closed or self._open_steps or self._activities.last_step.thread != self.local.thread:
+            is_in_this_thread = not self.step_count or self._activities.last_step.thread == self.local.thread
+            if self.is_closed or self._open_steps or not is_in_this_thread:
                 return  # A loop in another thread goes on.
             self._paused_at, self._light_until_step = self.store.last_step_end(), 0
+            self.watched.set_between_cells(True)
             self.end_turn()
             self.commit_pending()
 

@@ -54,6 +54,10 @@ class Watched:
             self._daemon_pid = pid
             allow_lock_holder(pid)
 
+    def set_between_cells(self, is_between: bool) -> None:
+        if self._log is not None:
+            self._log.counters[spool.IS_BETWEEN_CELLS] = is_between
+
     def close(self) -> None:
         self.heartbeat = self._log = None
 

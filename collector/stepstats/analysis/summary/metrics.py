@@ -10,7 +10,6 @@ from stepstats.trace.activities import TRAIN
 from stepstats.trace.model import UNKNOWN, Trace
 
 PREFIX = "stepstats/"
-STEP_KEY = f"{PREFIX}step"
 
 _LONGEST_KIND = 100
 

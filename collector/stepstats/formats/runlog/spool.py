@@ -19,7 +19,7 @@ FOLDERS = "/dev/shm", "/tmp"  # Not TMPDIR, which clusters often point at a netw
 PREFIX = "stepstats-spool-"
 PAGE = mmap.ALLOCATIONGRANULARITY
 
-# The first page starts with these 64-bit integers. The job sets the first three and the last four, and the log writer
+# The first page starts with these 64-bit integers. The job sets the first three and the last five, and the log writer
 # the others.
 (
     WRITTEN,  # The length of the log so far.
@@ -42,7 +42,8 @@ PAGE = mmap.ALLOCATIONGRANULARITY
     STEP,
     NODE,
     TICKS,  # It moves with any node or call of the model, in a step or not.
-) = range(20)
+    IS_BETWEEN_CELLS,  # The loop ended with a notebook's cell, and no step has begun since.
+) = range(21)
 STARTING, RUNNING, HAS_TRIED, FINISHED = range(4)  # The values of STAGE.
 _PATH_OFFSET = 256  # The rest of the page is the log's path.
 
