@@ -18,9 +18,26 @@ from stepstats.trace.launches import LaunchChoice
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
 @port_option
-@click.option("--host", default=LOOPBACK, show_default=True, help=f"Any but loopback needs {TOKEN_VARIABLE}.")
-@click.option("--hertz", type=click.FloatRange(0.1, 100), default=10, show_default=True, help="GPU samples a second.")
-@click.option("--hang-seconds", type=click.FloatRange(1), default=120, show_default=True, help="Without progress.")
+@click.option(
+    "--host",
+    default=LOOPBACK,
+    show_default=True,
+    help=f"The address to listen on. Any but loopback needs {TOKEN_VARIABLE}.",
+)
+@click.option(
+    "--hertz",
+    type=click.FloatRange(0.1, 100),
+    default=10,
+    show_default=True,
+    help="How many times a second to sample the GPUs.",
+)
+@click.option(
+    "--hang-seconds",
+    type=click.FloatRange(1),
+    default=120,
+    show_default=True,
+    help="Report a hang after this many seconds without progress.",
+)
 @click.option("--while-running", is_flag=True, help="Exit when the run has no job on this machine.")
 @click.option("--ahead-of", type=int, hidden=True, help="The process that is about to start the job.")
 @click.option("--listener", "descriptor", type=int, hidden=True, help="A socket that that process has opened for us.")

@@ -17,8 +17,8 @@ _SECONDS = click.FloatRange(0, 86400, min_open=True)
 @click.option("--all", "with_slow", is_flag=True, help="Also run the checks that take minutes.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, and the progress on standard error.")
 @click.option("--save", metavar="DIR", type=Path, help="Keep the report, CUPTI's buffers and the run logs there.")
-@click.option("--timeout", metavar="SECONDS", type=_SECONDS, help="For each check.  [default: 30 to 150]")
-@click.option("--deadline", metavar="SECONDS", type=_SECONDS, help="For all checks together.")
+@click.option("--timeout", metavar="SECONDS", type=_SECONDS, help="The time limit of each check.  [default: 30 to 150]")
+@click.option("--deadline", metavar="SECONDS", type=_SECONDS, help="The time limit of all checks together.")
 def doctor(
     names: tuple[str, ...],
     with_slow: bool,

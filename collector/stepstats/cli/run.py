@@ -17,7 +17,13 @@ from stepstats.errors import InputError
 @click.option("-o", "--output", type=Path, help="The run folder.  [default: runs/SCRIPT-TIME]")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.option("--level", type=click.Choice(["auto", "steps", "kernels", "ops"]), default="auto", show_default=True)
-@click.option("--budget", type=click.FloatRange(0, 1), default=0.01, show_default=True, help="A share of wall time.")
+@click.option(
+    "--budget",
+    type=click.FloatRange(0, 1),
+    default=0.01,
+    show_default=True,
+    help="The share of wall time that recording may cost.",
+)
 @click.option("--detach", is_flag=True, help="Unload CUPTI between detailed steps, where that is safe.")
 @click.option("--daemon/--no-daemon", default=True, show_default=True, help="Sample, alert and serve the live page.")
 @port_option

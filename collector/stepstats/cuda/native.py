@@ -46,7 +46,7 @@ class Walked(NamedTuple):
 
 @functools.cache
 def load() -> "Bridge | None":
-    """None if the package was installed without a C compiler."""
+    """Return the C library, or None if the package was installed without a C compiler."""
     spec = importlib.util.find_spec("stepstats.cuda._native")
     return Bridge(spec.origin) if spec and spec.origin else None
 

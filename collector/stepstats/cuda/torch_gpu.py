@@ -74,7 +74,7 @@ class TorchTimer:
         self._patch: Patch | None = None
 
     def find_device(self) -> bool:
-        """Returns whether PyTorch is using any."""
+        """Returns whether PyTorch is using a GPU."""
         try:
             self._devices.refresh(at_once=True)
         except RuntimeError:  # A pluggable allocator keeps no figures.

@@ -31,7 +31,8 @@ def run_daemon(
         return while_running and page.lets_daemon_leave(has_work=is_wanted)
 
     async def stop_on_signal(scope: anyio.CancelScope) -> None:
-        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # As under nohup.
+        # Under nohup, SIGHUP is ignored, and must stay so.
+        hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
             await anext(signals)
             scope.cancel()

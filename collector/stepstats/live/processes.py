@@ -29,7 +29,8 @@ class JobProcess:
         """The fields of a HOST_SAMPLES row from `resident_bytes` to `workers`. Raises psutil.Error once it is gone."""
         resident, counters = {}, {}
         for process in (self._process, *_descendants(self._process.pid)):
-            with contextlib.suppress(*[psutil.Error] * (process is not self._process)), process.oneshot():
+            ignored = () if process is self._process else (psutil.Error,)  # A worker may end at any moment.
+            with contextlib.suppress(*ignored), process.oneshot():
                 times, resident[process.pid] = process.cpu_times(), process.memory_info().rss
                 counters[process.pid] = times.user + times.system, *_transfers(process)
 

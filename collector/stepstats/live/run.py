@@ -219,7 +219,9 @@ class Run:
             if in_a_row >= _THROTTLED_SAMPLES and time > alerted_at + _THROTTLING_QUIET_NS:
                 alerted_at = time
                 reasons = ", ".join(dict.fromkeys(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit))
-                message = f"{uuid} is slowed by {reasons}" + f", to {megahertz} MHz" * (megahertz != UNKNOWN)
+                message = f"{uuid} is slowed by {reasons}"
+                if megahertz != UNKNOWN:
+                    message += f", to {megahertz} MHz"
                 self.raise_alerts([Alert("throttling", None, None, uuid, message, time, occurrence=time)])
         self._throttling[uuid] = in_a_row, alerted_at
 

@@ -23,7 +23,7 @@ def memory_by_span(allocations: Table, span_ends: Array) -> Table:
 
 
 def temporary_bytes(memory: Table, span_count: int) -> Array:
-    """What each span held at its peak and gave back before it ended."""
+    """Return the bytes that each span held at its peak and gave back before it ended."""
     result = np.zeros(span_count, np.int64)
     np.add.at(result, memory["span"], memory["peak_bytes"] - memory["live_bytes"])
     return result

@@ -21,7 +21,7 @@ _BEHIND = 2  # A GPU can still be busy with these.
 
 
 def read_excerpts(reading: Reading, step: int | None = None) -> Iterator[Trace]:
-    """One process at a time."""
+    """Yield the excerpt of one process at a time."""
     return (trace for process in reading.processes() if (trace := read_excerpt(reading, process, step)))
 
 

@@ -36,7 +36,7 @@ class WhatIf:
                 raise InputError(f"{name}: {factor} is no factor of speed; 2 is twice as fast, and 0.5 half as fast")
 
     def each(self) -> Iterator[tuple[str, "WhatIf"]]:
-        """Each change on its own, and what to call it."""
+        """Yield a label and a WhatIf for each change on its own."""
         for name, factor in self.faster.items():
             yield f"{name} {_as_fast(factor)}", WhatIf(faster={name: factor})
         for name, factor in self.faster_kernels.items():

@@ -223,8 +223,8 @@ def _device_events(tables: dict[Section, Table], steps: Table, names: Names) -> 
     return _as(
         DEVICE_EVENT,
         rows,
-        start=rows["start"] * is_timed,
-        end=rows["end"] * is_timed,
+        start=np.where(is_timed, rows["start"], 0),
+        end=np.where(is_timed, rows["end"], 0),
         node=lookup(spans["node"], owners.span, NO_NODE),
         on_stream_all=(rows["kind"] == DeviceKind.KERNEL) | (rows["kind"] == DeviceKind.INTERVAL),
         **owners._asdict(),

@@ -51,7 +51,9 @@ def pattern_of(marks: Table) -> bytes:
     for ident in set(marks["ident"][np.flatnonzero(np.diff(marks["ident"], prepend=0))].tolist()):
         is_own = marks["ident"] == ident
         counters[is_own] -= counters[is_own.argmax()]
-    return b"".join(each.tobytes() for each in (codes + is_node * first * TAGS, counters, marks["ident"]))
+    return b"".join(
+        each.tobytes() for each in (np.where(is_node, codes + first * TAGS, codes), counters, marks["ident"])
+    )
 
 
 @dataclass(slots=True)
@@ -98,7 +100,10 @@ class Places:
             elif not code:
                 place = thread.stack.pop() if thread.stack else place
             elif code > NUMBERED:
-                depth += (code == Code.BACKWARD) - (code == Code.LEAVE_BACKWARD)
+                if code == Code.BACKWARD:
+                    depth += 1
+                elif code == Code.LEAVE_BACKWARD:
+                    depth -= 1
                 place = _after(code, thread)
             else:
                 number, tag = divmod(NUMBERED - code, TAGS)

@@ -58,11 +58,11 @@ class History:
             return None
         points = Groups(self._attempts.places(rows["attempt"], rows["bin"]))
         is_timed = rows["sort"] == min(rows["sort"].min(), _INFLATED)
-        first, counts = -points.max(rows["-first"]), points.sum(rows["steps"] * is_timed)
+        first, counts = -points.max(rows["-first"]), points.sum(np.where(is_timed, rows["steps"], 0))
         places = self._attempts.places(points.first(rows["attempt"]), first)
 
         def mean(name: str, counts: Array = counts) -> list[int | None]:
-            return _known(np.round(points.sum(rows[name] * is_timed) / counts.clip(1)), counts > 0)
+            return _known(np.round(points.sum(np.where(is_timed, rows[name], 0)) / counts.clip(1)), counts > 0)
 
         def most(name: str, is_counted: Array) -> list[int | None]:
             values = points.max(np.where(is_counted, rows[name], rows[name].min()))
@@ -82,7 +82,7 @@ class History:
             "least": most("-least", is_timed),
             "most": most("most", is_timed),
             "apart": most("most", ~is_timed),
-            "gpu": mean("gpu_ns", points.sum(rows["gpu_steps"] * is_timed)),
+            "gpu": mean("gpu_ns", points.sum(np.where(is_timed, rows["gpu_steps"], 0))),
             "parts": [(label, mean(column)) for label, column in parts if rows[column].any()],
             "device_peak": most("device_peak_bytes", rows["device_peak_bytes"] != UNKNOWN),
             "host_peak": most("host_peak_bytes", rows["host_peak_bytes"] != UNKNOWN),
