@@ -13,7 +13,7 @@ from stepstats.trace.model import Trace
 ROUNDS, STEPS = 5, 24
 LIMIT = 0.05
 
-jobs: Any = importlib.import_module("tests.prediction_jobs")
+jobs: Any = importlib.import_module("tests.support.prediction_jobs")
 
 
 def check(label: str, job: Any, what_if: dict[str, Any], change: dict[str, Any]) -> None:

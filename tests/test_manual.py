@@ -18,8 +18,8 @@ from stepstats import load
 from stepstats.cli import stepstats as command_line
 from stepstats.formats.tensorflow.files import read_graph, write_message
 from stepstats.trace.model import Level
-from tests import kineto_traces
-from tests.helpers import DATA, ROOT, environment, run_code, stepstats
+from tests.support import kineto_traces
+from tests.support.helpers import DATA, ROOT, environment, run_code, stepstats
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LIVE_PAGE = ROOT / "docs/live.md"

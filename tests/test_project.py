@@ -9,7 +9,7 @@ import pytest
 
 import stepstats
 from stepstats.protos import RunMetadata
-from tests.helpers import DATA, ROOT
+from tests.support.helpers import DATA, ROOT
 
 # Each package may import only the ones before it.
 LAYERS = [

@@ -28,9 +28,9 @@ from stepstats.trace.model import UNKNOWN
 from stepstats.ui.summary import print_summary
 from stepstats.ui.summary_facts import labelled_split
 from stepstats.ui.top import screen
-from tests.drawn_traces import ORIGIN
-from tests.helpers import MS
-from tests.live_helpers import caught_up, daemon, get, until
+from tests.support.drawn_traces import ORIGIN
+from tests.support.helpers import MS
+from tests.support.live_helpers import caught_up, daemon, get, until
 
 STEPS = 30
 

@@ -10,8 +10,8 @@ from stepstats import summarize
 from stepstats.trace import model
 from stepstats.trace.model import UNKNOWN, Note, Phase, Process, Trace
 from stepstats.trace.table import Table
-from tests.drawn_traces import ORIGIN
-from tests.helpers import MS
+from tests.support.drawn_traces import ORIGIN
+from tests.support.helpers import MS
 
 STRAGGLERS = Path(__file__).resolve().parents[3] / "shared/data/stragglers"
 RANK_KINDS = {"late_rank", "uneven_lengths", "heavy_stage", "bubble"}

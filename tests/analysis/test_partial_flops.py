@@ -4,7 +4,7 @@ import pytest
 
 from stepstats import load, summarize
 from stepstats.ui.summary_facts import summary_caveats
-from tests.kineto_traces import Kineto
+from tests.support.kineto_traces import Kineto
 
 SHAPES = {"Input_Dims": [[512, 512], [512, 512]], "Input_type": ["c10::BFloat16"] * 2}
 

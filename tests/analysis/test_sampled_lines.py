@@ -13,7 +13,7 @@ from stepstats.formats.runlog.rows import DTYPES, Section
 from stepstats.trace.calls import CPU_SAMPLE, STACK_SAMPLE, Call, PythonSamples, Role
 from stepstats.trace.model import DEVICE_EVENT, PHASE, STEP, GpuSource, Note, Phase, Process, Samples, Trace
 from stepstats.trace.table import Table
-from tests.helpers import MS
+from tests.support.helpers import MS
 
 STEPS, START, PID = 50, 10**18, 7
 TRAIN, TORCH = "/home/ada/project/train.py", "/venv/lib/python3.11/site-packages/torch"

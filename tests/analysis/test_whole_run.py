@@ -21,8 +21,8 @@ from stepstats.trace.model import CodeLine, Process
 from stepstats.trace.own_code import StackFrame
 from stepstats.ui.comparison import print_comparison
 from stepstats.ui.summary import print_summary
-from tests.helpers import MS
-from tests.test_saved_runs import RUN
+from tests.formats.test_saved_runs import RUN
+from tests.support.helpers import MS
 
 EPOCH = 1_700_000_000_000 * MS
 PIDS = itertools.count(100)

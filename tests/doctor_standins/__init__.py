@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from tests import helpers
+from tests.support import helpers
 
 HERE = Path(__file__).parent
 STANDINS = HERE.parent / "standins"

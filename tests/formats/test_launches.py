@@ -22,7 +22,7 @@ from stepstats.live.run import Run
 from stepstats.live.status import status
 from stepstats.record.launch import with_launch
 from stepstats.trace.model import Process
-from tests.helpers import DATA
+from tests.support.helpers import DATA
 
 SECOND = 1_000_000_000
 EPOCH = 1_800_000_000 * SECOND

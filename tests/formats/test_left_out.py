@@ -11,8 +11,8 @@ from stepstats.formats.format import Format, unread_format
 from stepstats.formats.runlog.frames import FILE_HEADER, MAGIC, frame_header, section_parts
 from stepstats.formats.runlog.rows import Section
 from stepstats.live.viewer import Viewer
-from tests.helpers import DATA
-from tests.kineto_traces import training
+from tests.support.helpers import DATA
+from tests.support.kineto_traces import training
 
 RUN = DATA / "format1_ranks" / "run"
 MLP = DATA / "tensorflow" / "mlp_train"

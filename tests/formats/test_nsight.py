@@ -11,9 +11,9 @@ from stepstats import InputError, load, summarize
 from stepstats.formats.inputs import sources
 from stepstats.formats.nsight import export
 from stepstats.trace.model import NO_STEP
-from tests.formats.nsight_exports import BEGAN, SECRET, Capture, training
 from tests.fuzz.targets import FORMATS, command
-from tests.helpers import kernel_owners, span_counts
+from tests.support.helpers import kernel_owners, span_counts
+from tests.support.nsight_exports import BEGAN, SECRET, Capture, training
 
 US = 1000
 

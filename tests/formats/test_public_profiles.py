@@ -5,7 +5,7 @@ import pytest
 from stepstats import load, summarize
 from stepstats.trace.intervals import union_length
 from stepstats.trace.model import DeviceKind
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
 pytestmark = pytest.mark.skipif(not (SHARED / "xplane").is_dir(), reason="these files are not ours to include")

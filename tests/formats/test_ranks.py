@@ -2,8 +2,8 @@
 
 from stepstats import load, summarize_files
 from stepstats.formats.reading import Reading
-from tests.formats.nsight_exports import training
-from tests.kineto_traces import Kineto
+from tests.support.kineto_traces import Kineto
+from tests.support.nsight_exports import training
 
 
 def write_worker(path, pid, step, at):

@@ -7,9 +7,9 @@ import pytest
 from stepstats import CostModel, InputError, load, summarize
 from stepstats.protos import RunMetadata
 from stepstats.trace.model import COPY_KINDS, NO_STEP, DeviceKind, Phase
-from tests.formats.xplanes import BEGAN, US, Profile, jax_on_cpu, jax_on_gpu, jax_on_tpu, tensorflow_on_gpu
 from tests.fuzz.targets import FORMATS, command
-from tests.helpers import kernel_owners, node_names, records_by_device, span_counts
+from tests.support.helpers import kernel_owners, node_names, records_by_device, span_counts
+from tests.support.xplanes import BEGAN, US, Profile, jax_on_cpu, jax_on_gpu, jax_on_tpu, tensorflow_on_gpu
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch import nn
 from stepstats import StepStatsCollector, summarize, summarize_files
 from stepstats.frameworks.pytorch.causes import reasons
 from stepstats.frameworks.pytorch.causes.holders import census
-from tests.helpers import stepstats
+from tests.support.helpers import stepstats
 
 MIB = 1 << 20
 OWN_KINDS = {"recompiles", "graph_breaks", "debug_switch", "leak", "out_of_memory", "allocator"}

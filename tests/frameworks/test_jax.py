@@ -12,7 +12,7 @@ import pytest
 
 from stepstats import StepStatsCollector, summarize
 from stepstats.frameworks.jax_watcher import JaxWatcher
-from tests.helpers import node_names, run_code
+from tests.support.helpers import node_names, run_code
 
 
 @jax.jit

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from stepstats import load, summarize
-from tests.helpers import MS, ROOT, run_python, stepstats
+from tests.support.helpers import MS, ROOT, run_python, stepstats
 
 PRELUDE = """
     import functools, time, jax, jax.numpy as jnp, numpy as np

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stepstats import summarize_files
-from tests.helpers import ROOT, stepstats
+from tests.support.helpers import ROOT, stepstats
 
 TRAIN = str(ROOT / "examples/train.py")
 TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.live.status import status
-from tests.helpers import MIB, run_python
-from tests.live_helpers import alerts_of, caught_up
+from tests.support.helpers import MIB, run_python
+from tests.support.live_helpers import alerts_of, caught_up
 
 
 class Layer(nn.Linear):
@@ -78,7 +78,7 @@ def test_a_healthy_job_with_evaluation_and_checkpoints_gets_no_alert(tmp_path):
     assert train(tmp_path / "run", 10_000, now_and_then) == []
 
 
-def test_scenario_19_a_sleeping_rank_among_four(tmp_path):
+def test_a_sleeping_rank_among_four(tmp_path):
     code = """
         import sys, time, torch
         from stepstats import StepStatsCollector

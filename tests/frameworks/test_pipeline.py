@@ -29,7 +29,7 @@ from stepstats.graph.placement import (
 )
 from stepstats.trace.model import DEVICE_EVENT, GpuSource
 from stepstats.trace.table import Table
-from tests.helpers import stepstats
+from tests.support.helpers import stepstats
 
 # Accelerate warns of keys that name a parameter, though it honours them and makes such keys itself.
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*any submodules in the model. \[.(offset|cls.predictions.bias).\]$")

@@ -6,7 +6,7 @@ import pytest
 
 from stepstats import load
 from stepstats.trace.model import Phase
-from tests.helpers import run_code, span_counts
+from tests.support.helpers import run_code, span_counts
 
 JAX = """
     import sys

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from stepstats import summarize_files
-from tests.helpers import MS, environment
-from tests.live_helpers import daemon, python, until
+from tests.support.helpers import MS, environment
+from tests.support.live_helpers import daemon, python, until
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo has no Flight Recorder there")
 

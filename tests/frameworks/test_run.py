@@ -9,7 +9,7 @@ import pytest
 
 from stepstats import load, summarize
 from stepstats.trace.model import Phase
-from tests.helpers import MS, ROOT, environment, run_python, stepstats
+from tests.support.helpers import MS, ROOT, environment, run_python, stepstats
 
 PRELUDE = """
     import sys, time, torch

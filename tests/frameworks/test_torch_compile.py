@@ -79,7 +79,7 @@ def train(traced, arrange, attach_at, level):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("arrange", [whole_model, in_place, function, hooked, blocks, whole_step])
-def test_scenario_10_no_graph_break_no_recompile_and_still_compiled(arrange, monkeypatch):
+def test_no_graph_break_no_recompile_and_still_compiled(arrange, monkeypatch):
     traced, trace = [], convert_frame._compile
     monkeypatch.setattr(
         convert_frame, "_compile", lambda code, *a, **k: traced.append(code.co_name) or trace(code, *a, **k)
@@ -90,7 +90,7 @@ def test_scenario_10_no_graph_break_no_recompile_and_still_compiled(arrange, mon
         assert train(traced, arrange, attach_at, level) == plain, (attach_at, level)
 
 
-def test_scenario_10_nodes_inside_compiled_code_change_nothing():
+def test_nodes_inside_compiled_code_change_nothing():
     compiler, stats = CompileCounterWithBackend("eager"), StepStatsCollector()
 
     @stats.node("decorated")

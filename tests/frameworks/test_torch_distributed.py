@@ -7,7 +7,7 @@ import torch
 
 from stepstats import load, summarize
 from tests.frameworks.models import PRODUCTS, Net, flops_by_module, scaled
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 fsdp_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.8", reason="it needs a GPU there")
 

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from stepstats import StepStatsCollector, summarize
 from stepstats.frameworks.pytorch import calls
 from tests.frameworks.models import BATCH, PRODUCTS, Net, flops_by_module, ops_of, record, trainer
-from tests.helpers import run_code
+from tests.support.helpers import run_code
 
 LEVELS = "steps", "kernels", "ops"
 PLAIN_CALL = nn.Module.__call__.__code__

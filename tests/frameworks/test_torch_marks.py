@@ -16,7 +16,7 @@ from stepstats.frameworks.pytorch import calls, marks, observation
 from stepstats.frameworks.pytorch.ops import Op
 from stepstats.trace.model import Level, Phase
 from tests.frameworks.models import Net, ops_of, record, trainer
-from tests.helpers import MS, stepstats
+from tests.support.helpers import MS, stepstats
 
 PAUSE_NS = 20 * MS
 

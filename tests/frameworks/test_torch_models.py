@@ -62,7 +62,7 @@ def train(build, stats):
 
 @pytest.mark.parametrize("level", ["auto", "ops"])
 @pytest.mark.parametrize("build", MODELS)
-def test_scenario_9_losses_and_gradients_are_bit_identical_and_ops_have_modules(build, level):
+def test_losses_and_gradients_are_bit_identical_and_ops_have_modules(build, level):
     _, plain = train(build, None)
     with StepStatsCollector(level=level) as stats:
         model, observed = train(build, stats)

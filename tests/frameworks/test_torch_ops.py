@@ -20,7 +20,7 @@ from stepstats.frameworks.pytorch import ops
 from stepstats.protos import GraphDef, OpLogProto
 from stepstats.trace.model import Phase
 from tests.frameworks.models import BATCH, PRODUCTS, Block, Net, flops_by_module, ops_of, record, scaled, trainer
-from tests.helpers import stepstats
+from tests.support.helpers import stepstats
 
 
 def observe(work, **options):
@@ -126,7 +126,7 @@ class Checkpointed(Net):
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_scenario_8_recompute_and_backward_land_on_the_right_module(use_reentrant):
+def test_recompute_and_backward_land_on_the_right_module(use_reentrant):
     model = nn.Sequential(nn.Identity(), Checkpointed(use_reentrant))
     trace = observe(lambda: model(torch.randn(BATCH, 16, requires_grad=True)).sum().backward())
     forward = {f"1/{module}": flops for module, flops in PRODUCTS.items()} | {"1": 2 * BATCH * 16 * 16}
@@ -139,7 +139,7 @@ def test_scenario_8_recompute_and_backward_land_on_the_right_module(use_reentran
     }
 
 
-def test_scenario_8_tied_weights_and_a_module_in_two_places():
+def test_tied_weights_and_a_module_in_two_places():
     class Tied(nn.Module):
         def __init__(self):
             super().__init__()

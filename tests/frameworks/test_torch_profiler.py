@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stepstats import load, summarize
 from stepstats.trace.model import Phase
-from tests.helpers import MS, spin
+from tests.support.helpers import MS, spin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Profiler|with_modules)")
 EVERYTHING = dict.fromkeys(("with_stack", "with_modules", "record_shapes", "profile_memory", "with_flops"), True)

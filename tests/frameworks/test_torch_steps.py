@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from stepstats import StepStatsCollector, summarize
 from stepstats.trace.model import Phase
 from tests.frameworks.models import BATCH, Net, record, trainer
-from tests.helpers import MS, spin
+from tests.support.helpers import MS, spin
 
 
 class Slow(nn.Module):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from stepstats import load, summarize_files
-from tests.helpers import MS, ROOT, run_python, stepstats
+from tests.support.helpers import MS, ROOT, run_python, stepstats
 
 # `timed` adds the time of a block or a function to the job's own account, which it prints when it ends.
 PRELUDE = """

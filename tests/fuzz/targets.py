@@ -20,10 +20,10 @@ from stepstats.formats.tensorflow.files import write_message
 from stepstats.frameworks.hlo import read_program
 from stepstats.frameworks.pytorch.inductor_code import GeneratedCode
 from stepstats.protos import Event, GraphDef, HloProto, OpLogProto, ProfileProto, RunMetadata, XSpaceOutline
-from tests.formats import nsight_exports, xplanes
 from tests.fuzz.mutations import NUMBERS, TEXTS, mangle_json, mangle_message, mangled_bytes, mangled_log, mangled_text
-from tests.helpers import DATA
-from tests.kineto_traces import training
+from tests.support import nsight_exports, xplanes
+from tests.support.helpers import DATA
+from tests.support.kineto_traces import training
 
 RUN, TENSORFLOW = DATA / "fuzz" / "run", DATA / "tensorflow"
 RUNS = RUN, DATA / "format1_ranks" / "run"

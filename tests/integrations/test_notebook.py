@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.helpers import ROOT, environment
+from tests.support.helpers import ROOT, environment
 
 pytestmark = pytest.mark.extras
 
@@ -62,7 +62,7 @@ def test_an_idle_notebook_is_no_hang_but_a_stuck_step_is(tmp_path):
     *_, idle, stuck = execute(
         tmp_path,
         "import pathlib, stepstats\nfrom stepstats.live.hangs import Hangs\n"
-        "from tests.live_helpers import caught_up\n"
+        "from tests.support.live_helpers import caught_up\n"
         "async def alerts():\n"
         "    hangs = Hangs(run := caught_up(pathlib.Path('run')), seconds=0)\n"
         "    for _ in range(3):\n"

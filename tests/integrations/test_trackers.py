@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.support.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.extras
 

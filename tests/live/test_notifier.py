@@ -11,7 +11,7 @@ from stepstats.analysis.alerts import Alert
 from stepstats.live.courier import COMMAND_VARIABLE, URL_VARIABLE
 from stepstats.live.notifier import Notifier
 from stepstats.live.run import Run
-from tests.live_helpers import caught_up, daemon, job, until
+from tests.support.live_helpers import caught_up, daemon, job, until
 
 SECRET = "s3cr3t-path"
 JOB = """

@@ -16,7 +16,7 @@ from stepstats.live import run as live_run
 from stepstats.live.run import Run
 from stepstats.live.status import status
 from stepstats.trace.model import NO_STEP, Level, Phase, Process
-from tests.helpers import DATA, MS
+from tests.support.helpers import DATA, MS
 
 
 @pytest.fixture(autouse=True)

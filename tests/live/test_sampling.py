@@ -10,7 +10,7 @@ from stepstats import live, load, summarize_files
 from stepstats.live import recordings, stacks
 from stepstats.live.scheduling import Quota
 from stepstats.trace.calls import Role
-from tests.live_helpers import caught_up, daemon, python, until
+from tests.support.live_helpers import caught_up, daemon, python, until
 
 JOB = """
     import multiprocessing, os, sys, threading, time

@@ -7,7 +7,7 @@ import urllib.parse
 
 import pytest
 
-from tests.live_helpers import daemon
+from tests.support.live_helpers import daemon
 
 
 def connect(watcher):

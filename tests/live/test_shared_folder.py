@@ -12,9 +12,9 @@ from stepstats.live import jobs
 from stepstats.live.addresses import daemon_address
 from stepstats.live.run import Run
 from stepstats.live.sampler import Sampler
-from tests.helpers import stepstats
-from tests.live_helpers import caught_up, until
 from tests.standins import nvml
+from tests.support.helpers import stepstats
+from tests.support.live_helpers import caught_up, until
 
 ADDRESS = "http://127.0.0.1:1/"
 

@@ -13,7 +13,7 @@ from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.live import stacks
 from stepstats.live.hangs import Hangs
 from stepstats.record import ptracer
-from tests.live_helpers import caught_up, daemon, job, python, until
+from tests.support.live_helpers import caught_up, daemon, job, python, until
 
 WAITING_IN_C = """
     import ctypes, select, sys, time

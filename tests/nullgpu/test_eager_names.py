@@ -11,9 +11,9 @@ from stepstats.analysis.profile import Profile
 from stepstats.record.schedule import next_chosen
 from stepstats.trace.model import Level, Phase
 from tests import nullgpu
-from tests.helpers import node_names
 from tests.nullgpu.jobs import BATCH, batch, record, reported_times, trainer, true_times
 from tests.nullgpu.layers import WIDTH, stack_of_blocks
+from tests.support.helpers import node_names
 
 pytestmark = pytest.mark.usefixtures("sized_products")
 
@@ -94,7 +94,7 @@ def test_backward_is_followed_into_autograds_thread():
     assert reported_times(trace) == true_times()
 
 
-def test_scenario_11_nested_scopes_around_work_on_another_stream():
+def test_nested_scopes_around_work_on_another_stream():
     model, stream = nn.Linear(WIDTH, 5).cuda(), torch.cuda.Stream()
     with StepStatsCollector(level="kernels") as stats:
         for _ in range(5):

@@ -11,9 +11,9 @@ from torch._inductor import config as inductor_config
 
 from stepstats import StepStatsCollector, load, summarize
 from tests import nullgpu
-from tests.helpers import node_names, run_code, run_python
 from tests.nullgpu.jobs import batch, capture, reported_times, trainer, true_times
 from tests.nullgpu.layers import WIDTH, stack_of_blocks
+from tests.support.helpers import node_names, run_code, run_python
 
 pytestmark = pytest.mark.usefixtures("sized_products")
 

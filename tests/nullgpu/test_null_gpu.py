@@ -12,7 +12,7 @@ from torch import nn
 
 from stepstats import StepStatsCollector
 from tests import nullgpu
-from tests.helpers import MIB, MS
+from tests.support.helpers import MIB, MS
 
 
 def run_alone(code, **settings):

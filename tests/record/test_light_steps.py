@@ -10,7 +10,7 @@ import pytest
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.record import recorder, store
 from stepstats.trace.model import UNKNOWN
-from tests.helpers import MIB, span_counts
+from tests.support.helpers import MIB, span_counts
 
 
 @pytest.fixture

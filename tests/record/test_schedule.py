@@ -8,7 +8,7 @@ import pytest
 
 from stepstats.record.schedule import Abilities, Schedule, Usage, next_chosen
 from stepstats.trace.model import Level
-from tests.helpers import MS
+from tests.support.helpers import MS
 
 DAY = 86_400_000 * MS
 GPU, CPU = Abilities(True, True, True), Abilities()

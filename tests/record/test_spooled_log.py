@@ -14,8 +14,8 @@ from stepstats import StepStatsCollector, load, summarize_files
 from stepstats.formats.runlog import coordination, spool
 from stepstats.formats.runlog.log_writer import LogWriter
 from stepstats.record import spooled_log
-from tests.helpers import ROOT, environment, span_counts
-from tests.live_helpers import caught_up, job, until
+from tests.support.helpers import ROOT, environment, span_counts
+from tests.support.live_helpers import caught_up, job, until
 
 # It takes as many steps as each line of its input says, and closes at the end of that.
 JOB = """

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from stepstats.ui.report import write_report
-from tests.kineto_traces import training
-from tests.ui.runs import HOSTILE
+from tests.support.kineto_traces import training
+from tests.support.runs import HOSTILE
 
 
 @pytest.fixture

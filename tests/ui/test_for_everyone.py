@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.ui.pages import reading
-from tests.ui.runs import paced
+from tests.support.pages import reading
+from tests.support.runs import paced
 
 pytestmark = pytest.mark.extras
 

@@ -3,9 +3,9 @@
 import pytest
 
 from stepstats import StepStatsCollector
-from tests.helpers import MS
-from tests.live_helpers import daemon
-from tests.ui.pages import column, rows
+from tests.support.helpers import MS
+from tests.support.live_helpers import daemon
+from tests.support.pages import column, rows
 
 pytestmark = pytest.mark.extras
 

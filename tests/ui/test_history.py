@@ -5,9 +5,9 @@ import pytest
 
 from stepstats.trace.activities import ACTIVITY
 from stepstats.trace.table import Table
-from tests.helpers import MS
-from tests.ui.pages import drag_over_history, reading, rows
-from tests.ui.runs import late_ranks, paced
+from tests.support.helpers import MS
+from tests.support.pages import drag_over_history, reading, rows
+from tests.support.runs import late_ranks, paced
 
 pytestmark = pytest.mark.extras
 

@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 from stepstats import StepStatsCollector, clock
-from tests.helpers import MS, spin
-from tests.live_helpers import daemon, job, until
-from tests.ui.pages import column, drag_over_history, rows
+from tests.support.helpers import MS, spin
+from tests.support.live_helpers import daemon, job, until
+from tests.support.pages import column, drag_over_history, rows
 
 pytestmark = pytest.mark.extras
 

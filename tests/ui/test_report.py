@@ -14,9 +14,9 @@ from stepstats.ui.page import heat_map, history
 from stepstats.ui.page.attempts import Attempts
 from stepstats.ui.page.memory import owner_tree
 from stepstats.ui.report import write_report
-from tests.helpers import DATA, MS, stepstats
-from tests.kineto_traces import training
-from tests.ui.runs import STEPS_OF_TENSORFLOW, data_of, huge_trace, late_ranks, paced
+from tests.support.helpers import DATA, MS, stepstats
+from tests.support.kineto_traces import training
+from tests.support.runs import STEPS_OF_TENSORFLOW, data_of, huge_trace, late_ranks, paced
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_pandas_and_polars_take_every_table(results):
 
     from stepstats import summarize_files
     from stepstats.ui.data_frames import summary_columns
-    from tests.helpers import DATA
+    from tests.support.helpers import DATA
 
     summaries = results["summary"], summarize_files(DATA / "tensorflow/mlp_train/run_metadata_0.pb")
     tables = [each.table() for each in results.values()]

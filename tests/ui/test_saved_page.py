@@ -7,11 +7,11 @@ import pytest
 from stepstats import StepStatsCollector, load, summarize
 from stepstats.trace.model import Note
 from stepstats.ui.report import write_report
-from tests.drawn_traces import Drawing
-from tests.helpers import DATA, MS, spin
-from tests.kineto_traces import Kineto
-from tests.ui.pages import column, reading, rows, sections
-from tests.ui.runs import SHOWN, STEPS_OF_TENSORFLOW, huge_trace, paced
+from tests.support.drawn_traces import Drawing
+from tests.support.helpers import DATA, MS, spin
+from tests.support.kineto_traces import Kineto
+from tests.support.pages import column, reading, rows, sections
+from tests.support.runs import SHOWN, STEPS_OF_TENSORFLOW, huge_trace, paced
 
 pytestmark = pytest.mark.extras
 

@@ -20,9 +20,9 @@ from stepstats.live.run import Run
 from stepstats.live.status import _current_traces
 from stepstats.trace.table import Table
 from stepstats.ui.report import write_report
-from tests.helpers import stepstats
-from tests.live_helpers import caught_up, daemon
-from tests.ui.runs import data_of
+from tests.support.helpers import stepstats
+from tests.support.live_helpers import caught_up, daemon
+from tests.support.runs import data_of
 
 
 def test_the_daemon_reaches_the_history_of_a_report_and_can_draw_any_step(tmp_path, monkeypatch):
@@ -78,7 +78,7 @@ def test_run_shows_the_address_of_a_page_that_answers(tmp_path, has_own_daemon):
         refusal = stepstats("run", "--port", port, "-o", tmp_path / "run", "-m", "this", check=False)
     assert refusal.returncode == 2 and f"port {port}" in refusal.stderr
     (script := tmp_path / "train.py").write_text(
-        "import sys\nfrom stepstats import StepStatsCollector\nfrom tests.live_helpers import get\n"
+        "import sys\nfrom stepstats import StepStatsCollector\nfrom tests.support.live_helpers import get\n"
         "with StepStatsCollector(sys.argv[1]) as stats, stats.step():\n    print(get(sys.argv[2]))\n"
     )
     address = f"http://127.0.0.1:{port}/"
