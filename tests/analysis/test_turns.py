@@ -95,14 +95,6 @@ def test_our_share_is_of_the_mean_turn_where_the_host_runs_ahead_and_then_waits(
     assert summarize(drawing.trace).overhead_share == pytest.approx(20 / 10_000, rel=0.1)
 
 
-@pytest.mark.parametrize(("period", "is_said"), [(100, True), (4000, False)])
-def test_a_host_that_never_waited_for_its_gpu_is_pointed_out(period, is_said):
-    drawing = Drawing()
-    for start in range(0, 20 * period, period):
-        drawing.step(start, start + 50, turn_end=ORIGIN + (start + period) * US, gpu_ns=4 * MS)
-    assert any("ran ahead of the GPU" in message for message in summarize(drawing.trace).messages) == is_said
-
-
 def gpu_job(periods, *, traced, captured=(), kernel="gemm", **columns):
     """Each step launches one kernel of 2 ms at its end. All times are in microseconds."""
     drawing, start = Drawing(), 0
@@ -150,7 +142,7 @@ def test_what_tracing_adds_to_a_step_is_not_blamed_on_the_job():
     ],
 )
 def test_launch_advice_never_suggests_what_the_job_already_does(job, suggested, not_suggested):
-    remedies = " ".join(each.remedy for each in gpu_job([9000] * 6, traced=range(6), **job).advice)
+    remedies = " ".join(each.remedy for each in gpu_job([3500] * 6, traced=range(6), **job).advice)
     assert not_suggested not in remedies and (suggested is None or suggested in remedies)
 
 

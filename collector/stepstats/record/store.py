@@ -157,7 +157,14 @@ class Store:
                 if self._lost_steps is not None:
                     self._end_gap()
                 self._journal.note("closed", NO_STEP, None)
-            if payload := self._journal.take():
+            self.trim()
+            if (payload := self._journal.take()) and not self.log and self._window:
+                # In a frame of its own, it could push the last step out of the window.
+                last, ends_step, time = self._window[-1]
+                self._window[-1] = last + payload, ends_step, time
+                self._bytes_in_window += len(payload)
+                self._frames += 1
+            elif payload:
                 self._new.append((payload, False, clock.now()))
                 if log:
                     log.append(payload, is_last=True)

@@ -15,7 +15,7 @@ from stepstats.trace.table import Array
 OUTSIDE: Final = "outside"  # As a step's number, this selects everything that ran in no step.
 Step = int | Literal["outside"] | None
 
-_TRACKED = 1 << 10  # Above the grade of any steps that did not track memory.
+_TRACKED = 1 << 40  # Above the grade of steps of any kind that did not track memory.
 
 
 class Steps(NamedTuple):

@@ -30,7 +30,7 @@ from stepstats.analysis.totals.nodes import NodeSummary, TimeInNoNode, with_desc
 from stepstats.analysis.totals.ops import OpSummary, PhaseSummary
 from stepstats.analysis.totals.run import ProcessTotals, Totals
 from stepstats.analysis.totals.spreads import Spread
-from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES, StepTotals
+from stepstats.analysis.totals.steps import GPU_SOURCE_NAMES, LEVEL_NAMES
 from stepstats.analysis.totals.sums import ByName
 from stepstats.analysis.totals.wall import whole_run
 from stepstats.displayed import Displayed
@@ -238,18 +238,12 @@ def summary_of(totals: Totals) -> Summary:
         kernels=heaviest_kernels(totals, _TOP_KERNELS),
         lines=heaviest_lines(evidence.sampled),
         stacks=heaviest_stacks(evidence.sampled),
-        messages=[*details.messages, *sampling_remarks(evidence.sampled), *_unfinished_gpu_work(steps)],
+        messages=[*details.messages, *sampling_remarks(evidence.sampled)],
         memory_reports=details.memory_reports,
         recompilations=details.recompilations,
         graph_breaks=evidence.graph_breaks,
         launches=totals.launches,
     )
-
-
-def _unfinished_gpu_work(steps: StepTotals) -> list[str]:
-    if not steps.is_paced_by_gpu():
-        return []
-    return ["the host ran ahead of the GPU and had not waited for it by the end, so the step time is the GPU's"]
 
 
 def _counts(counts: ByName, names: Sequence[str]) -> dict[str, int]:

@@ -94,7 +94,7 @@ class StepTotals(Additive):
     incomplete: int = 0
     outlasted_by_jax: int = 0
 
-    def is_paced_by_gpu(self) -> bool:
+    def _is_paced_by_gpu(self) -> bool:
         """Whether the host ran ahead of the GPU, and did not wait for it until the last turn was over."""
         period, gpu = self.period.spread(), self.gpu_time.spread()
         if period is None or gpu is None or self.turns.gpu_lag_ns <= 0:
@@ -103,7 +103,7 @@ class StepTotals(Additive):
 
     def step_period(self) -> Spread | None:
         """The host's turns, unless they only show how quickly it queued the GPU's work."""
-        return (self.gpu_time if self.is_paced_by_gpu() else self.period).spread()
+        return (self.gpu_time if self._is_paced_by_gpu() else self.period).spread()
 
     @classmethod
     def of(cls, steps: Table, measured: MeasuredSteps) -> Self:

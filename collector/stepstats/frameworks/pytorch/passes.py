@@ -6,7 +6,6 @@ numbered steps. They go into the log as activities, and very short ones in group
 
 import re
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -55,7 +54,8 @@ class Passes:
         self._seen_at = 0
         self._next_start = clock.now() if self._is_in_generate else 0  # If it is known before the model is called.
         self._has_loader = False
-        self._first_input: weakref.ref[Any] | None = None  # While there has been only one pass.
+        # The id of the input, while there has been only one pass. A weak reference would make swap_tensors() refuse it.
+        self._first_input: int | None = None
         self._sampler: Sampler | None = None  # While it has the pass that is running.
 
         # The pass that is open, if `_kind` is not empty.
@@ -123,7 +123,7 @@ class Passes:
     def close_for_training(self, model: Any, args: Any, kwargs: Any, step: Step | None) -> None:
         """A single pass that served this training step, as a teacher's does, was no evaluation."""
         if self._first_input is not None:
-            is_same_batch = id(model) != self._model_id and self._first_input() is main_input((*args, kwargs))
+            is_same_batch = id(model) != self._model_id and self._first_input == id(main_input((*args, kwargs)))
             if is_same_batch or (step is not None and step.start <= self._called_at):
                 self._kind = ""
         self.close()
@@ -153,7 +153,7 @@ class Passes:
         self.has_begun, self._stack = True, activities.own_stack()
         self._model_name = type(unwrapped(module)).__name__
         if not self._part and (batch := main_input(inputs)) is not None:
-            self._first_input = weakref.ref(batch)
+            self._first_input = id(batch)
         if self._is_in_generate:
             self._usual_kind = PREFILL
         else:

@@ -36,7 +36,7 @@ def host_work(run: Evidence) -> Advice | None:
     evidence = f"the GPU waits {text.duration(idle)} a step while the host does work that launches nothing"
     if longest := max(times, key=times.__getitem__):
         evidence += f", longest in {longest}"
-    remedy = "Move that work into the loader's workers, or onto the GPU. A CUDA graph would keep it."
+    remedy = "Move that work into the loader's workers, or onto the GPU."
     return Advice("host_work", "Host work", idle, evidence, remedy)
 
 
