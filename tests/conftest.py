@@ -10,6 +10,12 @@ from tests.standins.cupy import make_cupy
 from tests.standins.gpu import Gpu, libraries
 
 
+def pytest_collection_modifyitems(items):
+    """A test that hangs fails by itself, and does not hold up the others."""
+    for item in items:
+        item.add_marker(pytest.mark.timeout(600))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def native_library():
     ensure_built()

@@ -61,6 +61,7 @@ def needs_extras(page):
         if blocks(page, "python")
     ],
 )
+@pytest.mark.slow
 def test_the_python_runs(tmp_path, page):
     run_code(f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(blocks(page, "python")))
 

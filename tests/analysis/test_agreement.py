@@ -170,6 +170,7 @@ def test_parquets_table_of_steps_has_the_summarys_periods(run, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_page_and_the_metrics_have_the_summarys_figures(run):
     folder, _, summary = run
     with daemon(folder) as watcher:

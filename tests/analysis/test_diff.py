@@ -38,6 +38,7 @@ def test_single_steps_have_no_known_noise_and_none_cannot_be_compared():
         compare(noisy(1), [Trace()])
 
 
+@pytest.mark.slow
 def test_the_gate(tmp_path):
     for name, milliseconds in (("a", 1), ("b", 20)):
         with StepStatsCollector(tmp_path / name, level="steps") as stats:

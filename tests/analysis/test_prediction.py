@@ -223,6 +223,7 @@ INTERVALS = st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 900), st.int
 
 @settings(max_examples=30, deadline=None)
 @given(INTERVALS, INTERVALS, INTERVALS, st.integers(-3, 400), st.sampled_from([1, 300]))
+@pytest.mark.slow
 def test_any_step_replays_as_it_was_and_is_never_slower_for_being_faster(spans, kernels, waits, delay, grain):
     def coarse(intervals):
         return [(start // grain * grain, (start + length) // grain * grain, lane) for start, length, lane in intervals]
@@ -338,6 +339,7 @@ def loaded_job(sleep, work, is_in_background, workers=1, jitter=0.002):
 
 @pytest.mark.parametrize("is_in_background", [False, True])
 @pytest.mark.parametrize("factor", [2, 0.8, 0.5])
+@pytest.mark.slow
 def test_a_loader_in_the_background_makes_a_faster_step_wait_longer(sleep, is_in_background, factor):
     (trace, _), (_, real) = (loaded_job(sleep, 0.02 / each, is_in_background) for each in (1, factor))
     result = predict(trace, faster={"net": factor})
@@ -433,6 +435,7 @@ def test_of_many_ranks_those_that_waited_least_are_replayed():
     assert [remark[:20] for remark in result.remarks[:2]] == ["a rank has several p", "replayed the 8 of 30"]
 
 
+@pytest.mark.slow
 def test_a_placement_takes_as_long_as_place_said(tmp_path):
     source = DATA / "tensorflow/mlp_train/run_metadata_0.pb"
     (file := tmp_path / "placement.json").write_text(stepstats("place", source, "--devices", 2, "--json").stdout)

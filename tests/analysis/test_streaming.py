@@ -30,6 +30,7 @@ def described(profile):
     return "".join(view.to_json()), [entry.peak for entry in view], profile.mean_step
 
 
+@pytest.mark.slow
 def test_views(run):
     for options in ({}, {"step": 7}, {"step": -20}, {"phase": "other"}):
         assert described(Profile.from_files(run, **options)) == described(Profile(load(run), **options))
@@ -93,6 +94,7 @@ def contents(path, name):
         ("graph", {"rank": 1}),
     ],
 )
+@pytest.mark.slow
 def test_exports(run, tmp_path, monkeypatch, name, options):
     monkeypatch.setattr(single_files, "MAX_DEFAULT_RECORDS", 120)
     streamed, whole = tmp_path / "streamed.pbtxt", tmp_path / "whole.pbtxt"

@@ -24,6 +24,7 @@ def exported(message_class, tmp_path, *arguments):
     return message_class.FromString((tmp_path / "out/export.pb").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_shows_time_and_memory(tmp_path):
     output = stepstats("demo", "-o", tmp_path / "my run", "--steps", 60).stdout
 
@@ -91,6 +92,7 @@ def test_the_summary_accounts_for_the_whole_step_and_keeps_the_rest_apart(tmp_pa
     assert re.search(r"^\(in no node\) .* (100|9\d)%", stepstats("summary", tmp_path).stdout, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_export_chooses_a_plain_step_that_every_rank_has_after_a_restart(tmp_path):
     for name, rank, steps in (("old", 0, 9), ("new", 0, 4), ("new", 1, 3)):
         with StepStatsCollector(tmp_path / "run", rank=rank) as stats:
@@ -117,6 +119,7 @@ def test_export_of_tensorflows_files(tmp_path):
     assert {node.name: node.compute_cost for node in metadata.cost_graph.node}["net/three_kernels"] == 132
 
 
+@pytest.mark.slow
 def test_text_and_bare_step_stats_give_the_same_summary(tmp_path):
     text = (GPU_NAMES / "run_metadata_0.pbtxt").read_text()
     (tmp_path / "from windows.pbtxt").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -130,6 +133,7 @@ def test_text_and_bare_step_stats_give_the_same_summary(tmp_path):
     assert [device["device_events"] for device in summary["devices"]] == [19, 1, 1]
 
 
+@pytest.mark.slow
 def test_names_stay_text(tmp_path):
     names = ["[bold red]x", "\x1b[2Jwipe\nline", "bad\udcffbyte", "a:b:0", "数据", "/leading", "trailing/"]
     with StepStatsCollector(tmp_path / "run") as stats, stats.step():
@@ -156,6 +160,7 @@ def test_names_stay_text(tmp_path):
     ],
     ids=["missing", "empty", "json", "truncated", "graph"],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line_and_status_2(tmp_path, contents, cause):
     if contents is not None:
         (tmp_path / "input.pb").write_bytes(contents)

@@ -35,6 +35,7 @@ def printed_by_every_command(run, folder):
     return {each: command(*each) for each in (*tables, *((*each, "--json") for each in tables), *writers, *others)}
 
 
+@pytest.mark.slow
 def test_in_every_log_export_page_and_terminal(tmp_path):
     run, options = tmp_path / "run", {"stdin": subprocess.PIPE, "env": environment(API_TOKEN=SECRET)}
     with daemon(run, API_TOKEN=SECRET) as watcher, job(JOB, run, f"--token={SECRET}", **options) as trainer:

@@ -262,6 +262,7 @@ launches = st.tuples(
     version=st.sampled_from([26, 130001, 130501]),
     level=st.sampled_from(["kernels", "steps"]),
 )
+@pytest.mark.slow
 def test_every_kernel_keeps_its_node_wherever_buffers_end_and_however_late_the_gpu_is(
     gpu, cupy, caplog, monkeypatch, launches_come_from, steps, buffer_bytes, version, level
 ):

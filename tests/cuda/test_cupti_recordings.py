@@ -29,6 +29,7 @@ def test_every_record_decodes(recording, gpu):
     recording.check_decoding(gpu.cupti.cuptiActivityGetNextRecord)
 
 
+@pytest.mark.slow
 def test_every_launched_record_lands_on_its_span_at_the_recorded_times(recording, gpu):
     walked = list(recording.walk(gpu.cupti.cuptiActivityGetNextRecord))
     events = Table.from_structured(np.concatenate([each.events for each in walked]))
@@ -84,6 +85,7 @@ def replay(recording, gpu, stats):
 
 
 @pytest.mark.parametrize("launches_come_from", ["callbacks", "api_records"])
+@pytest.mark.slow
 def test_a_live_replay_puts_every_record_on_its_node(recording, gpu, tmp_path, monkeypatch, launches_come_from):
     if launches_come_from == "api_records":
         monkeypatch.setattr("stepstats.cuda.other_profilers.TorchProfilerWatch.may_hold_slot_idly", lambda self: True)

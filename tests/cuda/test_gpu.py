@@ -417,6 +417,7 @@ def test_plain_steps_share_a_few_events_and_each_timed_one_gets_its_own_time(gpu
 
 
 @pytest.mark.parametrize("level", ["auto", "kernels"])
+@pytest.mark.slow
 def test_work_on_a_stream_that_the_events_miss_gives_no_gpu_step_time(gpu, cupy, caplog, level):
     with StepStatsCollector(level=level, budget=0) as stats:
         for number in range(7):
@@ -452,6 +453,7 @@ def test_cupy_is_imported_only_to_time_nodes_without_cupti(gpu, monkeypatch, tmp
 
 
 @pytest.mark.parametrize("has_cupti", [True, False])
+@pytest.mark.slow
 def test_a_forked_child_destroys_none_of_our_events(has_cupti):
     code = """
         import gc, os, sys, threading

@@ -82,6 +82,7 @@ def test_with_no_gpu_the_cpu_is_checked_and_the_status_is_0(machine):
     assert "No GPU was found" in printed
 
 
+@pytest.mark.slow
 def test_bad_input_is_named(tmp_path):
     (tmp_path / "mine.txt").touch()
     for arguments, cause in [

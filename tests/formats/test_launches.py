@@ -204,6 +204,7 @@ def command(*arguments):
     return result
 
 
+@pytest.mark.slow
 def test_real_processes_name_their_launcher_and_no_argument(twice):
     traces = load(twice)
     assert [(trace.process.rank, trace.launch) for trace in traces] == [(0, 1), (0, 2), (1, 1), (1, 2)]

@@ -33,6 +33,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", ["rank2-bad.steplog", "machine-f039dea9-bad.samples"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_the_rest_of_a_run_folder_is_read(tmp_path, fault, name):
     folder = shutil.copytree(RUN, tmp_path / "run")
     FAULTS[fault](folder / name)

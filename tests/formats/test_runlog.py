@@ -47,6 +47,7 @@ def test_the_log_reads_back_as_the_live_trace(tmp_path, gpu):
         np.testing.assert_equal(getattr(saved, table).columns, getattr(live, table).columns)
 
 
+@pytest.mark.slow
 def test_a_log_cut_anywhere_keeps_every_whole_step(log):
     path, ends = log
     contents = path.read_bytes()
@@ -61,6 +62,7 @@ def test_a_log_cut_anywhere_keeps_every_whole_step(log):
         assert (len(trace.steps), trace.damaged_bytes) == (len(whole) - 1, length - whole[-1])
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_costs_only_its_frame(log):
     path, ends = log
     contents = path.read_bytes()

@@ -33,6 +33,7 @@ def kernel_time(events, mask):
 
 
 @pytest.mark.parametrize("name", COUNTED)
+@pytest.mark.slow
 def test_the_counted_figures(name):
     [trace] = load(KINETO / f"{name}.json.gz")
     summary, events = summarize(trace), trace.device_events

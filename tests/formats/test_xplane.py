@@ -172,6 +172,7 @@ def test_the_cost_model_and_run_metadata_have_the_kernels_times(tmp_path):
 
 
 @pytest.mark.parametrize("build", [jax_on_gpu, jax_on_cpu, jax_on_tpu, tensorflow_on_gpu])
+@pytest.mark.slow
 def test_the_commands_work(tmp_path, build):
     path = build().write(tmp_path / "host.xplane.pb")
     uses = [("summary",), ("diff", path), ("predict", "--faster", "forward=2"), ("report", "-o", tmp_path / "a.html")]

@@ -227,6 +227,7 @@ def test_the_command_reads_and_writes_binary_and_text(tmp_path):
         (["--keep", "out", "--timeout", "0", "--strict"], 1, "time ran out"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_refuses_in_one_line_and_writes_nothing(tmp_path, arguments, status, message):
     source = tmp_path / "in.pb"
     source.write_bytes(original := (FOLDABLE / "graph.pb").read_bytes() + UNKNOWN_FIELD)

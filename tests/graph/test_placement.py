@@ -119,6 +119,7 @@ def test_small_graphs_against_exhaustive_search(is_tight):
 
 
 @pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.slow
 def test_with_too_little_effort_to_try_everything(is_tight):
     for seed in range(3):
         assert_near_exhaustive_search(seed, 9, 3, is_tight, effort=0.1)
@@ -216,6 +217,7 @@ def test_a_step_without_nodes_has_no_graph():
         recorded_graph([stats.trace()])
 
 
+@pytest.mark.slow
 def test_the_command_says_how_much_is_lacking(tmp_path):
     diamond(tmp_path)
     arguments = "place", tmp_path / "step.pb", "--devices", 2, "--memory"

@@ -73,6 +73,7 @@ def run(folder, code, *options):
 
 
 @pytest.mark.parametrize("shape", LOOPS)
+@pytest.mark.slow
 def test_the_turns_of_the_main_loop_are_the_steps(tmp_path, shape):
     steps, code = LOOPS[shape]
     run(tmp_path, code)
@@ -80,6 +81,7 @@ def test_the_turns_of_the_main_loop_are_the_steps(tmp_path, shape):
     assert (summary.steps, summary.incomplete_steps, summary.messages) == (steps, 0, [])
 
 
+@pytest.mark.slow
 def test_times_kernels_and_lines(tmp_path):
     code = """
         starts = []

@@ -41,6 +41,7 @@ def write(path, text, mode=0o644):
         (["job"], None, 0o644),
     ],
 )
+@pytest.mark.slow
 def test_arguments_streams_and_the_exit_status_are_the_jobs(tmp_path, command, first_line, mode):
     in_python = "import sys; print(input(), *sys.argv[1:], sep='|'); print('complaint', file=sys.stderr); sys.exit(7)"
     write(tmp_path / command[-1], in_python if first_line is None else first_line + ECHO, mode)
@@ -96,6 +97,7 @@ def test_the_job_gets_each_signal_once(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("target", ["stepstats", "job"])
+@pytest.mark.slow
 def test_a_deadly_signal_ends_both(tmp_path, number, target):
     with job_in_shell(tmp_path) as (process, job):
         (job if target == "job" else process).send_signal(number)
@@ -142,6 +144,7 @@ if sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_the_summary_is_of_this_launch_whatever_else_is_in_the_folder(tmp_path):
     write(tmp_path / "job.py", RECORDS_STEPS)
     later_launch = *RUN, "-o", "shared", "job.py", "7"
@@ -157,6 +160,7 @@ def test_the_wait_for_the_summary_is_bounded(tmp_path):
     assert "takes too long to wait for" in stepstats("run", "-o", "shared", "job.py", "5").stderr
 
 
+@pytest.mark.slow
 def test_old_backports_beside_stepstats_do_not_break_the_log_writer_or_the_summary(tmp_path):
     (packages := tmp_path / "site-packages").mkdir()
     (packages / "stepstats").symlink_to(ROOT / "collector/stepstats")

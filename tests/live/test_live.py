@@ -37,6 +37,7 @@ def steps_seen(watcher):
     return sum(rank["steps"] for rank in watcher.status()["ranks"])
 
 
+@pytest.mark.slow
 def test_one_thread_samples_follows_and_serves(tmp_path):
     with daemon(tmp_path) as watcher, job(ENDLESS, tmp_path) as trainer:
         until(lambda: steps_seen(watcher) > 50 and watcher.status()["ranks"][0]["host"].get("cpu_percent") is not None)
@@ -55,6 +56,7 @@ def test_one_thread_samples_follows_and_serves(tmp_path):
     assert "stepstats_gpu_uncorrected_ecc_errors_total{" not in metrics and "work" not in metrics.split('"')
 
 
+@pytest.mark.slow
 def test_foreign_hosts_files_and_missing_tokens_are_refused(tmp_path):
     def code(url, **headers):
         with pytest.raises(urllib.error.HTTPError) as caught:
@@ -146,6 +148,7 @@ def test_busy_python_has_its_stacks_read_and_is_no_hang_between_steps(tmp_path):
     assert alert["message"].endswith("in step 8, in node loop") and alert["details"].count("(most recent") == 2
 
 
+@pytest.mark.slow
 def test_a_daemon_stops_when_its_folder_goes_and_does_not_wait_for_an_empty_log(tmp_path):
     with daemon(tmp_path / "run") as watcher:
         until(lambda: any((tmp_path / "run").glob("*.samples")))
@@ -210,6 +213,7 @@ def test_trace_records_the_next_steps_of_a_running_job_in_detail(tmp_path):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("mig", [False, True])
+@pytest.mark.slow
 def test_a_program_samples_its_own_gpu_and_iterates_over_its_steps(gpu, tmp_path, monkeypatch, backend, mig):
     state, seen = nvml.install(monkeypatch.setattr, mig=mig), []
     state.pids = {os.getpid() + 1 if mig else os.getpid(): 5 << 30}  # As in a container, or not.
@@ -304,6 +308,7 @@ def test_a_full_disk_does_not_stop_the_sampler(tmp_path, monkeypatch, caplog):
     assert caplog.text.count("samples wait in memory") == 1
 
 
+@pytest.mark.slow
 def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp_path):
     for rank in range(9):
         with StepStatsCollector(tmp_path, rank=rank, level="steps") as stats:
@@ -322,6 +327,7 @@ def test_top_fits_its_screen_keeps_names_as_text_and_prints_lines_when_piped(tmp
     assert not coordination.daemon_file(tmp_path).exists()
 
 
+@pytest.mark.slow
 def test_a_large_run_is_shown_from_its_daemon_or_else_while_it_is_read(tmp_path, monkeypatch):
     with StepStatsCollector(tmp_path, level="steps") as stats:
         for _ in range(20_000):

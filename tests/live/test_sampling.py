@@ -58,6 +58,7 @@ def sampled(folder, role):
     return any((each.python.stacks["role"] == role).any() for each in load(folder)[0].samples)
 
 
+@pytest.mark.slow
 def test_a_wait_is_followed_to_the_worker_and_the_last_samples_are_there_at_once(tmp_path, running_job):
     folder = tmp_path / "run"
     with daemon(folder) as watcher:
@@ -73,6 +74,7 @@ def test_a_wait_is_followed_to_the_worker_and_the_last_samples_are_there_at_once
     assert not any(b"hunter2" in file.read_bytes() for file in folder.glob("*.samples"))
 
 
+@pytest.mark.slow
 def test_the_alert_of_a_slowdown_names_the_line_and_ends_with_it(tmp_path, running_job):
     def slowdowns():
         return [each for each in watcher.status()["alerts"] if each["subject"] == "node work"]
@@ -88,6 +90,7 @@ def test_the_alert_of_a_slowdown_names_the_line_and_ends_with_it(tmp_path, runni
     assert caught_up(tmp_path / "run").alert_counts["recovery"]
 
 
+@pytest.mark.slow
 def test_where_stacks_cannot_be_read_the_summary_says_why(tmp_path, running_job, monkeypatch):
     def refuse(pid):
         raise stacks.NoStacksError(stacks._refusal())

@@ -122,6 +122,7 @@ def test_samples_outlast_a_full_disk_and_a_gap_is_noted(tmp_path, monkeypatch, h
     assert any("samples were lost" in message for message in run.messages) != has_room
 
 
+@pytest.mark.slow
 def test_a_job_on_another_machine_is_dead_only_when_unlocked_and_silent(tmp_path, monkeypatch):
     with StepStatsCollector(tmp_path / "here", level="steps") as stats:
         with stats.step():

@@ -75,6 +75,7 @@ def test_one_node_object_can_be_reused_recursively_and_by_many_threads():
     assert span_counts(stats.trace()) == {"n": 800, "n/n": 800}
 
 
+@pytest.mark.slow
 def test_8_threads_with_100000_nodes_each_lose_none(tmp_path):
     def work(index):
         for _ in range(50_000):

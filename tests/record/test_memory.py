@@ -64,6 +64,7 @@ def test_host_memory_by_node():
     assert len(rows) == 1024
 
 
+@pytest.mark.slow
 def test_a_peak_belongs_to_the_step_in_which_it_happened():
     code = """
         import numpy as np
@@ -222,6 +223,7 @@ def test_out_of_device_memory_at_the_default_level(cupy, tmp_path):
 
 
 @pytest.mark.parametrize("level", ["auto", "ops"])
+@pytest.mark.slow
 def test_out_of_host_memory_is_on_disk_before_the_process_dies(tmp_path, level):
     code = """
         import os, sys, numpy as np

@@ -51,6 +51,7 @@ def test_ten_thousand_cycles_leak_nothing_without_the_garbage_collector(tmp_path
     assert objects < 100
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_long_run():
     code = """
         import sys
@@ -102,6 +103,7 @@ def test_a_collector_that_is_never_closed_is_complete_at_exit(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_record_nothing(tmp_path, method):
     script = tmp_path / "train.py"
     script.write_text(

@@ -68,6 +68,7 @@ def saved_steps(folder, tmp_path):
 
 @pytest.mark.parametrize("kind", ["hang", "full"])
 @pytest.mark.parametrize("from_the_start", [False, True])
+@pytest.mark.slow
 def test_steps_go_on_during_a_fault_and_all_reach_the_log_afterwards(tmp_path, faulty_files, kind, from_the_start):
     folder, fault = tmp_path / "faulty", tmp_path / kind
     if from_the_start:
@@ -86,6 +87,7 @@ def test_steps_go_on_during_a_fault_and_all_reach_the_log_afterwards(tmp_path, f
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("hang", "does not answer"), ("full", "No space left")])
+@pytest.mark.slow
 def test_exit_says_what_is_unsaved_and_it_is_saved_later(tmp_path, faulty_files, kind, cause):
     folder, fault = tmp_path / "faulty", tmp_path / kind
     with training(folder, 0.5, LD_PRELOAD=str(faulty_files), FAULT=str(fault)) as process:

@@ -105,6 +105,7 @@ def llama():
 
 
 @pytest.mark.parametrize("observed", range(7))
+@pytest.mark.slow
 def test_one_llama_step_names_those_of_other_lengths_and_none_wrongly(gpu, llama, observed):
     steps = llama.host["steps"]
     launches = [recorded_launches(llama, gpu, step) for step in steps]
@@ -136,6 +137,7 @@ def module_of(owner):
 @pytest.mark.parametrize(
     ("name", "observed"), [*(("resnet_batches", step) for step in range(4)), ("skipped_layers", 1)]
 )
+@pytest.mark.slow
 def test_with_marks_other_shapes_and_other_layers_have_the_right_module_and_nearly_all_their_op(gpu, name, observed):
     recording = Recording(name)
     steps = recording.host["steps"]
@@ -219,12 +221,14 @@ def test_a_graph_in_a_node_does_not_take_the_names_of_ops_outside_it(gpu):
     assert set(names_in_step(stats.trace(), 1)) == {"teacher"}
 
 
+@pytest.mark.slow
 def test_a_long_sequence_is_still_aligned():
     known = np.arange(20_000) % 7
     first, _ = align(Tokens(*[np.append(known, 9)] * 2), Tokens(known, known))
     assert (first[:-1] == np.arange(20_000)).all()
 
 
+@pytest.mark.slow
 def test_variants_are_kept_apart_and_outlive_the_window(gpu):
     variants = layers(gpu, range(3)), layers(gpu, range(3), tail=("metric", "count"))
     with StepStatsCollector(level="steps", window=2) as stats:

@@ -75,6 +75,7 @@ def test_it_never_writes_over_an_input(ranks, tmp_path):
     assert (ranks / "1.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_huge_run_gives_a_small_page_that_keeps_its_extremes_and_counts_what_it_left_out(tmp_path):
     assert write_report(huge_trace(), output=tmp_path / "out.html") < 1_500_000
     data = data_of(tmp_path / "out.html")
