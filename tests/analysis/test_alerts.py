@@ -29,6 +29,20 @@ def simulate(count, change=lambda number, parts: None, memory=lambda number: 0, 
         now += time
 
 
+def test_a_leak_is_found_although_short_steps_share_their_readings():
+    def steps(growth):
+        for number in range(4000):
+            level, end = (1 << 30) + number // 125 * 125 * growth, (number + 1) * 2 * MS
+            yield StepRecord(0, number, end - MS, end, "steps", MS, {}, -1, level, -1, 0, False, period_ns=2 * MS)
+
+    rules = StepAlerts(), StepAlerts()
+    found = [
+        [alert.kind for step in steps(growth) for alert in each.add(step)]
+        for each, growth in zip(rules, (20_000, 0), strict=True)
+    ]
+    assert found == [["leak"], []]
+
+
 def alerts(steps):
     rules = StepAlerts()
     return [alert for step in steps for alert in rules.add(step)]

@@ -208,6 +208,7 @@ def test_the_split_follows_time_and_then_memory():
     _, traces = record_odd()
     spans = traces[0].spans
     spans["self_ns"] = np.maximum(spans["flops"], 1)  # In the place of times that vary.
+    traces[0].marks = traces[0].marks.take(np.zeros(0, int))
     fastest = place_pipeline(traces, gpus(2))
     assert fastest.split_points == ["blocks.1"]
     small_first = Cluster([Device("cuda:0", 1 << 20), Device("cuda:1")])

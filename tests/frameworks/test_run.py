@@ -214,7 +214,7 @@ def test_torchrun(tmp_path, monkeypatch, outermost):
     [folder] = (tmp_path / "runs").iterdir()
     summary = summarize(load(folder))
     assert [(each.rank, each.steps) for each in summary.processes] == [(0, 20), (1, 20)]
-    assert summary.collectives and result.stderr.count("Step time") == 1
+    assert summary.collectives and result.stderr.count("Verdict") == 1
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pynvml
 import pytest
 from rich.console import Console
 
-from stepstats import InputError, StepStatsCollector, live, load, summarize
+from stepstats import InputError, StepStatsCollector, live, load, summarize, summarize_files
 from stepstats.formats.runlog import coordination
 from stepstats.live import viewer
 from stepstats.live.status import status
@@ -183,7 +183,7 @@ def test_jobs_share_one_daemon_that_goes_when_they_have(tmp_path, ending):
         assert json.loads(get(status(caught_up(tmp_path)).daemon + "status.json"))["ranks"]
         first.send_signal(ending)
         until(lambda: not daemons())
-    assert len(summarize(load(tmp_path)).alerts) == (2 if ending == signal.SIGKILL else 1)
+    assert len(summarize_files(tmp_path, launch="all").alerts) == (2 if ending == signal.SIGKILL else 1)
 
 
 def test_under_nohup_a_daemon_outlives_its_terminal(tmp_path):

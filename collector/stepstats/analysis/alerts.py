@@ -34,6 +34,7 @@ _LASTING_IN_MAIN_PART_NS = 4_500_000_000  # The rest of the step is too small to
 _LASTING_EVERYWHERE_NS = 60_000_000_000  # A busy machine slows every part alike, for seconds at a time.
 _OUTLIER_FACTOR, _OUTLIER_NS = 10, 1_000_000_000
 _BURST_BLOCK_STEPS, _BURST_BASELINE_BLOCKS = 64, 3
+_SHARED_READING_NS = 600_000_000
 _LEAK_BLOCKS, _LEAK_BLOCK_STEPS, _LEAK_BYTES = 8, 25, 32 << 20
 _LATE_SHARE = 0.25
 
@@ -292,7 +293,7 @@ class _Leak:
         self._block: list[int] = []
         self._floors: deque[tuple[int, int]] = deque(maxlen=_LEAK_BLOCKS)  # Each block's lowest, and its last step.
         self._rising_since: tuple[int, int] | None = None
-        self._reported_level = 0
+        self._reported_level = self._floor_at = 0
 
     def add(self, step: StepRecord) -> Iterator[Alert]:
         if (level := getattr(step, self._column)) != UNKNOWN:
@@ -300,15 +301,19 @@ class _Leak:
         if len(self._block) < _LEAK_BLOCK_STEPS:
             return
         floor, self._block = min(self._block), []
+        # Short steps share a reading, so an equal floor shows that the growth has stopped only after a while.
+        if self._floors and floor == self._floors[-1][0] and step.end - self._floor_at < _SHARED_READING_NS:
+            return
+        self._floor_at = step.end
         if not self._floors or floor <= self._floors[-1][0]:
             self._floors.clear()
             self._rising_since = floor, step.number
         self._floors.append((floor, step.number))
         assert self._rising_since
         first, since = self._rising_since
-        rises = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(self._floors)]
+        rises = [(high - low) / (end - start) for (low, start), (high, end) in itertools.pairwise(self._floors)]
         # By the median rise, so that one jump among small changes is no leak.
-        steady = statistics.median(rises) * (step.number - since) / _LEAK_BLOCK_STEPS if rises else 0
+        steady = statistics.median(rises) * (step.number - since) if rises else 0
         if len(self._floors) == _LEAK_BLOCKS and steady >= _LEAK_BYTES and floor >= 2 * self._reported_level:
             self._reported_level = floor
             rate = text.size((floor - first) / (step.number - since))

@@ -105,7 +105,8 @@ def main() -> None:
         step()
         time.sleep(0.1)  # As logging would, after the optimizer's step.
         turns.append(time.monotonic_ns() - start)
-    print(round(statistics.median(turns)))
+    # The summary leaves out the same ones: warm-up, the first detailed step, and the last.
+    print(statistics.median_low(turns[3:-1]))
 
 
 if __name__ == "__main__":

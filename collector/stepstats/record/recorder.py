@@ -47,6 +47,7 @@ from stepstats.trace.model import NO_STEP, UNKNOWN, Level, Phase
 
 _FIRST_FULL_STEPS = 64  # So that a short run has every figure for every step.
 _MOST_LIGHT_STEPS = 1024  # In a row. Their frames wait until the next full step.
+_LIGHT_STEPS_WHILE_GROWING, _GROWTH_BYTES = 16, 1 << 20  # A leak shows only if memory is read often enough.
 _LONGEST_LIGHT_OVERHEAD_NS = 200_000  # Any more is time in which the system ran another process.
 _LONG_PREPARATION_NS = 500_000  # A longer one is logged, so that it does not count towards the turn before it.
 _LONGEST_TRACED_GAP_NS = 1_000_000_000  # A longer time between steps is an evaluation, which we must not slow down.
@@ -76,6 +77,7 @@ class Recorder(RecorderCore):
         self._host_peak = self._device_peak = UNKNOWN  # In the last full step.
         self._pending, self._pause_stamps = self.journal.pending, self.pauses.stamps
         self._owed_ns = 0  # The cost of writing a step is known only afterwards, so it counts towards the next one.
+        self._light_steps = _MOST_LIGHT_STEPS
         self._runs_event_loop = False
         self._paused_at: int | None = None  # The latest step's end, once its cell of a notebook has ended.
         self._labelled_samples = self._labelled_tokens = 0  # The size of the latest training step.
@@ -293,6 +295,8 @@ class Recorder(RecorderCore):
         self._commit(committing_at, self._sections(step, end, overhead, failure_id) + label)
         self.store.trim()
         self._full_steps_until = self.step_count
+        growth = max(step.host_peak_bytes - self._host_peak, step.device_peak_bytes - self._device_peak)
+        self._light_steps = _LIGHT_STEPS_WHILE_GROWING if growth >= _GROWTH_BYTES else _MOST_LIGHT_STEPS
         self._host_peak, self._device_peak = step.host_peak_bytes, step.device_peak_bytes
         self._owed_ns = min(clock.now() - committing_at, thread_time_ns() - committing_cpu_at, 0xFFFFFFFF)
         self._tell_schedule(step, end - step.start, own_overhead + self._owed_ns)
@@ -334,7 +338,7 @@ class Recorder(RecorderCore):
         )
         next_asked = self._schedule.next_step if self._schedule else _MAX_STEPS
         self._light_until_step = (
-            0 if needs_full_steps else min(next_asked, self.step_count + _MOST_LIGHT_STEPS, _MAX_STEPS)
+            0 if needs_full_steps else min(next_asked, self.step_count + self._light_steps, _MAX_STEPS)
         )
 
     def end_turn(self, *, only_if_overdue: bool = False) -> None:

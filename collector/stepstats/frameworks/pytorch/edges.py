@@ -108,7 +108,7 @@ class EdgeFinder:
                     found.append(self._port(edge, op))
                     break
             else:
-                if port := self._by_shape(op, shape, call, len(shapes) - position):
+                if port := self._by_shape(op, shape, call, shapes[position:]):
                     found.append(port)
         found += (self._port(edge, op) for edge in exact)
         if op.kind in _JOINS and not op.has_node:
@@ -123,8 +123,10 @@ class EdgeFinder:
     def _port(self, edge: Input, user: Op) -> _Port:
         return edge.producer or self._sources.of(edge.leaf, edge.result, user), edge.slot
 
-    def _by_shape(self, op: Op, shape: tuple[int, ...], call: _Call, inputs_left: int) -> _Port | None:
-        """If the graph has the op's edges, this input needs no gradient."""
+    def _by_shape(
+        self, op: Op, shape: tuple[int, ...], call: _Call, shapes_left: list[tuple[int, ...]]
+    ) -> _Port | None:
+        """`shapes_left` starts with this input's. If the graph has the op's edges, this input needs no gradient."""
         any_will_do = op not in self._exact
         for key, requires_grad in (
             self._weights.get((self._path_of(op.place.chain), shape), ()) if op.place.chain else ()
@@ -135,9 +137,10 @@ class EdgeFinder:
 
         values = [each for each in call.values if each.shape == shape and (any_will_do or not each.requires_grad)]
         values = [each for each in reversed(values) if each.producer not in op.inputs]
-        if fresh := next((each for each in values if not each.is_used), None):
-            return self._use(fresh, op)
-        for maker in call.unused[-inputs_left:]:
+        # Operands are computed from left to right, so of the newest that the op may take, the oldest comes first.
+        if fresh := [each for each in values if not each.is_used][: shapes_left.count(shape)]:
+            return self._use(fresh[-1], op)
+        for maker in call.unused[-len(shapes_left) :]:
             if (any_will_do or not maker.has_node) and (maker, 0) not in op.inputs and _may_have_made(maker, shape):
                 maker.outputs = maker.outputs or [(None, shape)]
                 return maker, 0
