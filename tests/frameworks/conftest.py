@@ -1,4 +1,8 @@
+import sys
+
 import pytest
+
+from stepstats.torch_private import Dynamo
 
 
 def pytest_collection_modifyitems(items):
@@ -9,3 +13,11 @@ def pytest_collection_modifyitems(items):
         item.add_marker(
             pytest.mark.filterwarnings("ignore:The .grad attribute")
         )  # Dynamo hides it unless it is an error.
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_compiled():
+    """Once torch.compile is in use, stepstats finds models in another way, which would change what later tests see."""
+    yield
+    if (dynamo := sys.modules.get("torch._dynamo")) and Dynamo.is_in_use():
+        dynamo.reset()

@@ -48,9 +48,8 @@ def test_a_check_fails_on_its_fault(machine, tmp_path, name, variables, said):
 
 
 def test_the_check_of_run_fails_when_the_two_clocks_differ(machine, tmp_path, monkeypatch):
-    (job := tmp_path / "job.py").write_text(
-        Path(jobs.__file__).read_text().replace("(turns[3:-1])", "(turns[3:-1]) * 3 // 2")
-    )
+    slower = Path(jobs.__file__).read_text().replace("(turns[3:-1])", "(turns[3:-1]) * 3 // 2")
+    (job := tmp_path / "job.py").write_text(slower)
     monkeypatch.setattr(jobs, "__file__", str(job))
     for name, value in machine.items():
         monkeypatch.setenv(name, value)
