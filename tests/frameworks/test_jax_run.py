@@ -161,8 +161,9 @@ LOOPS = {  # The steps, and the calls of each program in a step.
 TIMED = """
     weights = {"in": jnp.full((512, 512), 0.001), "out": jnp.full((512, 8), 0.01)}
     step, batch, loading = jax.jit(train), np.ones((512, 512), "f4"), []
+    count = 100 if LOADING else 600  # Seconds in all, so that one hiccup in a step that is left out does not matter.
     def batches():
-        for _ in range(100):
+        for _ in range(count):
             start = time.monotonic_ns()
             time.sleep(LOADING)
             loading.append(time.monotonic_ns() - start)
@@ -177,7 +178,7 @@ TIMED = """
             jax.block_until_ready(loss)
             start = time.monotonic_ns()
     jax.block_until_ready(loss)
-    print([(time.monotonic_ns() - start) / 98, int(np.median(loading))])
+    print([(time.monotonic_ns() - start) / (count - 2), int(np.median(loading))])
 """
 
 
