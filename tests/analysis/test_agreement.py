@@ -83,7 +83,7 @@ def restart(folder):
 
 # Each job, with its bound, its median period in milliseconds, and how many steps of its last launch are timed.
 CASES = {
-    slow_first_step: ("input", 25, STEPS - 1),
+    slow_first_step: ("unknown", 25, STEPS - 2),
     failed_steps: ("host", 50, STEPS - 6),
     late_rank: ("communication", 66, 3 * (STEPS - 1)),
     restart: ("input", 47, STEPS - 1),

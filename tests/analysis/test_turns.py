@@ -53,6 +53,15 @@ def test_the_period_the_verdict_and_the_advice_cover_the_time_between_steps(tmp_
     assert (summary.advice[0].kind, summary.advice[0].saving_ns) == ("between_steps", 100 * MS)
 
 
+def test_a_slow_first_batch_is_warm_up_without_a_framework_too(wait):
+    with StepStatsCollector(level="steps", frameworks=False) as stats:
+        for _ in stats.iterate(wait(3 if number else 2000) for number in range(30)):
+            with stats.step():
+                wait(31)
+    summary = summarize(stats.trace())
+    assert (summary.step_period.max_ns, summary.split["input"]) == (34 * MS, 3 * MS)
+
+
 def test_the_gate_sees_a_slowdown_between_steps(tmp_path, wait):
     before, after = (record(tmp_path / str(gap), wait, batch=0, step=20, after=gap) for gap in (2, 103))
     comparison = compare(before, after)

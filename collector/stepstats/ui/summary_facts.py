@@ -93,8 +93,8 @@ def summary_caveats(summary: Summary) -> Iterator[str]:
     if summary.step_time_is_inflated:
         yield "every step was recorded at level ops, which inflates host times"
     elif (count := summary.steps_by_level.get("ops")) and any(op.host_ns for op in summary.ops):
-        steps = text.counted(count, "detailed step")
-        yield f"the host times of ops and modules come from {steps}, in which recording inflates them"
+        steps = text.counted(count, "step")
+        yield f"the host times of ops come from {steps} at level ops, where recording inflates them"
     if is_only_a_part(share := summary.flops_time_share):
         work = "matrix products, convolutions and attention"
         yield f"the FLOPs are only a part: they cover {share:.1%} of the time of {work}, so there is no MFU"

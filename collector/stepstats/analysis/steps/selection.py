@@ -12,6 +12,7 @@ from stepstats.trace.steps import is_inflated
 from stepstats.trace.table import Array, Table
 
 _KIND_ORDER = {EVAL: 0, PREFILL: 1, DECODE: 3, TRAIN: 4}  # Any other kind has 2.
+_SLOW_START_FACTOR, _SLOW_START_NS = 10, 100_000_000
 _GRADES_OF_ONE_KIND = 1 << 10
 
 
@@ -93,6 +94,7 @@ def _choose_in_one_kind(steps: Table) -> MeasuredSteps:
     is_settled = ~captures & (numbers >= first_after_captures)
     # A framework's first steps compile and allocate, and can take longer than all the rest.
     is_warm = numbers >= max(WARM_UP_STEPS if steps["has_framework"].any() else 0, first_after_captures)
+    is_warm &= ~_is_slow_start(steps)
     succeeded, is_plain, is_complete = steps["error"] == 0, ~is_inflated(steps), ~steps["incomplete"]
     has_whole_turn, every = steps["turn_end"] > 0, np.ones(len(steps), bool)
     is_traced, has_kernel_times = steps["gpu_source"] != GpuSource.NONE, steps["gpu_source"] != GpuSource.CUDA_EVENTS
@@ -107,6 +109,16 @@ def _choose_in_one_kind(steps: Table) -> MeasuredSteps:
             numbers, steps["has_kernels"], is_plain, is_complete, succeeded, is_warm, is_settled, has_whole_turn
         ),
     )
+
+
+def _is_slow_start(steps: Table) -> Array:
+    """With no framework too, the first step is warm-up if it took far longer than the others."""
+    is_first: Array = steps["number"] == 0
+    if len(steps) < 3 or not is_first.any():
+        return np.zeros(len(steps), bool)
+    times = steps["end"] - steps["start"] + steps["input_wait_ns"].clip(0)
+    result: Array = is_first & (times > max(_SLOW_START_FACTOR * np.median(times), _SLOW_START_NS))
+    return result
 
 
 def _is_among(values: Array, among: Array) -> Array:
