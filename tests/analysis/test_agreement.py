@@ -32,6 +32,7 @@ from tests.support.drawn_traces import ORIGIN
 from tests.support.helpers import MS
 from tests.support.live_helpers import caught_up, daemon, get, until
 
+WARM_UP_MS = 2000  # The history and the exports show such a first step, but it is in no mean.
 STEPS = 30
 
 
@@ -65,7 +66,7 @@ def train(folder, *, rank=0, start_ms=0, steps=STEPS, batch=lambda _: 3, work=20
 
 
 def slow_first_step(folder):
-    return [train(folder, batch=lambda number: 3 if number else 2000)]
+    return [train(folder, batch=lambda number: 3 if number else WARM_UP_MS)]
 
 
 def failed_steps(folder):
@@ -143,7 +144,9 @@ def test_the_report_diff_and_predict_have_the_summarys_figures(run, tmp_path):
     report = json.loads(re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text(), re.DOTALL)[1])
     assert (report["verdict"], dict(report["split"])) == (summary.verdict, labelled_split(summary.split))
     assert dict(report["step_facts"] + report["run_facts"]).items() >= declared_lines(summary).items()
-    assert max(filter(None, report["history"]["most"])) == summary.step_period.max_ns
+    assert (
+        max(each for each in report["history"]["most"] if each and each < WARM_UP_MS * MS) == summary.step_period.max_ns
+    )
     assert min(filter(None, report["history"]["least"])) == summary.step_period.p50_ns
     assert compare(folder, folder).step.before_ns == summary.step_period.p50_ns
     assert predict_files(folder).measured_ns == pytest.approx(summary.step_period.p50_ns, rel=0.001)
@@ -154,6 +157,7 @@ def test_tensorboards_scalars_have_the_summarys_periods(run, tmp_path):
     export(folder, "tensorboard", tmp_path / "out")
     events = [event for file in (tmp_path / "out").rglob("events.*") for event in events_in(file.read_bytes(), file)]
     periods = [value.simple_value for each in events for value in each.summary.value if value.tag == "step/period_ms"]
+    periods = periods[1:] if periods[0] >= WARM_UP_MS else periods
     assert (len(periods), np.mean(periods) * MS) == pytest.approx(
         (summary.step_period.samples, summary.step_period.mean_ns)
     )
@@ -165,6 +169,7 @@ def test_parquets_table_of_steps_has_the_summarys_periods(run, tmp_path):
     export(folder, "parquet", tmp_path / "out")
     with open_tables(tmp_path / "out") as tables:
         query = "SELECT count(step_period_ns), avg(step_period_ns) FROM steps WHERE error IS NULL"
+        query += f" AND step_period_ns < {WARM_UP_MS * MS}"
         assert tables.sql(query).fetchall()[0] == pytest.approx(
             (summary.step_period.samples, summary.step_period.mean_ns)
         )

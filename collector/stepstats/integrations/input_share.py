@@ -97,9 +97,11 @@ class InputShare:
             if value is None or is_framework:
                 calls[-1][2].append((since, clock.now()))
         elif getattr(value, "__name__", "") in _CONVERSIONS:
+            # In the loop itself it fetches a result, whatever the device's state, which may be an old reading.
+            is_in_loop = len(calls) == 1
             if event == "c_call":
-                self._converting_since = clock.now() if self._is_device_busy() else 0
-            elif self._converting_since and not self._is_device_busy():
+                self._converting_since = clock.now() if is_in_loop or self._is_device_busy() else 0
+            elif self._converting_since and (is_in_loop or not self._is_device_busy()):
                 calls[-1][2].append((self._converting_since, clock.now()))
 
 
