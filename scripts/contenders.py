@@ -86,7 +86,8 @@ def contender(name: str, build: Callable[[], tuple[Any, Step, Step]]) -> Iterato
 
 
 def forget_pause(stats: StepStatsCollector, nanoseconds: int) -> None:
-    """The other contenders' turns must not earn us any budget."""
+    """The other contenders' turns must not earn us any budget, nor make a reading of the gauges due."""
+    stats._recorder._light_until_time += nanoseconds
     if schedule := stats._recorder._schedule:
         schedule._span.began_at += nanoseconds
 

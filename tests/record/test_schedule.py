@@ -67,7 +67,7 @@ def test_the_log_stays_under_a_gigabyte_a_day(step_ms, launches):
 @pytest.mark.parametrize(("step_ms", "launches"), [(0.5, 20), (2, 190), (4, 190), (7, 500), (26, 750), (5000, 5000)])
 def test_detail_keeps_coming_at_every_step_length(step_ms, launches):
     levels, _, _ = simulate(20_000, int(step_ms * MS), launches=launches)
-    assert max(later - earlier for earlier, later in itertools.pairwise([*levels, 20_000])) <= 2048
+    assert max(later - earlier for earlier, later in itertools.pairwise([*levels, 20_000])) <= max(2048, 2000 / step_ms)
     assert step_ms < 2 or any(5 < number < 1000 for number in levels)
 
 

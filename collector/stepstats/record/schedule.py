@@ -22,8 +22,8 @@ _FIRST_PLAN, _SHORTEST_PLAN, _LONGEST_PLAN = 8, 32, 1024  # In steps.
 
 # The model of our cost. It is too small to measure in the noise of one step.
 _LIGHT_STEP_NS, _FULL_STEP_NS = 80_000, 400_000
-_FIXED_NS = {Level.KERNELS: 500_000, Level.OPS: 3_000_000}
-_NS_PER_ROW = {Level.KERNELS: 2_500, Level.OPS: 60_000}
+_FIXED_NS = {Level.KERNELS: 1_200_000, Level.OPS: 3_000_000}
+_NS_PER_ROW = {Level.KERNELS: 6_000, Level.OPS: 60_000}
 _NS_PER_LAUNCH, _NS_PER_DEVICE_EVENT = 2_000, 400
 _OPS_SLOWDOWN = 1.5  # In plain steps.
 _MODEL_TOLERANCE = 1.5  # If every recent step cost more than this times the model, the measurement counts.
